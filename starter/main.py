@@ -1,5 +1,6 @@
 """The entry point. Exit 0 on success, 1 when the operation failed, 2 on bad input."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -8,23 +9,9 @@ from typing import Annotated
 import typer
 
 from resources.errors import BadInput
-from starter.commands import (
-    demo,
-    guest,
-    kubeadm,
-    lab,
-    lab_hosts,
-    operate,
-    perform,
-    processes,
-    read,
-    reboot,
-    recovery,
-    start,
-    steer,
-)
+from starter.commands import agent, demo, guest, kubeadm, lab, operate, read, reboot, recovery, start, steer, worker
 
-_COMMANDS = (demo, start, kubeadm, reboot, read, steer, recovery, operate, processes, perform, lab, lab_hosts, guest)
+_COMMANDS = (demo, start, kubeadm, reboot, read, steer, recovery, operate, worker, agent, lab, guest)
 """In the order of --help."""
 
 
@@ -70,6 +57,7 @@ def _scope_last(argv: list[str]) -> list[str]:
 
 
 def main(argv: list[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # At the default, collecting takes a good part of the time that the imports do.
     name = "kubectl slipway" if Path(sys.argv[0]).name == "kubectl-slipway" else "slipway"
     try:
         build()(_scope_last(sys.argv[1:] if argv is None else argv), prog_name=name)

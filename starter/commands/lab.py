@@ -1,6 +1,7 @@
 """`slipway lab`: a real control plane and Temporal on loopback, with simulated machines."""
 
 import json
+import re
 import shlex
 import signal
 import sys
@@ -26,7 +27,7 @@ def register(app: typer.Typer) -> None:
     group = typer.Typer(
         help="Run a local cluster with simulated machines.", no_args_is_help=True, rich_markup_mode=None
     )
-    for command in (up, env, ledger, fault, down):
+    for command in (up, env, hosts, ledger, fault, down):
         group.command()(command)
     app.add_typer(group, name="lab")
 
@@ -80,6 +81,25 @@ def env(directory: Directory = None) -> None:
         lab.require_running()
         for name, value in lab.env().items():
             print(f"export {name}={shlex.quote(value)}")
+
+
+def hosts(
+    names: Annotated[list[str], typer.Argument(help="The hosts' names, as a data plane's nodes give them.")],
+    directory: Directory = None,
+) -> None:
+    """Start an sshd on loopback for each name, and an Ansible worker that connects only to them."""
+    from lab.ssh_hosts import ANSIBLE_WORKER, KEY_SECRET, SshHosts
+
+    for name in names:
+        if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,62}", name):
+            raise BadInput(f"{name!r} is not a host name. Use lower-case letters, digits, hyphens and dots.")
+    with _lab(directory) as lab:
+        lab.require_running()
+        started = SshHosts(lab)
+        started.start(sorted(set(names)))
+        lab.stop_worker(ANSIBLE_WORKER)
+        started.start_worker()
+    print(f"The hosts' files are in {started.root('NAME')}. Their key is in the Secret default/{KEY_SECRET}.")
 
 
 def ledger(

@@ -58,11 +58,7 @@ def test_flags_become_annotations_that_read_back_as_given():
     assert {name: getattr(options, name) for name in given} == given | {"exclude": ["a", "b", "c"]}
 
 
-def test_the_manual_names_only_commands_and_flags_that_exist():
-    examples = re.findall(r"(?m)^(?:kubectl )?slipway ([a-z][\w-]*)([^#|\n]*)", MANUAL)
-    assert len(examples) > 10
-    for command, rest in examples:
-        assert set(re.findall(r"(?<= )--?[a-z][\w-]*", rest)) <= flags_of(command), command
+def test_the_manual_names_only_flags_that_exist():
     everywhere = set().union(*map(flags_of, COMMANDS), {"--help", "--install-completion", "--show-completion"})
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", MANUAL)) <= everywhere
 

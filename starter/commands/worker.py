@@ -1,4 +1,4 @@
-"""The long-running commands."""
+"""`slipway worker`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,12 +7,9 @@ import typer
 
 from starter.options import Apis, Kubeconfig, KubeContext, TemporalAddress, TemporalNamespace
 
-agent_app = typer.Typer(rich_markup_mode=None)
-
 
 def register(app: typer.Typer) -> None:
     app.command()(worker)
-    app.add_typer(agent_app, name="agent")
 
 
 def worker(
@@ -50,25 +47,3 @@ def worker(
 
     log_as_json()
     run(run_worker(Settings.load(**flags)))
-
-
-@agent_app.callback(invoke_without_command=True)
-def agent(
-    invocation: typer.Context,
-    node: Annotated[str, typer.Option(help="This node's name.")] = "",
-    owner: Annotated[str, typer.Option(help="The uid of the resource whose tasks to run.")] = "",
-    namespace: Annotated[str, typer.Option(help="Where the tasks are.")] = "slipway-system",
-    host_root: Annotated[Path, typer.Option(help="Where the host's / is mounted.")] = Path("/host"),
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Run one node's tasks. The worker starts this in a DaemonSet."""
-    if invocation.invoked_subcommand:
-        return
-
-    import asyncio
-
-    from agent.process import run_agent
-    from starter.json_logs import log_as_json
-
-    log_as_json()
-    asyncio.run(run_agent(kubeconfig, host_root, node=node, owner_uid=owner, namespace=namespace))
