@@ -1,7 +1,7 @@
 """Changing containerd's config so that the node keeps its runtime: checked first, and put back if the restart fails."""
 
 from agent.host import STATE, Host
-from agent.work import ActionFailed, Work
+from agent.work import ActionFailed, Work, await_commands
 from resources.errors import BadInput
 from resources.gardener import containerd
 from resources.gardener.containerd import CONFIG
@@ -17,6 +17,7 @@ _RESTART = ("systemctl", "restart", "containerd")
 class _Change(Model):
     """On disk from before the first file is written until containerd has restarted, so a crash loses neither."""
 
+    step: str
     restart: str
     """The command's name in the journal."""
     previous: dict[str, str | None]
@@ -61,6 +62,11 @@ async def reconfigure(work: Work, files: dict[str, str]) -> None:
 
     if unfinished := _read(host, _UNFINISHED):
         change = _Change.model_validate_json(unfinished)
+        # A pod that was deleted midway leaves its restart running, or done.
+        if change.step != work.step and (await await_commands(host, change.step)).get(change.restart) == 0:
+            host.path(_UNFINISHED).unlink()
+            await reconfigure(work, files)
+            return
     elif all(_read(host, path) == text for path, text in files.items()):
         return
     else:
@@ -91,7 +97,7 @@ async def _begin_change(work: Work, paths: list[str]) -> _Change:
         except ActionFailed as error:
             raise _undone(error) from None
     previous = {path: _read(work.host, path) for path in paths}
-    change = _Change(restart=f"restart-{len(results) + 1}-of-{work.step}", previous=previous)
+    change = _Change(restart=f"restart-{len(results) + 1}-of-{work.step}", step=work.step, previous=previous)
     work.host.write(_UNFINISHED, change.model_dump_json().encode())
     return change
 

@@ -16,6 +16,7 @@ from resources.objects import dig
 from resources.versions import Version
 
 CONFIG = "/var/lib/kubelet/config.yaml"
+KUBECONFIG = "/etc/kubernetes/kubelet.conf"
 KUBEADM_FLAGS = "/var/lib/kubelet/kubeadm-flags.env"
 REWRITTEN_BY_KUBEADM = (CONFIG, KUBEADM_FLAGS)
 _FLAG_FILES = (KUBEADM_FLAGS, "/etc/default/kubelet", "/etc/sysconfig/kubelet")
@@ -34,6 +35,15 @@ def flags_by_file(host: Host) -> dict[str, list[str]]:
         except ValueError as error:
             raise ActionFailed(f"cannot read {file}: {error}") from None
     return found
+
+
+def api_server_address(host: Host) -> str:
+    """Where the kubelet reaches the API server, which needs no kube-proxy. Empty if kubeadm's file does not say."""
+    try:
+        server = yaml.safe_load(host.path(KUBECONFIG).read_text())["clusters"][0]["cluster"]["server"]
+    except (OSError, ValueError, yaml.YAMLError, LookupError, TypeError):
+        return ""
+    return server if isinstance(server, str) and server.startswith("https://") else ""
 
 
 @dataclass(frozen=True)

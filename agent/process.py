@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.host import Host, enter_host
+from agent.kubelet import api_server_address
 from agent.runner import Agent
 from kube.client import Kube
-from kube.credentials import from_environment
+from kube.credentials import WithSpareAddress, from_environment
 from resources.errors import BadInput
 
 # Longer than the worker's: every node holds a watch, and each one reconnects within this time.
@@ -21,7 +22,11 @@ async def run_agent(kubeconfig: str | None, root: Path, *, node: str, owner_uid:
     host = Host(root, enter_host)
     if not host.path("/etc").is_dir():
         raise BadInput(f"--host-root: {root} is not a host's root. Mount the node's / there.")
-    async with Kube(from_environment(kubeconfig), silence=_SILENCE) as kube:
+    credentials = from_environment(kubeconfig)
+    # The pod's own address is a Service, and the kube-proxy behind it is among the things that an upgrade replaces.
+    if direct := api_server_address(host):
+        credentials = WithSpareAddress(credentials, direct)
+    async with Kube(credentials, silence=_SILENCE) as kube:
         await kube.credentials.current()
         running = asyncio.create_task(Agent(kube, host, node=node, owner_uid=owner_uid, namespace=namespace).run())
         for number in (signal.SIGINT, signal.SIGTERM):

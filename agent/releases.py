@@ -1,4 +1,4 @@
-"""Kubernetes binaries from a release URL, verified and kept on the node before anything is replaced."""
+"""Binaries from a release URL, verified and kept on the node before anything is replaced."""
 
 import asyncio
 import hashlib

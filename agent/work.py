@@ -99,3 +99,12 @@ class Work:
         if loaded:
             await unit.forget(failed=bool(exit_code))
         return result
+
+
+async def await_commands(host: Host, step: str) -> dict[str, int | None]:
+    """Another step's exit codes, once whatever it began has ended. It starts nothing, and None means unknown."""
+    latest = {entry.command: entry for entry in Journal(host, step).entries()}
+    return {
+        command: entry.exit_code if entry.event == "result" else await Unit(host, entry.unit).exit_code()
+        for command, entry in latest.items()
+    }

@@ -1,7 +1,8 @@
 """Kubernetes calls on raw JSON, so that fields which Slipway does not model survive its writes."""
 
+import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Self
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from resources.objects import changes
 
 FIELD_MANAGER = "slipway"
 _PAGE = 500
+_AT_ONCE = 10
 _CONFLICT_RETRIES = 20
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
@@ -84,6 +86,7 @@ class Kube:
                     raise from_response(response.status, await response.read(), path)
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
+            self.credentials.unreachable(access.server)
             cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
             raise KubeError(
                 0, f"cannot reach the API server at {access.server}: {str(cause) or type(cause).__name__}"
@@ -206,6 +209,11 @@ class Kube:
                 known = None
         return None
 
+    async def edit_each(self, refs: Sequence[Ref], change: Callable[[Json], Json]) -> None:
+        """In order, a few at a time, so that other requests still get a connection."""
+        for start in range(0, len(refs), _AT_ONCE):
+            await asyncio.gather(*(self.edit(ref, change) for ref in refs[start : start + _AT_ONCE]))
+
     async def delete(self, ref: Ref, *, if_version: str = "") -> None:
         """Something that is gone or replaced counts as deleted. With `if_version`, a changed object raises a 409."""
         guards = {key: value for key, value in (("uid", ref.uid), ("resourceVersion", if_version)) if value}
@@ -215,6 +223,16 @@ class Kube:
         except KubeError as error:
             if error.code != 409 or await self.read(ref):
                 raise
+
+    async def withdraw(self, kind: Kind, obj: Json) -> bool:
+        """Delete exactly the version that was read. False means that it has changed since."""
+        try:
+            await self.delete(Ref.to(kind, obj), if_version=obj["metadata"]["resourceVersion"])
+        except KubeError as error:
+            if error.code != 409:
+                raise
+            return False
+        return True
 
     async def _unless_gone(
         self,

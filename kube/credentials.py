@@ -5,7 +5,7 @@ import os
 import ssl
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,9 @@ class Credentials:
     def expire(self) -> None:
         self._loaded_at = float("-inf")
 
+    def unreachable(self, server: str) -> None:
+        """Told of each connection that failed."""
+
     async def _read(self) -> Access:
         found = Configuration()
         try:
@@ -64,6 +67,23 @@ class Credentials:
         namespace = dig(loader.current_context, "context", "namespace") if loader else None
         token = await found.get_api_key_with_prefix("BearerToken")
         return Access(found.host, tls, token, found.tls_server_name, found.proxy, namespace or "default")
+
+
+class WithSpareAddress(Credentials):
+    """The same cluster at a second address. Whichever is in use stays in use until a connection to it fails."""
+
+    def __init__(self, usual: Credentials, spare: str) -> None:
+        self._usual, self._spare, self._on_spare = usual, spare, False
+
+    async def current(self) -> Access:
+        access = await self._usual.current()
+        return replace(access, server=self._spare, server_name=None) if self._on_spare else access
+
+    def expire(self) -> None:
+        self._usual.expire()
+
+    def unreachable(self, server: str) -> None:
+        self._on_spare = server != self._spare
 
 
 def from_environment(kubeconfig: str | None = None, context: str | None = None) -> Credentials:

@@ -25,7 +25,7 @@ class Subject(NamedTuple):
     fields: str = ""
     name: str = ""
     mark: Callable[[Json], object] | None = None
-    """With a mark, only a change of its value counts, and `Waits.marks` can tell the values."""
+    """With a mark, only a deletion or a change of its value counts, and `Waits.marks` can tell the values."""
 
 
 def changes_to(ref: Ref) -> Subject:
@@ -61,7 +61,7 @@ class _SharedWatch:
         before = self.marks.pop(key, None)
         if not deleted:
             self.marks[key] = mark(obj)
-        return before != self.marks.get(key)
+        return deleted or before != self.marks.get(key)
 
 
 class Waits:

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from typing import Literal, NamedTuple
 
 from kube.client import Kube, path_of, selectors
 from kube.errors import KubeError
-from resources.kinds import Kind
+from resources.kinds import CRD, Kind
 from resources.model import Json
 
 _LONGEST_PAUSE = 5.0
@@ -26,9 +27,9 @@ class Change(NamedTuple):
 
 async def watch_objects(
     kube: Kube, kind: Kind, namespace: str = "", *, labels: str = "", fields: str = "", existing: bool = True
-) -> AsyncIterator[Change]:
+) -> AsyncGenerator[Change, None]:
     """With `existing=False` no objects are listed, and LISTED only says that changes may have been missed."""
-    version, pause = "", 0.1
+    version, definition, pause = "", "", 0.1
     while True:
         try:
             if not version:
@@ -51,8 +52,21 @@ async def watch_objects(
             version = version if error.code in (0, 429) else ""
             if error.code != 410:
                 yield Change("BROKEN", {"message": str(error), "missingKind": error.is_missing_kind})
+            if error.is_missing_kind and pause > 1 and (newer := await _next_definition(kube, kind, definition)):
+                definition, pause = newer, 0.1
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, _LONGEST_PAUSE)
+
+
+async def _next_definition(kube: Kube, kind: Kind, known: str) -> str:
+    """Wait for the kind's CRD to appear or change, and return its version. Empty if that cannot be watched."""
+    async with aclosing(watch_objects(kube, CRD, fields=f"metadata.name={kind.qualified}")) as changes:
+        async for event, crd in changes:
+            if event == "BROKEN":
+                break
+            if event in ("ADDED", "MODIFIED") and crd["metadata"]["resourceVersion"] != known:
+                return str(crd["metadata"]["resourceVersion"])
+    return ""
 
 
 async def _stream(kube: Kube, path: str, version: str, params: dict[str, str]) -> AsyncIterator[Json]:

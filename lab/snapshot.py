@@ -12,6 +12,7 @@ from lab.settings import Home
 from resources.model import Json
 
 _SERVERS_OWN = ("/registry/leases/kube-system/apiserver-", "/registry/masterleases/", "/registry/ranges/")
+_UNFOLLOWED = ("/registry/events/", "/registry/operator.kubeadm.x-k8s.io/runtimetasks/")
 _BATCH = 500
 
 
@@ -30,9 +31,14 @@ class Snapshot:
     def remove_additions(self) -> None:
         """Repeats until none is left, since a controller may recreate an object before it sees the owner go."""
         while added := [entry["key"] for entry in self._entries() if entry["key"] not in self._saved]:
-            for start in range(0, len(added), _BATCH):
-                deletions = [{"requestDeleteRange": {"key": key}} for key in added[start : start + _BATCH]]
-                self._post("txn", {"success": deletions})
+            # A watch that is cut within a revision misses the rest of it, so only what nobody follows shares one.
+            bulk = {key for key in added if base64.b64decode(key).decode().startswith(_UNFOLLOWED)}
+            for key in added:
+                if key not in bulk:
+                    self._post("deleterange", {"key": key})
+            while bulk:
+                batch = [bulk.pop() for _ in range(min(_BATCH, len(bulk)))]
+                self._post("txn", {"success": [{"requestDeleteRange": {"key": key}} for key in batch]})
 
     def _entries(self, *, keys_only: bool = True) -> list[Json]:
         first, after = (base64.b64encode(key).decode() for key in (b"/registry/", b"/registry0"))

@@ -1,12 +1,12 @@
-"""The DaemonSet that puts an agent on the nodes of one resource, for as long as that resource has work there."""
+"""The DaemonSet that puts an agent on each node that carries one resource's label."""
 
 from resources.kinds import DAEMON_SET
 from resources.model import Json, Model
+from resources.nodes import agent_mark
 from resources.objects import OWNER_UID
 
 AGENT_ACCOUNT = "slipway-agent"
 AGENT_LABELS = {"app.kubernetes.io/name": "slipway-agent"}
-_NAMED_NODES_LIMIT = 20
 
 
 class AgentSettings(Model):
@@ -16,7 +16,7 @@ class AgentSettings(Model):
     """For clusters whose service address does not work from the host network."""
 
 
-def agent_daemon_set(name: str, owner_uid: str, settings: AgentSettings, nodes: list[str]) -> Json:
+def agent_daemon_set(name: str, owner_uid: str, settings: AgentSettings) -> Json:
     labels = AGENT_LABELS | {OWNER_UID: owner_uid}
     env: list[Json] = [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}]
     if settings.api_server:
@@ -41,17 +41,12 @@ def agent_daemon_set(name: str, owner_uid: str, settings: AgentSettings, nodes: 
         "priorityClassName": "system-node-critical",
         "hostPID": True,
         "hostNetwork": True,
-        "nodeSelector": {"kubernetes.io/os": "linux"},
+        "nodeSelector": {"kubernetes.io/os": "linux", agent_mark(owner_uid): ""},
         "tolerations": [{"operator": "Exists"}],
         "terminationGracePeriodSeconds": 5,
         "containers": [container],
         "volumes": [{"name": "host", "hostPath": {"path": "/", "type": "Directory"}}],
     }
-    # The DaemonSet controller tests every node against every term, so only short lists are worth spelling out.
-    if len(nodes) <= _NAMED_NODES_LIMIT:
-        terms = [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]} for node in nodes]
-        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-        pod["affinity"] = {"nodeAffinity": required}
     return DAEMON_SET.new(name, settings.namespace, labels=labels) | {
         "spec": {
             "selector": {"matchLabels": labels},

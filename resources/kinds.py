@@ -94,12 +94,3 @@ CRD = Kind(
     plural="customresourcedefinitions",
     namespaced=False,
 )
-
-
-def kind_of(obj: Json) -> Kind:
-    """The kind of a manifest whose plural is regular and which names its namespace if it has one."""
-    name = obj["kind"].lower()
-    plural = name[:-1] + "ies" if name.endswith("y") else name + ("es" if name.endswith("s") else "s")
-    return Kind(
-        api_version=obj["apiVersion"], name=obj["kind"], plural=plural, namespaced="namespace" in obj["metadata"]
-    )

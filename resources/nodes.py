@@ -5,6 +5,7 @@ from resources.objects import condition_of, dig, is_true, labels_of
 from resources.versions import Version
 
 CORDONED_BY = "slipway.dev/cordoned-by"
+AGENT_PREFIX = "agent.slipway.dev/"
 _CONTROL_PLANE_LABELS = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
 
 
@@ -51,6 +52,15 @@ def uncordon(node: Json, owner_uid: str) -> Json:
 def disown_cordon(node: Json) -> Json:
     """Leave the node cordoned, as if a person had done it."""
     return {"metadata": {"labels": {CORDONED_BY: None}}}
+
+
+def agent_mark(owner_uid: str) -> str:
+    """The key of the label that a resource's DaemonSet of agents selects."""
+    return f"{AGENT_PREFIX}{owner_uid}"
+
+
+def set_agent(owner_uid: str, wanted: bool) -> Json:
+    return {"metadata": {"labels": {agent_mark(owner_uid): "" if wanted else None}}}
 
 
 def pending_mark(owner_uid: str) -> str:

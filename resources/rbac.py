@@ -26,9 +26,25 @@ class Grant(NamedTuple):
         return {"apiGroups": [self.kind.group], "resources": [resource], "verbs": list(self.verbs), **limit}
 
 
+class UrlGrant(NamedTuple):
+    """To get a path that is no resource."""
+
+    url: str
+
+    @property
+    def at_home(self) -> bool:
+        return False
+
+    def rule(self) -> Json:
+        return {"nonResourceURLs": [self.url], "verbs": ["get"]}
+
+
+Permission = Grant | UrlGrant
+
+
 def status_of(kind: Kind) -> Grant:
     return Grant(kind, ("patch",), "status")
 
 
-def rules(grants: Iterable[Grant], *, at_home: bool) -> list[Json]:
+def rules(grants: Iterable[Permission], *, at_home: bool) -> list[Json]:
     return [grant.rule() for grant in dict.fromkeys(grants) if grant.at_home == at_home]

@@ -19,7 +19,7 @@ from resources.errors import BadInput
 from resources.kinds import SERVICE_ACCOUNT, Kind
 from resources.model import Json, Model
 from resources.node_task import NODE_TASK
-from resources.rbac import Grant
+from resources.rbac import Permission, UrlGrant
 from resources.text import count, first_line, some
 from starter.printing import roughly
 from starter.targets import everything
@@ -141,7 +141,7 @@ def _kinds(api: Api) -> list[Kind]:
     ]
 
 
-async def _permissions(context: Context, who: str, user: str, grants: Sequence[Grant]) -> Finding:
+async def _permissions(context: Context, who: str, user: str, grants: Sequence[Permission]) -> Finding:
     groups = ["system:authenticated"]
     if user.startswith("system:serviceaccount:"):
         namespace, _, account = user.removeprefix("system:serviceaccount:").partition(":")
@@ -149,22 +149,27 @@ async def _permissions(context: Context, who: str, user: str, grants: Sequence[G
         if not await context.kube.get(SERVICE_ACCOUNT, account, namespace):
             return _verdict(f"{who} permissions", "", f"no ServiceAccount {namespace}/{account}", _GRANT_ACCESS)
 
-    async def refusal(grant: Grant, verb: str, name: str) -> str:
-        action: Json = {"group": grant.kind.group, "resource": grant.kind.plural, "subresource": grant.subresource}
-        action |= {"verb": verb, "name": name, "namespace": context.namespace if grant.at_home else ""}
-        review = _ACCESS_REVIEW.new("") | {"spec": {"user": user, "groups": groups, "resourceAttributes": action}}
-        allowed = (await context.kube.create(_ACCESS_REVIEW, review))["status"]["allowed"]
-        return "" if allowed else f"{verb} {grant.rule()['resources'][0]}"
+    async def refusal(need: str, question: Json) -> str:
+        review = _ACCESS_REVIEW.new("") | {"spec": {"user": user, "groups": groups, **question}}
+        return "" if (await context.kube.create(_ACCESS_REVIEW, review))["status"]["allowed"] else need
 
-    needs = {
-        (grant._replace(verbs=()), verb, name)
-        for grant in grants
-        for verb in grant.verbs
-        for name in grant.names or [""]
-    }
+    needs = [need for grant in dict.fromkeys(grants) for need in _access_questions(grant, context.namespace)]
     refused = set(await asyncio.gather(*(refusal(*need) for need in needs))) - {""}
     fault = f"{user} may not {some(refused)}" if refused else ""
     return _verdict(f"{who} permissions", f"{user} has all that it needs", fault, _GRANT_ACCESS)
+
+
+def _access_questions(grant: Permission, home: str) -> list[tuple[str, Json]]:
+    """Each thing that the grant allows, in words and as a SubjectAccessReview asks it."""
+    if isinstance(grant, UrlGrant):
+        return [(f"get {grant.url}", {"nonResourceAttributes": {"verb": "get", "path": grant.url}})]
+    what = {"group": grant.kind.group, "resource": grant.kind.plural, "subresource": grant.subresource}
+    what["namespace"] = home if grant.at_home else ""
+    return [
+        (f"{verb} {grant.rule()['resources'][0]}", {"resourceAttributes": what | {"verb": verb, "name": name}})
+        for verb in grant.verbs
+        for name in grant.names or [""]
+    ]
 
 
 async def _resources(context: Context) -> Finding:

@@ -9,7 +9,7 @@ from activities.rollout.driver import RolloutDriver
 from kube.client import Kube
 from resources.kinds import Kind, Ref
 from resources.model import Json
-from resources.rbac import Grant
+from resources.rbac import Permission
 from resources.summary import is_settled
 
 
@@ -49,7 +49,7 @@ class Api:
     """As in `slipway worker --apis`."""
     served: Sequence[Served]
     crds: Callable[[], Sequence[Json]]
-    grants: Sequence[Grant]
+    grants: Sequence[Permission]
     """What the worker needs for this API, beyond what every API has."""
     activities: Callable[[Context], Sequence[object]] = lambda context: ()
     """Objects whose `@activity.defn` methods the worker registers."""

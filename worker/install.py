@@ -11,7 +11,7 @@ from resources.kinds import CRD, EVENT, NAMESPACE, SERVICE_ACCOUNT, Ref
 from resources.model import Json
 from resources.node_task import NODE_TASK
 from resources.objects import annotate, annotations_of, digest, is_true, name_of
-from resources.rbac import EDIT, READ, Grant, rules, status_of
+from resources.rbac import EDIT, READ, Grant, Permission, rules, status_of
 from resources.rollout import hooks
 from resources.rollout.grants import ROLLOUT_GRANTS
 from worker.api import Api
@@ -24,12 +24,15 @@ _INSTALLED = "slipway.dev/installed-schema"
 _RBAC = "rbac.authorization.k8s.io"
 
 
-def worker_grants(api: Api) -> list[Grant]:
-    grants = [Grant(EVENT, ("create",)), *api.grants]
+def worker_grants(api: Api) -> list[Permission]:
+    grants: list[Permission] = [Grant(EVENT, ("create",)), *api.grants]
     for served in api.served:
         grants += [Grant(served.kind, EDIT), status_of(served.kind), *(Grant(r.kind, READ) for r in served.related)]
         grants += (*ROLLOUT_GRANTS, *SURROUNDINGS_GRANTS) if served.rollout else ()
-    return grants
+    watched = {kind for served in api.served for kind in (served.kind, *(each.kind for each in served.related))}
+    # A kind that is not installed is waited for by watching its CRD.
+    custom = sorted(kind.qualified for kind in watched if "." in kind.group)
+    return [*grants, Grant(CRD, ("list", "watch"), names=tuple(custom))]
 
 
 def manifests(namespace: str = DEFAULT_NAMESPACE, apis: Sequence[Api] | None = None) -> list[Json]:
@@ -48,7 +51,7 @@ def _commands_role() -> Json:
     return head | {"rules": [admission.RUN_COMMANDS.rule()]}
 
 
-def _roles(name: str, account: str, namespace: str, grants: Sequence[Grant]) -> list[Json]:
+def _roles(name: str, account: str, namespace: str, grants: Sequence[Permission]) -> list[Json]:
     result: list[Json] = []
     for kind, at_home in (("ClusterRole", False), ("Role", True)):
         if allowed := rules(grants, at_home=at_home):

@@ -1,6 +1,7 @@
 """`slipway worker`: the Temporal workers and the watcher, until a signal stops them."""
 
 import asyncio
+import gc
 import signal
 from contextlib import AsyncExitStack
 
@@ -52,6 +53,7 @@ async def run_worker(settings: Settings) -> None:
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         for worker in workers:
             await stack.enter_async_context(worker)
+        gc.freeze()  # What start-up built lasts for good, and every full collection would walk it.
         log.info("worker started", apis=[api.name for api in apis], temporal=settings.temporal_address)
         observer = Observer(context.kube, watched)
         reporters = [notify(observer, temporal, settings)] if watched and settings.webhooks else []

@@ -1,6 +1,7 @@
 """Turns changes to resources into signals. It keeps no state that matters, so any number of them may run."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -29,6 +30,31 @@ _RPC_TIMEOUT = timedelta(seconds=10)
 Delivery = Callable[[], Awaitable[None]]
 
 
+class _Follower:
+    """Calls `changed` for each object that is new, has another mark, or is gone, even if it went between watches."""
+
+    def __init__(self, mark: Callable[[Json], object], changed: Callable[[Json, bool], None]) -> None:
+        self._mark, self._changed = mark, changed
+        self._seen: dict[str, tuple[object, Json]] = {}
+        self._unlisted: set[str] = set()
+
+    def see(self, event: str, obj: Json) -> None:
+        if event == "LISTING":
+            self._unlisted = set(self._seen)
+        elif event == "LISTED":
+            for uid in self._unlisted:
+                self._changed(self._seen.pop(uid)[1], True)
+        elif event == "DELETED":
+            self._seen.pop(obj["metadata"]["uid"], None)
+            self._changed(obj, True)
+        elif event != "BROKEN":
+            uid, value = obj["metadata"]["uid"], self._mark(obj)
+            self._unlisted.discard(uid)
+            before, self._seen[uid] = self._seen.get(uid), (value, _remains(obj))
+            if before is None or before[0] != value:
+                self._changed(obj, False)
+
+
 class Watcher:
     def __init__(
         self,
@@ -54,16 +80,20 @@ class Watcher:
         return all(served.kind in self._synced for served in self._served)
 
     async def run(self) -> None:
+        watches: defaultdict[tuple[Kind, str], list[_Follower]] = defaultdict(list)
+        for served in self._served:
+            watches[served.kind, ""].append(self._follower_of_served(served))
+            for related in served.related:
+                watches[related.kind, related.labels].append(self._follower_of_related(served, related))
         async with asyncio.TaskGroup() as group:
+            for (kind, labels), followers in watches.items():
+                group.create_task(self._follow(kind, labels, followers))
             for served in self._served:
-                group.create_task(self._watch_served(served))
                 group.create_task(self._resync_served(served))
-                for related in served.related:
-                    group.create_task(self._watch_related(served, related))
             for _ in range(_SENDERS):
                 group.create_task(self._send())
 
-    async def _watch_served(self, served: Served) -> None:
+    def _follower_of_served(self, served: Served) -> _Follower:
         def changed(obj: Json, deleted: bool) -> None:
             ref = Ref.to(served.kind, obj)
             if not deleted and served.needs_work(obj):
@@ -71,9 +101,9 @@ class Watcher:
             elif deleted:
                 self._post(ref.uid, "gone", partial(self._signal_if_running, ref))
 
-        await self._follow(served.kind, "", lambda obj: fingerprint(obj, served.triggers), changed)
+        return _Follower(lambda obj: fingerprint(obj, served.triggers), changed)
 
-    async def _watch_related(self, served: Served, related: Related) -> None:
+    def _follower_of_related(self, served: Served, related: Related) -> _Follower:
         async def wake_owners(obj: Json) -> None:
             cause = str(Ref.to(related.kind, obj))
             for ref in await related.wakes(self._kube, obj):
@@ -83,37 +113,20 @@ class Watcher:
             if deleted or related.fingerprint(obj):
                 self._post(obj["metadata"]["uid"], f"{served.kind.name}/{id(related)}", partial(wake_owners, obj))
 
-        await self._follow(related.kind, related.labels, related.fingerprint, changed)
+        return _Follower(related.fingerprint, changed)
 
-    async def _follow(
-        self, kind: Kind, labels: str, mark: Callable[[Json], object], changed: Callable[[Json, bool], None]
-    ) -> None:
-        seen: dict[str, tuple[object, Json]] = {}
-        unlisted: set[str] = set()
+    async def _follow(self, kind: Kind, labels: str, followers: Sequence[_Follower]) -> None:
         problem = ""
         async for event, obj in watch_objects(self._kube, kind, labels=labels):
-            if event == "LISTING":
-                unlisted = set(seen)
-            elif event == "LISTED":
-                problem = ""
+            if event == "LISTED" or (event == "BROKEN" and obj["missingKind"]):
                 self._synced.add(kind)
-                for uid in unlisted:
-                    changed(seen.pop(uid)[1], True)
-            elif event == "BROKEN":
-                if obj["missingKind"]:
-                    self._synced.add(kind)
-                if problem != obj["message"]:
-                    problem = obj["message"]
-                    (log.info if obj["missingKind"] else log.warning)("not watching", kind=kind.name, cause=problem)
-            elif event == "DELETED":
-                seen.pop(obj["metadata"]["uid"], None)
-                changed(obj, True)
-            else:
-                uid, value = obj["metadata"]["uid"], mark(obj)
-                unlisted.discard(uid)
-                before, seen[uid] = seen.get(uid), (value, _remains(obj))
-                if before is None or before[0] != value:
-                    changed(obj, False)
+            if event == "LISTED":
+                problem = ""
+            elif event == "BROKEN" and problem != obj["message"]:
+                problem = obj["message"]
+                (log.info if obj["missingKind"] else log.warning)("not watching", kind=kind.name, cause=problem)
+            for follower in followers:
+                follower.see(event, obj)
 
     async def _resync_served(self, served: Served) -> None:
         """The safety net for a workflow that was terminated or lost. It sends no signal, so it adds no history."""

@@ -21,6 +21,8 @@ class Start(Model):
     owner: Ref
     continued: bool = False
     """This run follows a continue-as-new."""
+    bookmark: tuple[int, int, int] | None = None
+    """For a rollout that continued between two pages: its stage, its wave, and how many nodes of that are over."""
 
 
 class ObjectWorkflow:

@@ -53,6 +53,8 @@ class DataPlaneWorkflow(_Reporting):
 
 
 class _Deploying(_Reporting):
+    cleans_up = True
+
     async def deploy(self) -> None:
         playbook = None
         while (standing := await self._prepare()).playbook:

@@ -7,9 +7,9 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError, WorkflowAlreadyStartedError
 
-from activities.rollout.lifecycle import Closing, Ending, LifecycleActivities, Opening, Showing
+from activities.rollout.lifecycle import Closing, Ending, LifecycleActivities, Opening, Resumption, Showing
 from activities.rollout.node_run import NOTE, Note
-from activities.rollout.waves import Page, SteeringCall, WaveActivities, WaveCall
+from activities.rollout.waves import Page, Placement, SteeringCall, WaveActivities, WaveCall
 from resources.events import Event
 from resources.rollout.outline import Outline
 from resources.rollout.overview import EDITED, Overview, overview_of
@@ -24,6 +24,7 @@ from workflows.calls import call, cause_of, quick
 from workflows.node import NODE_FAILED, MaintainNode, NodeJob
 
 _BETWEEN_TALLIES = timedelta(seconds=2)
+_BETWEEN_STARTS, _LONGEST_RAMP = timedelta(milliseconds=300), timedelta(seconds=3)
 _ENDINGS = {"succeeded": Phase.SUCCEEDED, "cancelled": Phase.CANCELLED, "deleted": Phase.DELETING}
 
 
@@ -34,7 +35,7 @@ class RolloutWorkflow(ObjectWorkflow):
 
     def __init__(self, start: Start) -> None:
         super().__init__(start)
-        self._continued = start.continued
+        self._continued, self._bookmark = start.continued, start.bookmark
         self._recovering = False
         self._steering = Steering()
         self._nodes: dict[str, Standing] = {}
@@ -52,7 +53,8 @@ class RolloutWorkflow(ObjectWorkflow):
             self._flying[note.node], self._moved = note.text, True
 
     async def roll_out(self) -> None:
-        opening = await call(LifecycleActivities.open, self.about, "Plan, or adopt what is done")
+        resumption = Resumption(owner=self.owner, position=self._bookmark and self._bookmark[:2])
+        opening = await call(LifecycleActivities.open, resumption, "Plan, or adopt what is done")
         if opening is None:
             return
         ending = opening.ending or await self._run_stages(opening)
@@ -64,26 +66,43 @@ class RolloutWorkflow(ObjectWorkflow):
         # Work that this workflow did not do means that an earlier one was terminated, or lost with Temporal's data.
         self._recovering = opening.furthest is not None and not self._continued
         self._continued = self.changed = True
-        outline = opening.outline
+        outline, bookmark, self._bookmark = opening.outline, self._bookmark, None
+        finished = bookmark[2] if bookmark and bookmark[:2] == opening.furthest else 0
         for stage_index, stage in enumerate(outline.stages):
             for wave_index in range(len(stage.waves)):
                 if opening.furthest and (stage_index, wave_index) < opening.furthest:
                     continue
-                await self._run_wave(Place(outline, stage_index, wave_index))
+                await self._run_wave(Place(outline, stage_index, wave_index), finished)
+                finished = 0
                 if self._steering.stop:
                     return "deleted" if self._steering.deleting else "cancelled"
         return "succeeded"
 
-    async def _run_wave(self, place: Place) -> None:
+    async def _run_wave(self, place: Place, finished: int) -> None:
         wave = WaveCall(owner=self.owner, stage=place.stage_index, wave=place.wave_index)
         while not self._steering.stop:
             if history_is_long() and not self._recovering:
                 workflow.continue_as_new(Start(owner=self.owner, continued=True))
-            page = await quick(WaveActivities.read_page, wave, f"Adopt {place.wave.name} of {place.stage.name}")
+            wanted, finished = wave.model_copy(update={"finished": finished}), 0
+            page = await quick(WaveActivities.read_page, wanted, f"Adopt {place.wave.name} of {place.stage.name}")
             if place.stage.taints and place.wave_index == 0 and not page.begun:
                 await call(WaveActivities.taint_pending, wave, "Taint the nodes still to come")
-            if await self._run_page(place, page) and (place.wave.name != CANARY or await self._soak(place, wave)):
+            placing = asyncio.create_task(self._place_agents(place, page))
+            done = await self._run_page(place, page)
+            if self._steering.stop:
+                placing.cancel()
+            await asyncio.gather(placing, return_exceptions=True)
+            if done and (place.wave.name != CANARY or await self._soak(place, wave)):
                 return
+            if page.more and not (self._nodes or self._recovering or self._steering.stop):
+                bookmark = (place.stage_index, place.wave_index, page.end)
+                workflow.continue_as_new(Start(owner=self.owner, continued=True, bookmark=bookmark))
+
+    async def _place_agents(self, place: Place, page: Page) -> None:
+        """No node waits for this or fails with it: one whose turn comes first starts its own agent."""
+        if place.outline.agents and page.nodes:
+            placement = Placement(owner=self.owner, nodes=[node.node for node in page.nodes])
+            await call(WaveActivities.place_agents, placement, "Start the agents")
 
     async def _run_page(self, place: Place, page: Page) -> bool:
         """The sliding window. It returns with no node in flight, and says whether the wave is done."""
@@ -94,14 +113,14 @@ class RolloutWorkflow(ObjectWorkflow):
             await self._read_steering(place)
             self._moved = False
             admit = not self._recovering and not history_is_long()
-            move = next_move(place, list(self._nodes.values()), self._flying, self._steering, begun=begun, admit=admit)
+            nodes = list(self._nodes.values())
+            move = next_move(place, nodes, self._flying, self._steering, begun=begun, admit=admit, more=page.more)
             idle = not self._flying and not move.start
             if idle and self._recovering and self._nodes and not self._steering.stop:
                 await call(LifecycleActivities.pause, self.about, "Pause until a person has looked")
                 self._recovering, self.changed = False, True
                 continue
-            only_failed = all(node.state == State.FAILED for node in self._nodes.values())
-            if idle and page.more and only_failed and not self._out_of_room(place):
+            if idle and page.more and not move.halted and all(node.state == State.FAILED for node in nodes):
                 return False
             await self._start(place, move)
             begun, agents_stopped = begun or bool(move.start), agents_stopped and idle
@@ -113,27 +132,29 @@ class RolloutWorkflow(ObjectWorkflow):
                 agents_stopped = True
             await self._wait_for_news()
 
-    def _out_of_room(self, place: Place) -> bool:
-        """Whether the failed nodes would keep a node from the next page from starting."""
-        probe = [*self._nodes.values(), Standing(node="")]
-        return next_move(place, probe, (), self._steering, begun=True, admit=False).halted
-
     async def _start(self, place: Place, move: Move) -> None:
         self._flying |= dict.fromkeys(move.start, "")
         # A node checks the published phase before it begins, so a failure that is over must be withdrawn first.
         if self._shown is None or self._shown.summary.phase == Phase.FAILED:
             await self._show(place, move)
         self._children = [child for child in self._children if not child.done()]
-        self._children += [asyncio.create_task(self._maintain(place, *start)) for start in move.start.items()]
+        # Nodes that open a window at the same instant go through every step together, and slow one another down.
+        spread = move.start and not (self._children or place.stage.harmless or place.outline.dry_run)
+        gap = min(_BETWEEN_STARTS, _LONGEST_RAMP / len(move.start)) if spread else timedelta()
+        self._children += [
+            asyncio.create_task(self._maintain(place, node, decision, delay=index * gap))
+            for index, (node, decision) in enumerate(move.start.items())
+        ]
         await self._show(place, move)
 
-    async def _maintain(self, place: Place, node: str, decision: Decision | None) -> None:
+    async def _maintain(self, place: Place, node: str, decision: Decision | None, *, delay: timedelta) -> None:
         job = NodeJob(
             owner=self.owner,
             stage=place.stage_index,
             wave=place.wave_index,
             standing=self._nodes[node],
             decision=decision,
+            delay=delay,
             steps=place.stage.steps,
             dry_run=place.outline.dry_run,
         )

@@ -77,8 +77,14 @@ class DeployActivities:
 
     async def _survey(self, owner: Ref) -> Standing:
         obj = await self._kube.read(owner)
+        held = await self._kube.list(LEASE, self._context.namespace, labels=leases.held_by(owner))
         if obj is None or is_deleting(obj):
-            return Standing()
+            return Standing(playbook=leases.playbook_of(held[0]), launched=True) if held else Standing()
+        for lease in held:
+            # A workflow that was lost may have recorded a playbook's end and not removed its Lease.
+            is_due = run_of(obj).state == "running" and run_of(obj).token == leases.playbook_of(lease).token
+            if not is_due and leases.report_of(lease).state != "running":
+                await self._kube.delete(Ref.to(LEASE, lease))
         # While playbooks run, the inventory stays as it was, so that an edit is never applied to half of a deploy.
         if standing := await self._next_playbook(owner, obj):
             return standing

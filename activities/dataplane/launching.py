@@ -27,7 +27,7 @@ from resources.text import some
 class LaunchActivities:
     def __init__(self, context: Context) -> None:
         if not (find_spec("ansible_runner") and find_spec("ansible")):
-            raise BadInput("--queues ansible: Ansible is missing. Run: pip install 'slipway-operator[ansible]'")
+            raise BadInput("--queues ansible: Ansible is missing. In a checkout, run: pip install '.[ansible]'")
         if sys.platform != "linux" or not which("ssh"):
             raise BadInput("--queues ansible: this needs Linux and OpenSSH's client, `ssh`.")
         self._context, self._kube = context, context.kube
@@ -70,7 +70,8 @@ class LaunchActivities:
         for other in await self._kube.list(LEASE, self._context.namespace, labels=leases.PLAYBOOK_LABEL):
             shared = leases.hosts_of(other) & leases.hosts_of(lease)
             if shared and name_of(other) != name_of(lease) and leases.report_of(other).state == "running":
-                return f"{some(shared)} is busy with {leases.purpose_of(other)}"
+                playbook = leases.playbook_of(other)
+                return f"{some(shared)} is busy with {playbook.service} for {playbook.owner.argument}"
         return ""
 
     async def _release(self, lease: Json) -> None:

@@ -9,14 +9,14 @@ from activities.dataplane.standing import Playbook
 from resources.dataplane.reports import Report
 from resources.kinds import LEASE, Ref
 from resources.model import Json
-from resources.objects import annotate, annotations_of, dig
+from resources.objects import OWNER_UID, annotate, annotations_of, dig
 
 PLAYBOOK_LABEL = "slipway.dev/playbook"
 STOP = "slipway.dev/stop"
 GIVE_UP_SECONDS = 120
 """A playbook that cannot renew for this long is killed, well before anyone else takes its Lease for expired."""
 _DURATION_SECONDS = 180
-_HOSTS, _REPORT, _PURPOSE = "slipway.dev/hosts", "slipway.dev/report", "slipway.dev/purpose"
+_HOSTS, _REPORT, _PLAYBOOK = "slipway.dev/hosts", "slipway.dev/report", "slipway.dev/playbook"
 
 
 def lease_ref(playbook: Playbook, namespace: str) -> Ref:
@@ -25,12 +25,13 @@ def lease_ref(playbook: Playbook, namespace: str) -> Ref:
 
 def new_lease(playbook: Playbook, namespace: str, hosts: list[str], report: Report) -> Json:
     annotations = {
-        _PURPOSE: f"{playbook.service} for {playbook.owner.argument}",
+        _PLAYBOOK: playbook.model_dump_json(),
         _HOSTS: " ".join(hosts),
         _REPORT: report.model_dump_json(exclude_defaults=True),
     }
     name = lease_ref(playbook, namespace).name
-    lease = LEASE.new(name, namespace, labels={PLAYBOOK_LABEL: "true"}, annotations=annotations)
+    labels = {PLAYBOOK_LABEL: "true", OWNER_UID: playbook.owner.uid}
+    lease = LEASE.new(name, namespace, labels=labels, annotations=annotations)
     return lease | {"spec": {"leaseDurationSeconds": _DURATION_SECONDS, "renewTime": _now()}}
 
 
@@ -43,8 +44,13 @@ def holder_of(lease: Json) -> str:
     return str(dig(lease, "spec", "holderIdentity", default=""))
 
 
-def purpose_of(lease: Json) -> str:
-    return annotations_of(lease)[_PURPOSE]
+def playbook_of(lease: Json) -> Playbook:
+    return Playbook.model_validate_json(annotations_of(lease)[_PLAYBOOK])
+
+
+def held_by(owner: Ref) -> str:
+    """The label selector for one object's Leases."""
+    return f"{PLAYBOOK_LABEL},{OWNER_UID}={owner.uid}"
 
 
 def hosts_of(lease: Json) -> set[str]:

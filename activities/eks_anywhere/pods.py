@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from activities.context import Cluster, NotYet
-from activities.rollout.agents import NODE_UIDS
+from activities.rollout.agents import NODE_PRESENCE
 from activities.rollout.node_run import NodeRun, Obstacle, now
 from kube.client import Kube, path_of
 from kube.errors import KubeError
@@ -41,15 +41,7 @@ async def _make_way(kube: Kube, pod: Json) -> Obstacle:
 
 
 async def _withdraw(kube: Kube, pod: Json) -> bool:
-    """Delete the pod as it was seen. False means that it has changed since."""
-    try:
-        if not is_deleting(pod):
-            await kube.delete(Ref.to(POD, pod), if_version=pod["metadata"]["resourceVersion"])
-    except KubeError as error:
-        if error.code != 409:
-            raise
-        return False
-    return True
+    return is_deleting(pod) or await kube.withdraw(POD, pod)
 
 
 async def clear_leftover(run: NodeRun) -> Outcome:
@@ -188,7 +180,7 @@ async def let_end(cluster: Cluster, owner_uid: str, patience: timedelta, *, node
         deadline = max(ends, default=deadline)
         return not ends
 
-    await cluster.waits.until(ended, Subject(POD, EKSA_SYSTEM), NODE_UIDS, deadline=lambda: deadline)
+    await cluster.waits.until(ended, Subject(POD, EKSA_SYSTEM), NODE_PRESENCE, deadline=lambda: deadline)
 
 
 async def remove(kube: Kube, owner_uid: str, nodes: set[str]) -> None:

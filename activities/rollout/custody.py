@@ -1,5 +1,8 @@
 """A node's custody: admitting it, noting each step's end on its record, and releasing it."""
 
+import asyncio
+from datetime import timedelta
+
 from temporalio import activity
 
 from activities.rollout.engine import Engine
@@ -15,6 +18,8 @@ from resources.summary import Phase, summary_of
 class Admission(NodeCall):
     wave: int
     decision: Decision | None = None
+    delay: timedelta = timedelta()
+    """The activity waits this out, since Temporal's timers are no finer than a second."""
 
 
 class StepEnd(NodeCall):
@@ -28,6 +33,7 @@ class CustodyActivities:
     @activity.defn(name="lock-node")
     async def admit(self, call: Admission) -> Standing:
         """Adopt or create the node's record, apply a person's answer, and wait for its lock."""
+        await asyncio.sleep(call.delay.total_seconds())
         run = await open_run(self._engine, call)
         if run is None or run.owner_object is None or run.steering.stop or run.steering.paused:
             return call.standing
@@ -102,13 +108,13 @@ class CustodyActivities:
                 return after.but(state=State.PAUSED)
             return after
 
-        progress = await run.record.update(advance)
+        progress = await run.record.update(advance, known=run.record.as_last_written(end.standing))
         return progress.standing() if progress else stopped
 
     @activity.defn(name="unlock-node")
     async def release(self, call: NodeCall) -> Standing:
         run = await open_run(self._engine, call)
-        record = await run.record.read() if run else None
+        record = (run.record.as_last_written(call.standing) or await run.record.read()) if run else None
         if run is None or record is None or (progress := progress_of(record)) is None:
             return call.standing.model_copy(update={"state": State.PAUSED})
         uid, kube = call.owner.uid, run.cluster.kube

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from activities.rollout.agents import NODE_UIDS
+from activities.rollout.agents import NODE_PRESENCE
 from activities.rollout.node_run import NodeRun, Obstacle
 from kube.client import path_of
 from kube.errors import KubeError
@@ -29,7 +29,7 @@ def _allowance(budget: Json) -> object:
 
 async def drain(run: NodeRun) -> Outcome:
     kube, pods = run.cluster.kube, pods_on(run.node)
-    if await kube.edit(run.node_ref, lambda node: nodes.cordon(node, run.plan.owner.uid)) is None:
+    if await run.edit_node(nodes.cordon) is None:
         return run.gone()
     noted, first = False, True
 
@@ -54,7 +54,7 @@ async def drain(run: NodeRun) -> Outcome:
         reasons |= {full_name(pod): why or "is terminating" for pod, why in zip(leaving, refusals, strict=True)}
         return Obstacle(describe_remaining(reasons), blocking=any(refusals)) if reasons else Outcome()
 
-    subjects = (pods, Subject(BUDGET, mark=_allowance), NODE_UIDS._replace(name=run.node))
+    subjects = (pods, Subject(BUDGET, mark=_allowance), NODE_PRESENCE._replace(name=run.node))
     return await run.wait(look, *subjects, limit=lambda policy: policy.drain_timeout, poll=_EVICTION_RETRY)
 
 

@@ -34,6 +34,8 @@ class RolloutDriver(ABC):
     def __init__(self, context: Context) -> None:
         self.context = context
         self.kube = context.kube
+        self.last_written: dict[Ref, Json] = {}
+        """The records of nodes in hand, for `Record`'s own use."""
 
     @classmethod
     def needs_work(cls, owner: Json) -> bool:

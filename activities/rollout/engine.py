@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from activities.context import Context
 from activities.rollout.driver import RolloutDriver
+from activities.rollout.remembering import keep
 from activities.rollout.surroundings import add_hooks, spare_temporal
 from kube.waits import Subject
 from resources.errors import BadInput
@@ -16,7 +17,7 @@ from resources.model import Json
 from resources.objects import OWNER_UID, digest, is_deleting
 from resources.rollout.drain import stuck_budgets
 from resources.rollout.plan import Plan
-from resources.rollout.policy import Controls, Policy
+from resources.rollout.policy import Controls
 from resources.rollout.schedule import Steering
 from resources.rollout.windows import window_state
 from resources.summary import Phase, fingerprint, summary_of, user_annotations
@@ -42,7 +43,7 @@ async def make_plan(driver: RolloutDriver, kind: Kind, owner: Json) -> Plan:
         **dict(blueprint) | {"warnings": warnings},
         owner=Ref.to(kind, owner),
         signature=signature_of(driver, owner),
-        policy=Policy(**{name: getattr(options, name) for name in Policy.model_fields}),
+        policy=options.policy(),
     )
     if plan.stages:
         kube = (await driver.context.cluster(plan.cluster)).kube
@@ -78,6 +79,7 @@ class Engine:
     def __init__(self, context: Context, drivers: Mapping[Kind, RolloutDriver]) -> None:
         self.context, self.kube, self._drivers = context, context.kube, drivers
         self._plans: dict[str, Plan] = {}
+        self._steerings: dict[str, Steering] = {}
 
     def driver(self, owner: Ref) -> RolloutDriver:
         return self._drivers[owner.kind]
@@ -86,9 +88,7 @@ class Engine:
         if owner.uid not in self._plans:
             if (plan := await read_plan(self.context, owner)) is None:
                 return None
-            if len(self._plans) >= _CACHED_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[owner.uid] = plan
+            keep(self._plans, owner.uid, plan, most=_CACHED_PLANS)
         return self._plans[owner.uid]
 
     async def freeze(self, plan: Plan) -> Plan:
@@ -106,21 +106,23 @@ class Engine:
         """A mistyped option holds back new nodes, but it never disables cancel or stops a node halfway."""
         if owner is None:
             return Steering(deleting=True, policy=plan.policy)
-        driver = self.driver(plan.owner)
-        seen: Json = {"fingerprint": fingerprint(owner), "deleting": is_deleting(owner)}
+        request = fingerprint(owner)
+        seen: Json = {"fingerprint": request, "deleting": is_deleting(owner)}
         try:
-            options = driver.options(owner)
+            steering = self._steerings.get(request) or keep(self._steerings, request, self._parse(plan, owner))
         except BadInput as error:
             return Steering(**seen, **_switches(owner), policy=plan.policy, problem=str(error))
-        is_open, changes_at = window_state(options.window, options.time_zone, datetime.now(UTC))
+        is_open, changes_at = window_state(steering.policy.window, steering.policy.time_zone, datetime.now(UTC))
+        return steering.model_copy(update=seen | {"window_open": is_open, "window_changes_at": changes_at})
+
+    def _parse(self, plan: Plan, owner: Json) -> Steering:
+        driver = self.driver(plan.owner)
+        options = driver.options(owner)
         return Steering(
-            **seen,
             **{name: getattr(options, name) for name in Controls.model_fields},
-            policy=Policy(**{name: getattr(options, name) for name in Policy.model_fields}),
+            policy=options.policy(),
             problem=driver.objection(owner, plan),
             edited=signature_of(driver, owner) != plan.signature,
-            window_open=is_open,
-            window_changes_at=changes_at,
         )
 
 

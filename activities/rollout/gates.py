@@ -10,7 +10,7 @@ from resources.kinds import POD
 from resources.rollout import health
 from resources.rollout.health import WORKLOAD_KINDS, Baseline
 from resources.rollout.policy import Policy
-from resources.rollout.progress import Outcome
+from resources.rollout.progress import Outcome, progress_of
 from resources.rollout.steps import HealthGate
 
 QUERY_INTERVAL = 5.0
@@ -31,7 +31,7 @@ async def wait_until_healthy(run: NodeRun, gate: HealthGate) -> Outcome:
 
 
 async def uncordon(run: NodeRun) -> Outcome:
-    if await run.cluster.kube.edit(run.node_ref, lambda node: nodes.uncordon(node, run.plan.owner.uid)) is None:
+    if await run.edit_node(nodes.uncordon) is None:
         return run.gone()
     workloads = (await _baseline(run)).workloads
 
@@ -64,7 +64,8 @@ async def ask_prometheus(policy: Policy, node: str) -> str:
 
 
 async def _baseline(run: NodeRun) -> Baseline:
-    progress = await run.record.progress()
+    """Only the drain, an earlier step, writes it."""
+    progress = progress_of(run.record.as_last_written(run.standing) or await run.record.read() or {})
     return progress.baseline if progress and progress.baseline else Baseline()
 
 

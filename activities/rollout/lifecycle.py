@@ -27,6 +27,11 @@ from resources.text import some
 Ending = Literal["succeeded", "cancelled", "deleted"]
 
 
+class Resumption(About):
+    position: tuple[int, int] | None = None
+    """The stage and wave that the workflow's previous run had reached, which saves reading every record."""
+
+
 class Opening(Model):
     outline: Outline = Outline()
     ending: Ending | None = None
@@ -49,7 +54,7 @@ class LifecycleActivities:
         self._engine, self._context, self._kube = engine, engine.context, engine.kube
 
     @activity.defn(name="plan-or-adopt")
-    async def open(self, about: About) -> Opening | None:
+    async def open(self, about: Resumption) -> Opening | None:
         """Freeze a plan, or adopt the one that is frozen with what its records say. None: it has already ended."""
         ref, driver = about.owner, self._engine.driver(about.owner)
         owner, plan = await self._kube.read(ref), await self._engine.plan(ref)
@@ -59,7 +64,9 @@ class LifecycleActivities:
             ending: Ending = "cancelled" if owner and not is_deleting(owner) else "deleted"
             return Opening(outline=Outline.of(plan) if plan else Outline(), ending=ending)
         positions: set[tuple[int, int]] = set()
-        if plan:
+        if plan and about.position:
+            positions.add(about.position)
+        elif plan:
             async for position, _ in progress_of_all(self._kube, driver.record_kind, ref):
                 stage, _dot, wave = position.partition(".")
                 positions.add((int(stage), int(wave)))
@@ -78,7 +85,7 @@ class LifecycleActivities:
         if plan.cluster and not positions:
             await cluster.kube.ensure(NAMESPACE, NAMESPACE.new(self._context.namespace))
         if plan.agent_nodes and not positions:
-            await Agents(self._context, cluster, ref).start(plan.agent_nodes)
+            await Agents(self._context, cluster, ref).start()
         return Opening(outline=Outline.of(plan), furthest=max(positions, default=None))
 
     @activity.defn(name="show-progress")
@@ -147,8 +154,8 @@ class LifecycleActivities:
         for node in await kube.list(NODE, labels=f"{nodes.CORDONED_BY}={ref.uid}"):
             kept = name_of(node) in keep_cordoned
             await kube.edit(Ref.to(NODE, node), nodes.disown_cordon if kept else lambda n: nodes.uncordon(n, ref.uid))
-        async for node in kube.each(NODE, labels=nodes.pending_mark(ref.uid)):
-            await kube.edit(Ref.to(NODE, node), lambda n: nodes.set_pending(n, ref.uid, False), known=node)
+        pending = [Ref.to(NODE, node) async for node in kube.each(NODE, labels=nodes.pending_mark(ref.uid))]
+        await kube.edit_each(pending, lambda node: nodes.set_pending(node, ref.uid, False))
         await Locks(self._context, cluster, ref).release_all()
 
     async def _left_out(self, plan: Plan) -> list[str]:

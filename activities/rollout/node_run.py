@@ -64,6 +64,8 @@ class NodeRun:
     owner_object: Json | None = None
     steering: Steering = field(default_factory=Steering)
     """As of the last `refresh`."""
+    node_object: Json | None = None
+    """As of the last `read_node`."""
 
     @property
     def node(self) -> str:
@@ -99,7 +101,13 @@ class NodeRun:
 
     async def read_node(self) -> Json | None:
         """None when it has left the cluster, or another machine has taken its name."""
-        return await self.cluster.kube.read(self.node_ref)
+        self.node_object = await self.cluster.kube.read(self.node_ref)
+        return self.node_object
+
+    async def edit_node(self, change: Callable[[Json, str], Json]) -> Json | None:
+        """For the start of a step, when the node has just been read. `change` also gets the resource's uid."""
+        uid = self.plan.owner.uid
+        return await self.cluster.kube.edit(self.node_ref, lambda node: change(node, uid), known=self.node_object)
 
     def gone(self) -> Outcome:
         """A worker that is gone needs no work. A control plane that is gone needs a person."""

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 
 from activities.context import NotYet
 from activities.rollout.driver import RolloutDriver
+from activities.rollout.remembering import keep
 from kube import events
 from kube.client import Kube
 from resources.errors import BadInput
@@ -13,7 +14,7 @@ from resources.kinds import Kind, Ref
 from resources.model import Json
 from resources.objects import OWNER_UID, annotations_of, labels_of
 from resources.rollout.plan import Plan, Stage
-from resources.rollout.progress import FAILED, POSITION, NodeProgress, State, progress_of
+from resources.rollout.progress import FAILED, POSITION, NodeProgress, Standing, State, progress_of
 from resources.summary import PROGRESS, summary_of
 
 _OWNER = "slipway.dev/record-of"
@@ -85,17 +86,29 @@ class Record:
             answer = self._driver.answer_on(record) if after.state != before.state else None
             marks = self._marks(after)
             marks["metadata"]["labels"] = {FAILED: "true" if after.state == State.FAILED else None}
+            if "managedFields" in record["metadata"] and not self._is_owner:
+                # This turns field tracking off for the record, which is much of the API server's cost for each write.
+                marks["metadata"]["managedFields"] = [{}]
             return (answer[1] if answer else {}) | marks
 
         record = await self._kube.edit(self.ref, patch, known=known)
         if record is None or before is None or (after := progress_of(record)) is None:
             return None
         ref = Ref.to(self.ref.kind, record)
-        await asyncio.gather(
+        written, *_ = await asyncio.gather(
             self._kube.edit(ref, self._status, subresource="status", known=record),
             *(events.record(self._kube, ref, each) for each in self._driver.record_events(self._stage, before, after)),
         )
+        self._driver.last_written.pop(self.ref, None)
+        if written and after.state == State.RUNNING:
+            keep(self._driver.last_written, self.ref, written)
         return after
+
+    def as_last_written(self, standing: Standing) -> Json | None:
+        """Saves a read before a conditional write that moves the node on from there, which fails if this is stale."""
+        record = self._driver.last_written.get(self.ref)
+        progress = progress_of(record) if record and self._is_ours(record) else None
+        return record if progress and progress.standing() == standing else None
 
     def _status(self, record: Json) -> Json:
         progress = progress_of(record)

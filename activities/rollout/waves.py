@@ -5,6 +5,7 @@ import asyncio
 from temporalio import activity
 
 from activities.requests import About
+from activities.rollout.agents import Agents
 from activities.rollout.custody import explain
 from activities.rollout.engine import Engine, wishes_of
 from activities.rollout.gates import QUERY_INTERVAL, ask_prometheus
@@ -19,12 +20,18 @@ from resources.rollout.progress import NodeProgress, Outcome, Standing, State, p
 from resources.rollout.schedule import Steering, failure_token
 
 _PAGE = 200
-_AT_ONCE = 10
+_AGENTS_AT_ONCE, _BETWEEN_AGENTS = 10, 2.5
 
 
 class WaveCall(About):
     stage: int
     wave: int
+    finished: int = 0
+    """The wave's first so many nodes are known to be over, and no other has begun, so no record need be read."""
+
+
+class Placement(About):
+    nodes: list[str]
 
 
 class Page(Model):
@@ -32,6 +39,8 @@ class Page(Model):
     """Every node that has begun and not finished, then the next ones in order."""
     done: int = 0
     more: bool = False
+    end: int = 0
+    """With `more`, how many of the wave's nodes come before the next page."""
     begun: bool = False
 
 
@@ -49,16 +58,20 @@ class WaveActivities:
         plan = await self._engine.plan(call.owner)
         if plan is None:
             return Page()
-        known = await self._progress(call)
+        known = {} if call.finished else await self._progress(call)
         order = plan.stages[call.stage].waves[call.wave].nodes
-        left = [known[node].standing() if node in known else Standing(node=node) for node in order]
-        left = [node for node in left if not node.over]
-        begun = [node for node in left if node.node in known]
+        begun = [known[node].standing() for node in order if node in known and not known[node].over]
         # Only the first failure is shown whole, and a page must stay small however many there are.
         begun[1:] = [node.model_copy(update={"message": node.message[:500]}) for node in begun[1:]]
-        fresh = [node for node in left if node.node not in known]
+        fresh = [node for node in order[call.finished :] if node not in known]
         more = len(fresh) > _PAGE
-        return Page(nodes=begun + fresh[:_PAGE], done=len(order) - len(left), more=more, begun=bool(known))
+        return Page(
+            nodes=[*begun, *(Standing(node=node) for node in fresh[:_PAGE])],
+            done=len(order) - len(begun) - len(fresh),
+            more=more,
+            end=order.index(fresh[_PAGE]) if more else 0,
+            begun=bool(known or call.finished),
+        )
 
     @activity.defn(name="read-steering")
     async def read_steering(self, call: SteeringCall) -> Steering:
@@ -83,12 +96,25 @@ class WaveActivities:
         if plan is None:
             return
         kube = (await self._engine.context.cluster(plan.cluster)).kube
-        pending = plan.stages[call.stage].nodes
-        for start in range(0, len(pending), _AT_ONCE):
-            refs = [Ref(kind=NODE, name=node, uid=plan.nodes[node].uid) for node in pending[start : start + _AT_ONCE]]
-            await asyncio.gather(
-                *(kube.edit(ref, lambda n: nodes.set_pending(n, call.owner.uid, True)) for ref in refs)
-            )
+        refs = [Ref(kind=NODE, name=node, uid=plan.nodes[node].uid) for node in plan.stages[call.stage].nodes]
+        await kube.edit_each(refs, lambda node: nodes.set_pending(node, call.owner.uid, True))
+
+    @activity.defn(name="place-agents")
+    async def place_agents(self, call: Placement) -> None:
+        """Start a page's agents ahead of their turn, at a pace that does not hold up the first nodes.
+
+        A large plan has no others, since each agent's watch costs the API server something for every task on any node.
+        """
+        plan = await self._engine.plan(call.owner)
+        if plan is None:
+            return
+        agents = Agents(self._engine.context, await self._engine.context.cluster(plan.cluster), call.owner)
+        wanted = [node for node in call.nodes if node in plan.agent_nodes]
+        for start in range(0, len(wanted), _AGENTS_AT_ONCE):
+            if await agents.start(wanted[start : start + _AGENTS_AT_ONCE]) and wanted[start + _AGENTS_AT_ONCE :]:
+                await asyncio.sleep(_BETWEEN_AGENTS)
+        if len(plan.agent_nodes) > _PAGE:
+            await agents.keep_only(set(wanted))
 
     @activity.defn(name="soak-canaries")
     async def soak(self, call: WaveCall) -> bool:

@@ -3,16 +3,15 @@
 import asyncio
 import fcntl
 import filecmp
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import aiohttp
 import tomlkit
 
 from agent.containerd import config_with_handler, reconfigure
 from agent.host import STATE, Host
+from agent.releases import RELEASES, fetch_verified
 from agent.work import ActionFailed, Work
 from resources.gardener.containerd import CONFIG
 from resources.gardener.gvisor import HANDLER, InstallGVisor
@@ -58,26 +57,8 @@ def _put(host: Host, source: Path, target: str) -> None:
 
 
 async def _fetch(work: Work, release_url: str, name: str) -> Path:
-    """Kept once verified, so a node that reboots needs no network."""
-    kept = f"{STATE}/releases/gvisor-{digest(release_url)}/{name}"
-    if not work.host.path(kept).exists():
-        url = f"{release_url}/{await work.probe('uname', '-m')}/{name}"
-        published, content = await _get(f"{url}.sha512"), await _get(url)
-        if published.lower().split()[:1] != [hashlib.sha512(content).hexdigest().encode()]:
-            raise ActionFailed(f"{url} does not have the checksum that its .sha512 gives")
-        await asyncio.to_thread(work.host.write, kept, content, 0o755)
-    return work.host.path(kept)
-
-
-async def _get(url: str) -> bytes:
-    timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=120)
-    try:
-        async with aiohttp.ClientSession(timeout=timeout, trust_env=True) as session, session.get(url) as response:
-            if response.ok:
-                return await response.read()
-            raise ActionFailed(f"cannot download {url}: HTTP {response.status}")
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise ActionFailed(f"cannot download {url}: {error or 'timed out'}") from None
+    url = f"{release_url}/{await work.probe('uname', '-m')}/{name}"
+    return await fetch_verified(work, url, f"{RELEASES}/gvisor-{digest(release_url)}/{name}", "sha512")
 
 
 HANDLERS = {InstallGVisor: install}

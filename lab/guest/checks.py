@@ -93,8 +93,8 @@ def arguments(cluster: Cluster) -> None:
     """The agent's code, in the agent's kind of pod, passes awkward arguments through systemd unchanged."""
     name = f"arguments-{token_hex(3)}"
     argv = ["python3", "-c", RUN_A_UNIT, name, "/usr/bin/printf", r"%s\n", *AWKWARD_ARGUMENTS]
-    agents = agent_daemon_set(name, name, AgentSettings(namespace=NAMESPACE, image=AGENT), [WORKER.name])
-    spec = agents["spec"]["template"]["spec"] | {"restartPolicy": "Never"}
+    agents = agent_daemon_set(name, name, AgentSettings(namespace=NAMESPACE, image=AGENT))
+    spec = agents["spec"]["template"]["spec"] | {"restartPolicy": "Never", "nodeSelector": {}, "nodeName": WORKER.name}
     # The kubelet expands $(NAME) and $$ in a container's command.
     spec["containers"][0] |= {"command": [word.replace("$", "$$") for word in argv], "args": []}
     cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": NAMESPACE}, "spec": spec})

@@ -15,7 +15,7 @@ from lab.errors import LabError
 from lab.guest.cluster import Cluster
 from lab.guest.host import say
 from lab.guest.images import AGENT
-from lab.guest.machine import CONTROL_PLANE, MIRROR_ADDRESS
+from lab.guest.machine import MIRROR_ADDRESS
 from lab.processes import SLIPWAY, environment
 from lab.servers import servers
 from lab.settings import NAMESPACE
@@ -60,8 +60,6 @@ def _settings(cluster: Cluster, user: str) -> dict[str, str]:
         "TEMPORAL_ADDRESS": f"127.0.0.1:{cluster.home.settings.ports.temporal}",
         "SLIPWAY_WAIT_FOR_CLUSTER": "true",
         "SLIPWAY_AGENT_IMAGE": AGENT,
-        # kube-proxy can lose its rule for the kubernetes Service when the only API server restarts.
-        "SLIPWAY_AGENT_API_SERVER": f"https://{CONTROL_PLANE.address}:6443",
         "SLIPWAY_RELEASE_URL": f"http://{MIRROR_ADDRESS}",
     }
 

@@ -72,7 +72,7 @@ class Proxy:
 
     async def _answer(self, world: World, upstream: aiohttp.ClientSession, exchange: _Exchange) -> web.StreamResponse:
         request, response = exchange.request, web.StreamResponse()
-        if _any_in_force(self._outages):
+        if _any_in_force(self._outages) or (exchange.node and world.faults.take("api-no-route", exchange.node)):
             exchange.cut()
             return response
         if _any_in_force(self._forbidding):
@@ -175,6 +175,7 @@ def register(registry: Registry) -> None:
         "api-outage": "no API server for --seconds, or while a control plane runs --step; then 403 for --forbidden-for",
         "api-silence": "requests and watches that are open now get no more data, and are not closed",
         "api-expire-watches": "watches that are open now end with 410 Gone",
+        "api-no-route": "a node's agent cannot connect at its usual address, as when kube-proxy has lost a rule",
         "api-error": "requests that match --step are answered with --status",
         "api-lost-reply": "a write that matches --step takes effect, but its connection is cut",
     }

@@ -36,6 +36,7 @@ class Outline(Model):
     stages: list[StageOutline] = []
     cluster: ClusterRef | None = None
     dry_run: bool = False
+    agents: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -49,7 +50,8 @@ class Outline(Model):
             )
             for stage in plan.stages
         ]
-        return cls(id=plan.id, goal=plan.goal, stages=stages, cluster=plan.cluster, dry_run=plan.dry_run)
+        agents = bool(plan.agent_nodes)
+        return cls(id=plan.id, goal=plan.goal, stages=stages, cluster=plan.cluster, dry_run=plan.dry_run, agents=agents)
 
     @property
     def size(self) -> int:

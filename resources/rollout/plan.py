@@ -1,6 +1,7 @@
 """A plan: stages that run in order, each a list of steps for waves of nodes."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Self
 
@@ -97,12 +98,12 @@ class Plan(Blueprint):
         """Approvals name this, so they hold only for the plan that was reviewed."""
         return digest([self.signature, [stage.wire() for stage in self.stages]], 8)
 
-    @property
-    def agent_nodes(self) -> list[str]:
+    @cached_property
+    def agent_nodes(self) -> frozenset[str]:
         busy = (
             nodes_for(step, stage.nodes) for stage in self.stages for step in stage.steps if isinstance(step, OnNode)
         )
-        return [] if self.dry_run else sorted({node for nodes in busy for node in nodes})
+        return frozenset(() if self.dry_run else (node for nodes in busy for node in nodes))
 
     def left_cordoned(self) -> set[str]:
         """Nodes that the plan drains and, on purpose, never uncordons."""

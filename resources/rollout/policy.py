@@ -141,5 +141,8 @@ class Options(Policy, Controls):
             where = f"{PREFIX}{name.replace('_', '-')}: " if name else PREFIX
             raise BadInput(where + advice_for(problem)) from None
 
+    def policy(self) -> Policy:
+        return Policy(**{name: getattr(self, name) for name in Policy.model_fields})
+
     def planned(self) -> Json:
         return self.model_dump(mode="json", include=set(self.PLANNED), exclude_defaults=True)

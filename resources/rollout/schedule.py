@@ -84,9 +84,16 @@ def failure_token(stage: str, node: Standing) -> str:
 
 
 def next_move(
-    place: Place, nodes: Sequence[Standing], flying: Collection[str], steering: Steering, *, begun: bool, admit: bool
+    place: Place,
+    nodes: Sequence[Standing],
+    flying: Collection[str],
+    steering: Steering,
+    *,
+    begun: bool,
+    admit: bool,
+    more: bool = False,
 ) -> Move:
-    """`nodes` are the wave's unfinished ones, in order. With `admit` false, only nodes already begun go on."""
+    """`nodes` are unfinished, in order, and `more` may follow. With `admit` false, only nodes already begun go on."""
     move = Move()
     if steering.stop:
         return move
@@ -107,7 +114,7 @@ def next_move(
     # A failed node is still down, so it takes up room wherever nodes that are down are counted.
     room = place.width(steering.policy) - (len(failed) if steering.policy.max_unavailable else 0)
     out_of_budget = len(failed) > place.failures_allowed(steering.policy)
-    move.halted = out_of_budget or (bool(failed) and not busy and (room <= 0 or not fresh))
+    move.halted = out_of_budget or (bool(failed) and not busy and (room <= 0 or not (fresh or more)))
     if move.halted:
         move.waiting_for = "retry, skip or cancel" if move.questions else "resume"
     elif steering.paused:

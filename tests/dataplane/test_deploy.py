@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from activities.dataplane.leases import report_of
+from activities.dataplane.leases import STOP, report_of
 from lab.processes import identity
 from lab.ssh_hosts import ANSIBLE_WORKER, KEY_SECRET, SshHosts, find_sshd
 from resources.dataplane.runs import run_of
@@ -113,6 +113,21 @@ def test_the_example_outlives_its_workers_and_resumes_after_a_failed_task(site):
     everything = [lab.logs(), lab.logs(ANSIBLE_WORKER), json.dumps(objects["role/compute"]), *payloads(events)]
     assert any("compute-0" in text for text in payloads(events))
     assert not any(key in text for text in everything)
+
+
+def test_deleting_a_role_whose_workflow_is_lost_still_stops_its_playbook(site):
+    lab, hosts, objects = site
+    (hosts.root("compute-0") / "hold").touch()
+    hosts.start_worker()
+    lab.kubectl("apply", "-f", EXAMPLE)
+    wait_until(lambda: journal(hosts, "compute-0"))
+    ended = lab.run("temporal", "workflow", "terminate", "-w", objects.summary("role/compute").workflow_id)
+    assert ended.exit_code == 0, ended.output
+    lab.delete("OpenStackDataPlane", "edge")
+    wait_until(lambda: any(STOP in lease["metadata"]["annotations"] for lease in playbooks(lab)))
+    (hosts.root("compute-0") / "hold").unlink()
+    wait_until(lambda: playbooks(lab) == [])
+    assert journal(hosts, "compute-0") == ["install"]
 
 
 def payloads(value):

@@ -1,5 +1,6 @@
 """The installer on one simulated machine: as its pod starts it, with bad downloads, and dying at every step."""
 
+import asyncio
 import itertools
 import shlex
 import sys
@@ -14,6 +15,7 @@ from resources.gardener.containerd import CONFIG
 from resources.gardener.gvisor import InstallGVisor
 from resources.gardener.installer import containerd_nodes, installer
 from resources.selectors import LabelSelector
+from tests.support import wait_until
 
 RESTART = "restart containerd"
 
@@ -48,7 +50,7 @@ def action(lab, **flags):
 
 async def install(lab, *, step="pod", dies_after=None, **flags):
     async def execute(argv):
-        done = lab.execute("worker-1", *argv)
+        done = await asyncio.to_thread(lab.execute, "worker-1", *argv)
         host.spend()
         return Finished(done.exit_code, done.stdout)
 
@@ -100,6 +102,16 @@ async def test_containerd_restarts_once_for_a_change_wherever_the_installer_dies
         now = read(lab, "/etc/containerd/runsc.toml")
         assert now == options if restart_fails else f'panic-signal = "{life}"' in now
     assert life > 8
+
+
+async def test_a_new_pod_waits_for_the_restart_that_a_deleted_one_began_and_does_not_repeat_it(lab):
+    lab.fault("slow", step=RESTART, seconds=2)
+    deleted = asyncio.create_task(install(lab, step="deleted-pod"))
+    await asyncio.to_thread(wait_until, lambda: lab.ledger(RESTART))
+    deleted.cancel()
+    await asyncio.gather(deleted, return_exceptions=True)
+    assert (await install(lab, step="new-pod")).exit_code == 0
+    assert [run.exit for run in lab.ledger(RESTART)] == [0]
 
 
 async def test_a_containerd_that_stays_down_is_reported_and_a_new_pod_finishes_the_change(lab):

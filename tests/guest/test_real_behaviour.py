@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from agent.host import Host
+from agent.kubelet import KUBECONFIG, api_server_address
 from lab.guest import kubeadm
 from lab.guest.kubeadm import NEW_VERSION, OLD_VERSION
 from lab.settings import NAMESPACE
@@ -35,6 +37,29 @@ def test_an_api_outage_repeats_no_command(make_lab, outage):
     upgrade(lab)
     assert [fault["struck"] for fault in lab.faults()] == [1]
     assert len(lab.ledger("upgrade apply")) == len(lab.ledger("restart kubelet", node="cp-1")) == 1
+
+
+def test_an_agent_whose_service_address_dies_reports_at_the_kubelets_address(make_lab):
+    lab = make_lab(control_planes=1, workers=0, version=OLD_VERSION, proxy=True, agents="processes")
+    direct = {"clusters": [{"name": "default", "cluster": {"server": lab.home.api_url()}}]}
+    (lab.root("cp-1") / KUBECONFIG.lstrip("/")).write_text(json.dumps(direct))
+    lab.fault("hang", "cp-1", "restart kubelet")
+    assert lab.slipway("upgrade", "--to", NEW_VERSION).exit_code == 0
+    wait_until(lambda: lab.ledger("restart kubelet"))
+    lab.fault("api-no-route", "cp-1", count=0)
+    lab.clear_faults("hang")
+    upgrade(lab)
+    assert lab.faults()[0]["struck"] and len(lab.ledger("restart kubelet")) == 1
+
+
+@pytest.mark.parametrize(
+    "text", [None, "", "kind: KubeletConfiguration", "clusters: [", "clusters: [{cluster: {server: 'http://plain'}}]"]
+)
+def test_a_kubelet_conf_with_no_safe_address_offers_none(tmp_path, text):
+    host = Host(tmp_path, execute=None)
+    if text is not None:
+        host.write(KUBECONFIG, text.encode())
+    assert api_server_address(host) == ""
 
 
 def test_a_stale_ready_does_not_pass_the_health_gate(make_lab):

@@ -3,11 +3,13 @@ import pytest
 from lab.settings import AGENT_IMAGE, NAMESPACE
 from resources.agent_pods import AgentSettings, agent_daemon_set
 from resources.node_task import NodeTaskSpec, new_task, task_status
+from resources.nodes import set_agent
 from tests.support import stays, wait_until
 
 
 def start_agent(lab):
-    lab.apply(agent_daemon_set("agents", "owner", AgentSettings(namespace=NAMESPACE, image=AGENT_IMAGE), ["worker-1"]))
+    lab.apply(agent_daemon_set("agents", "owner", AgentSettings(namespace=NAMESPACE, image=AGENT_IMAGE)))
+    lab.patch("Node", "worker-1", set_agent("owner", True))
 
 
 def ask(lab, step):

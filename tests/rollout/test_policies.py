@@ -35,6 +35,7 @@ def joined(lab):
     return [run.node for run in lab.ledger("upgrade node")]
 
 
+@pytest.mark.slow
 def test_fifty_nodes_with_a_canary_stop_inside_the_budget_and_finish_after_a_retry(make_lab):
     lab = make_lab(workers=50)
     lab.set_version("cp-1", control_plane=TARGET, kubelet=TARGET)
@@ -89,6 +90,7 @@ def test_two_operations_on_two_workers_share_one_window_and_never_one_node(make_
     assert_nothing_left(lab)
 
 
+@pytest.mark.slow
 def test_each_result_reaches_its_own_node_with_the_workflow_cache_off(make_lab):
     lab = make_lab(workers=100, worker_env={"SLIPWAY_WORKFLOW_CACHE": "0"})
     chance = Random(4)

@@ -23,7 +23,6 @@ class ReusedLab(Lab):
         address = super().start_worker(env, name=name, wait=wait)
         if name == "worker":
             self._worker_settings = _worker_settings(self.fleet, env)
-            self.worker_health_address = address
         return address
 
     def reset(self, fleet, *, worker, worker_env=None):

@@ -14,6 +14,7 @@ from resources.dataplane.children import node_spec, plane_spec, role_named_by, r
 from resources.dataplane.conditions import DEPLOYMENT
 from resources.dataplane.models import PLANE, PLANE_NODE, ROLE, SERVICE, crds
 from resources.dataplane.neighbours import DNS_MASQ, IP_SET, NET_CONFIG
+from resources.dataplane.runs import run_of
 from resources.kinds import CONFIG_MAP, LEASE, SECRET, Kind, Ref
 from resources.model import Json
 from resources.objects import controller_of, dig, digest, is_true, name_of
@@ -51,6 +52,15 @@ def _inventory(kind: Kind) -> Related:
     )
 
 
+def _own_deletion(kind: Kind) -> Related:
+    """Stops the playbook of an object that goes while its workflow is lost. These kinds have no finalizer."""
+
+    async def itself(_: Kube, obj: Json) -> list[Ref]:
+        return [Ref.to(kind, obj)] if run_of(obj).state != "none" else []
+
+    return Related(kind, itself, lambda _: None)
+
+
 _WAKE_PLANE = [
     Related(ROLE, lambda kube, role: _named(PLANE, kube, role, dig(role, "spec", "dataPlane")), role_mark),
     Related(PLANE_NODE, partial(_all, PLANE), _generation),
@@ -61,6 +71,7 @@ _WAKE_ROLE = [
     Related(DNS_MASQ, partial(_all, ROLE), _status),
     Related(IP_SET, lambda kube, ips: _named(ROLE, kube, ips, dig(controller_of(ips), "name")), _status),
     _inventory(ROLE),
+    _own_deletion(ROLE),
 ]
 _WAKE_NODE = [
     Related(
@@ -71,6 +82,7 @@ _WAKE_NODE = [
     Related(IP_SET, lambda kube, ips: _named(PLANE_NODE, kube, ips, name_of(ips)), _status),
     Related(DNS_MASQ, partial(_all, PLANE_NODE), _status),
     _inventory(PLANE_NODE),
+    _own_deletion(PLANE_NODE),
 ]
 
 API = Api(

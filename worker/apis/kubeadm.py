@@ -3,11 +3,11 @@
 from activities.kubeadm.driver import KubeadmDriver
 from activities.rollout.records import owner_of_record
 from kube.client import Kube
-from resources.kinds import CONFIG_MAP, Kind, Ref
+from resources.kinds import CONFIG_MAP, Ref
 from resources.kubeadm.models import OPERATION, TASK, TASK_GROUP, crds, spec_of
 from resources.model import Json
 from resources.objects import dig
-from resources.rbac import MANAGE, Grant, status_of
+from resources.rbac import MANAGE, Grant, UrlGrant, status_of
 from resources.rollout.progress import FAILED
 from worker.api import Api, Related, Served
 from workflows.kubeadm import OperationWorkflow
@@ -21,13 +21,6 @@ def _validate(operation: Json) -> None:
 async def _operation_of(_: Kube, task: Json) -> list[Ref]:
     owner = owner_of_record(task)
     return [owner] if owner and dig(task, "spec", "recoveryMode") else []
-
-
-class _MetricsGrant(Grant):
-    """/metrics says which deprecated APIs are in use. It is a URL, so this grants no verb on a kind."""
-
-    def rule(self) -> Json:
-        return {"nonResourceURLs": ["/metrics"], "verbs": ["get"]}
 
 
 _RECOVERY = Related(TASK, _operation_of, lambda task: dig(task, "spec", "recoveryMode"), labels=FAILED)
@@ -51,6 +44,6 @@ API = Api(
         Grant(TASK, MANAGE),
         status_of(TASK),
         Grant(CONFIG_MAP, ("get",), names=("kubeadm-config",)),
-        _MetricsGrant(Kind(api_version="v1", name="Metrics", plural="metrics", namespaced=False), ()),
+        UrlGrant("/metrics"),  # It says which deprecated APIs are in use.
     ],
 )

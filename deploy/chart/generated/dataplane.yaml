@@ -81,6 +81,11 @@ rules:
 - apiGroups: [dataplane.openstack.org]
   resources: [openstackdataplanenodes/status]
   verbs: [patch]
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  verbs: [list, watch]
+  resourceNames: [dnsmasqs.network.openstack.org, ipsets.network.openstack.org, netconfigs.network.openstack.org, openstackdataplanenodes.dataplane.openstack.org,
+    openstackdataplaneroles.dataplane.openstack.org, openstackdataplanes.dataplane.openstack.org]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 metadata: {name: slipway-worker-dataplane}

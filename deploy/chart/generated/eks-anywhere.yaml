@@ -93,6 +93,10 @@ rules:
 - apiGroups: [anywhere.eks.amazonaws.com]
   resources: [nodeupgrades/status]
   verbs: [patch]
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  verbs: [list, watch]
+  resourceNames: [controlplaneupgrades.anywhere.eks.amazonaws.com, machinedeploymentupgrades.anywhere.eks.amazonaws.com, nodeupgrades.anywhere.eks.amazonaws.com]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 metadata: {name: slipway-worker-eks-anywhere}

@@ -19,6 +19,10 @@ rules:
 - apiGroups: [extensions.gardener.cloud]
   resources: [clusters]
   verbs: [get, list, watch]
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  verbs: [list, watch]
+  resourceNames: [clusters.extensions.gardener.cloud, containerruntimes.extensions.gardener.cloud]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 metadata: {name: slipway-worker-gardener}

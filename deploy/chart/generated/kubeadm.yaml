@@ -70,6 +70,10 @@ rules:
 - apiGroups: ['']
   resources: [persistentvolumes]
   verbs: [get]
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  verbs: [list, watch]
+  resourceNames: [operations.operator.kubeadm.x-k8s.io, runtimetasks.operator.kubeadm.x-k8s.io]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 metadata: {name: slipway-worker-kubeadm}

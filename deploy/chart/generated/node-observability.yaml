@@ -41,6 +41,11 @@ rules:
 - apiGroups: [nodeobservability.olm.openshift.io]
   resources: [nodeobservabilitymachineconfigs]
   verbs: [get, list, watch]
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  verbs: [list, watch]
+  resourceNames: [machineconfigpools.machineconfiguration.openshift.io, machineconfigs.machineconfiguration.openshift.io,
+    nodeobservabilitymachineconfigs.nodeobservability.olm.openshift.io]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 metadata: {name: slipway-worker-node-observability}

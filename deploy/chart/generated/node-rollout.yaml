@@ -63,6 +63,10 @@ rules:
 - apiGroups: ['']
   resources: [persistentvolumes]
   verbs: [get]
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  verbs: [list, watch]
+  resourceNames: [noderollouts.slipway.dev]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 metadata: {name: slipway-worker-node-rollout}
