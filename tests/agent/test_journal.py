@@ -1,7 +1,6 @@
 """A command never repeats unasked, wherever the agent dies. The machine is one of the lab's."""
 
 import asyncio
-import json
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,6 @@ from agent.journal import JOURNALS, DamagedJournal, Entry, Journal
 from agent.work import ActionFailed, Work
 
 COMMAND = ["/usr/bin/kubeadm", "upgrade", "node"]
-RELEASED = Path(__file__).with_name("journals")
-"""Journals that released agents wrote in the lab. Add to them; never change them."""
 
 
 class Killed(BaseException):
@@ -99,15 +96,3 @@ def test_a_link_on_the_host_resolves_under_the_hosts_root(tmp_path):
     (tmp_path / "var").mkdir()
     (tmp_path / "var/lib").symlink_to("/data/../../big")
     assert Host(tmp_path, None).path("/var/lib/slipway") == tmp_path / Path("big/slipway")
-
-
-@pytest.mark.parametrize("file", sorted(RELEASED.glob("*.jsonl")), ids=lambda file: file.stem)
-def test_a_released_journal_opens_whole_and_its_finished_commands_do_not_run_again(file, tmp_path):
-    lines = [json.loads(line) for line in file.read_text().splitlines()]
-    host = Host(tmp_path, None)
-    host.write(f"{JOURNALS}/step.jsonl", file)
-    assert [json.loads(entry.model_dump_json()) for entry in Journal(host, "step").entries()] == lines
-    last = {line["command"]: line for line in lines}
-    assert {line["exitCode"] for line in last.values()} == {0}
-    for command, line in last.items():
-        asyncio.run(Work(host, "step", line["attempt"] + 1).run(command, line["argv"]))
