@@ -28,9 +28,11 @@ def main() -> None:
             phases = Counter(dig(each, "status", "phase") for each in lab.list("Operation"))
         print(f"{size} operations in {time.monotonic() - began:.0f} s: {dict(phases)}")
         met = [verdict("operations that did not succeed", size - phases["Succeeded"], 0)]
-        for name in ("worker", "second"):
-            print(f"{name}: {cpu_seconds(lab, name):.0f} s of CPU")
-            met.append(verdict(f"{name}'s memory", peak_memory(lab, name), 300, " MB"))
+        spent = {name: cpu_seconds(lab, name) for name in ("worker", "second")}
+        met.append(
+            verdict("the busier worker's share of their CPU time", max(spent.values()) / sum(spent.values()), 0.67)
+        )
+        met += [verdict(f"{name}'s memory", peak_memory(lab, name), 300, " MB") for name in spent]
     sys.exit(not all(met))
 
 

@@ -16,9 +16,9 @@ from resources.summary import Phase, summary_of
 
 
 @contextmanager
-def running_lab(fleet: Fleet, *, audit: bool = False) -> Iterator[Lab]:
+def running_lab(fleet: Fleet, *, audit: bool = False, worker: bool = True) -> Iterator[Lab]:
     with tempfile.TemporaryDirectory(prefix="slipway-benchmark-") as folder:
-        lab = Lab.up(Path(folder), fleet, audit=audit, detached=False)
+        lab = Lab.up(Path(folder), fleet, audit=audit, worker=worker, detached=False)
         try:
             yield lab
         finally:
@@ -35,20 +35,29 @@ def start_operation(lab: Lab, name: str, spec: Json, **options: object) -> Json:
     return lab.apply(OPERATION.new(name, annotations=annotations) | {"spec": spec})
 
 
-def cycle(nodes: list[str]) -> Json:
+def cycle(lab: Lab, nodes: list[str]) -> Json:
     """A custom workflow that drains each node, runs one command on it and uncordons it."""
-    selector = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": nodes}]}
+    named: Json = {"key": "kubernetes.io/hostname", "operator": "In", "values": nodes}
+    workers = {"key": "node-role.kubernetes.io/control-plane", "operator": "DoesNotExist"}
+    selector = {"matchExpressions": [workers if nodes == lab.fleet.worker_names else named]}
     commands: list[Json] = [{"kubectlDrain": {}}, {"kubeadmUpgradeNode": {}}, {"kubectlUncordon": {}}]
     return {
         "custom": {"workflow": [{"spec": {"nodeSelector": selector, "template": {"spec": {"commands": commands}}}}]}
     }
 
 
-def await_success(lab: Lab, name: str, *, every: float = 0.5, meanwhile: Callable[[], None] = lambda: None) -> None:
+def await_true(what: str, check: Callable[[], object], seconds: float = 120) -> None:
+    deadline = time.monotonic() + seconds
+    while not check():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s for {what}")
+        time.sleep(0.1)
+
+
+def await_success(lab: Lab, name: str, *, every: float = 0.5) -> None:
     while (summary := summary_of(lab.get(OPERATION.name, name))).phase != Phase.SUCCEEDED:
         if summary.phase == Phase.FAILED:
             raise SystemExit(f"{name} failed: {summary.message}")
-        meanwhile()
         time.sleep(every)
 
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from lab.handle import Lab
 from lab.records import Moment, Run
 from resources.nodes import is_cordoned
-from resources.objects import dig, finalizers_of, labels_of, name_of, timestamp
+from resources.objects import dig, labels_of, name_of, timestamp
 from resources.versions import Version
 
 
@@ -19,12 +19,14 @@ def repeated_commands(runs: Sequence[Run], allowed: int = 1) -> list[str]:
 
 
 def overlapping_commands(runs: Sequence[Run]) -> list[str]:
-    busy_until: dict[str, float] = {}
+    """EKS Anywhere's upgrader runs commands of its own, so it is compared only with itself."""
+    busy_until: dict[tuple[str, bool], float] = {}
     problems = []
     for run in runs:
-        if run.start < busy_until.get(run.node, 0):
+        lane = run.node, run.argv[0] == "upgrader"
+        if run.start < busy_until.get(lane, 0):
             problems.append(f"{run.node} began `{run.command}` while another command ran")
-        busy_until[run.node] = run.end or float("inf")
+        busy_until[lane] = run.end or float("inf")
     return problems
 
 
@@ -63,17 +65,15 @@ def failed_workflows(lab: Lab, since: float) -> list[str]:
     return [f"the workflow {each['execution']['workflowId']} failed" for each in json.loads(listed.stdout)]
 
 
-def leftovers(lab: Lab, kinds: Sequence[str]) -> list[str]:
+def leftovers(lab: Lab) -> list[str]:
     problems = [
         f"{kind} {name_of(obj)} is left"
         for kind in ("Lease", "DaemonSet", "NodeTask")
         for obj in lab.list(kind, "slipway-system")
     ]
-    problems += [f"{name_of(obj)} keeps a finalizer" for kind in kinds for obj in lab.list(kind) if finalizers_of(obj)]
     for node in lab.list("Node"):
         keys = [*labels_of(node), *(taint["key"] for taint in dig(node, "spec", "taints", default=[]))]
-        problems += [
-            f"{name_of(node)} keeps {key}" for key in keys if key.startswith(("slipway.dev", "pending.slipway"))
-        ]
+        ours = [key for key in keys if "slipway.dev/" in key and not key.startswith("lab.")]
+        problems += [f"{name_of(node)} keeps {key}" for key in ours]
         problems += [f"{name_of(node)} is cordoned"] if is_cordoned(node) else []
     return problems

@@ -1,5 +1,6 @@
-"""python -m benchmarks.scale [NODES ...]: a whole upgrade at each size, at one width, against the smallest."""
+"""python -m benchmarks.scale [--upgrade] [NODES ...]: one rollout at each size, against the smallest."""
 
+import argparse
 import asyncio
 import sys
 import time
@@ -13,6 +14,7 @@ from temporalio.client import Client
 from benchmarks.harness import (
     await_success,
     cpu_seconds,
+    cycle,
     describe_machine,
     peak_memory,
     running_lab,
@@ -56,22 +58,25 @@ async def histories(lab: Lab) -> tuple[list[int], int]:
     return lengths, largest
 
 
-def measure(size: int) -> Figures:
+def measure(size: int, *, upgrade: bool) -> Figures:
     with running_lab(Fleet(workers=size, pace=0, agents="shared"), audit=True) as lab:
-        began = time.time()
-        start_operation(lab, "up", {"upgrade": {"kubernetesVersion": TARGET}}, max_unavailable=WIDTH)
+        workers = lab.fleet.worker_names
+        spec = {"upgrade": {"kubernetesVersion": TARGET}} if upgrade else cycle(lab, workers)
+        began, before = time.time(), {name: cpu_seconds(lab, name) for name in lab.processes.running()}
+        start_operation(lab, "up", spec, max_unavailable=WIDTH)
         await_success(lab, "up", every=2)
-        restarts = lab.ledger("restart kubelet")
-        if len(restarts) != size + 1 or len({run.node for run in restarts}) != size + 1:
-            raise SystemExit("the ledger does not show one kubelet restart on each node")
+        if sorted(run.node for run in lab.ledger("upgrade node")) != sorted(workers):
+            raise SystemExit("the ledger does not show one `kubeadm upgrade node` on each worker")
         seconds = lab.timeline("uncordon")[-1].time - began
         requests = 0
         for file in lab.home.audit.parent.glob(f"{lab.home.audit.stem}*{lab.home.audit.suffix}"):  # It is rotated.
             with file.open() as audit:
                 requests += sum('"verb":"watch"' not in line for line in audit)
-        spent = {name: 1000 * cpu_seconds(lab, name) / size for name in lab.processes.running()}
-        print("CPU per node:", ", ".join(f"{name} {ms:.0f} ms" for name, ms in spent.items()))
-        print(lab.slipway("status", "up").stdout)
+        spent = {name: cpu_seconds(lab, name) - before.get(name, 0) for name in lab.processes.running()}
+        print("CPU per node:", ", ".join(f"{name} {1000 * cpu / size:.0f} ms" for name, cpu in spent.items()))
+        asked = time.monotonic()
+        status = lab.slipway("status", "up").stdout.splitlines()
+        print(f"status took {time.monotonic() - asked:.1f} s for {len(status)} lines, ending: {status[-1]}", flush=True)
         lengths, largest = asyncio.run(histories(lab))
         return Figures(
             seconds / size, requests / size, sum(lengths) / size, peak_memory(lab), max(lengths), largest / 1024
@@ -79,10 +84,14 @@ def measure(size: int) -> Figures:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--upgrade", action="store_true", help="a whole kubeadm upgrade, not one command on each node")
+    parser.add_argument("sizes", nargs="*", type=int, default=[50, 500, 5000], metavar="NODES")
+    arguments = parser.parse_args()
     describe_machine()
     results, met = {}, []
-    for size in map(int, sys.argv[1:] or ("50", "500", "5000")):
-        results[size] = figures = measure(size)
+    for size in arguments.sizes:
+        results[size] = figures = measure(size, upgrade=arguments.upgrade)
         print(f"{size} nodes, {WIDTH} at a time:", ", ".join(f"{k} {v:.4g}" for k, v in figures._asdict().items()))
         first = next(iter(results.values()))
         met += [verdict(Figures._fields[index], figures[index], 1.5 * first[index]) for index in range(3)]

@@ -21,7 +21,7 @@ _HAND_OFFS, _STARTS, _IDLE_SECONDS = 7, 7, 20
 
 def slipway(lab: Lab, nodes: list[str], width: int = 1) -> None:
     name = next(_names)
-    start_operation(lab, name, cycle(nodes), **({"max_unavailable": width} if width > 1 else {}))
+    start_operation(lab, name, cycle(lab, nodes), **({"max_unavailable": width} if width > 1 else {}))
     await_success(lab, name)
 
 
@@ -83,8 +83,8 @@ def whole_rollout(lab: Lab, nodes: list[str], width: int, limit: float) -> list[
 def idle(lab: Lab, nodes: list[str]) -> list[bool]:
     """Earlier runs have left finished operations. This adds one that waits for a person and one for a command."""
     lab.fault("hang", nodes[1], "upgrade node")
-    start_operation(lab, "gated", cycle(nodes[:1]), gates="start")
-    start_operation(lab, "busy", cycle(nodes[1:2]))
+    start_operation(lab, "gated", cycle(lab, nodes[:1]), gates="start")
+    start_operation(lab, "busy", cycle(lab, nodes[1:2]))
     time.sleep(15)
     before = len(lab.audit())
     time.sleep(_IDLE_SECONDS)

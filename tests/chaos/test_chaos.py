@@ -3,18 +3,31 @@
 import shutil
 from random import Random
 
+import pytest
+
 from agent.host import STATE
 from benchmarks import chaos, invariants
 from benchmarks.faults import WORKER_ENV
+from benchmarks.scenarios import SCENARIOS
 from tests.support import wait_until
 from tests.support.rollouts import custom
 
-SLICE = ["409", "reply lost", "agents killed", "500", "watches expired", "429", "workflow terminated", "reply lost"]
+SLICES = {
+    "kubeadm": ["409", "reply lost", chaos.AGENTS_KILLED, "watches expired", "workflow terminated", chaos.RECREATED],
+    "eks-anywhere": ["500", "reply lost"],
+    "node-rollout": ["429", chaos.CANCELLED],
+    "node-observability": ["workflow terminated", "watches expired"],
+    "gardener": ["workflow terminated", "watches expired"],
+}
 
 
-def test_an_upgrade_keeps_every_invariant_under_faults(make_lab):
-    lab = make_lab(**chaos.FLEET.model_dump() | {"pace": 0.1}, worker_env=WORKER_ENV)
-    assert chaos.run(lab, [*SLICE, chaos.RECREATED], Random(1)) == []
+@pytest.mark.parametrize(
+    "api", [pytest.param(api, marks=() if api == "kubeadm" else pytest.mark.slow) for api in SLICES]
+)
+def test_every_invariant_holds_under_faults(make_lab, api):
+    lab = make_lab(**SCENARIOS[api].fleet.model_dump() | {"pace": 0.1}, worker_env=WORKER_ENV)
+    tally = chaos.run(SCENARIOS[api](lab), SLICES[api], Random(1))
+    assert (tally.problem, sorted(tally.struck.elements())) == ("", sorted(SLICES[api]))
 
 
 def test_the_checker_notices_the_repeat_that_a_broken_journal_causes(make_lab):

@@ -1,0 +1,256 @@
+"""What a chaos run asks of each API, round after round, and how it tells from the nodes that the work was done."""
+
+import base64
+import json
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from pathlib import Path
+from typing import ClassVar
+
+import yaml
+
+from benchmarks import invariants
+from benchmarks.harness import await_true
+from lab import pki
+from lab.demo import deploy_shop
+from lab.handle import Lab
+from lab.settings import Fleet
+from lab.ssh_hosts import ANSIBLE_WORKER, SshHosts
+from resources.kinds import CONFIG_MAP, SECRET
+from resources.kubeadm.models import OPERATION
+from resources.model import Json
+from resources.node_observability.pools import WORKER_LABEL
+from resources.node_rollout.models import NODE_ROLLOUT
+from resources.objects import dig, finalizers_of, name_of
+
+WIDTH = 2
+_EXAMPLES = Path(__file__).parents[1] / "examples"
+_POLICY = {"slipway.dev/max-unavailable": str(WIDTH), "slipway.dev/soft-taint": "true"}
+_SMALL = Fleet(control_planes=1, workers=3, version="v1.33.0", pace=0.3, agents="shared", proxy=True, watch_silence=4)
+
+
+def _example(path: str) -> list[Json]:
+    return list(yaml.safe_load_all((_EXAMPLES / path).read_text()))
+
+
+def _install(lab: Lab, crds: str) -> None:
+    lab.kubectl("apply", "-f", _EXAMPLES / crds)
+    lab.kubectl("wait", "-f", _EXAMPLES / crds, "--for=condition=Established")
+
+
+def _own_kubeconfig(lab: Lab) -> str:
+    """The lab plays the other cluster too, through the proxy, so that faults strike both connections."""
+    return pki.write_kubeconfig(lab.home, "admin-by-proxy", lab.home.settings.admin_token, proxy=True).read_text()
+
+
+def _kubelets_not_at(lab: Lab, version: str, nodes: list[str]) -> list[str]:
+    found = {node: dig(lab.get("Node", node), "status", "nodeInfo", "kubeletVersion") for node in nodes}
+    return [f"{node}'s kubelet is at {at}, not {version}" for node, at in found.items() if at != version]
+
+
+class Scenario(ABC):
+    fleet: ClassVar[Fleet] = _SMALL
+    has_agents: ClassVar[bool] = False
+    is_one_shot: ClassVar[bool] = True
+    """It can be cancelled, and it leaves nothing on the nodes once it has ended, even before it is deleted."""
+
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+
+    @abstractmethod
+    def manifest(self, number: int) -> Json:
+        """The resource for a round. Each round must give the nodes new work."""
+
+    @abstractmethod
+    def undone(self, number: int, since: float, asked: int) -> list[str]:
+        """What is wrong on the nodes, now that the resource claims success. `asked` resources wanted this round."""
+
+    def remains(self) -> list[str]:
+        """What is left of this API's own, now that the resource is gone."""
+        return []
+
+    def kill_agents(self) -> bool:
+        return self.lab.kill_agents() > 0
+
+
+class Kubeadm(Scenario):
+    fleet = _SMALL.model_copy(update={"control_planes": 2, "workers": 4})
+    has_agents = True
+
+    def __init__(self, lab: Lab) -> None:
+        super().__init__(lab)
+        deploy_shop(lab)
+
+    def manifest(self, number: int) -> Json:
+        spec = {"upgrade": {"kubernetesVersion": f"v1.33.{number}"}}
+        return OPERATION.new("up", annotations=_POLICY) | {"spec": spec}
+
+    def undone(self, number: int, since: float, asked: int) -> list[str]:
+        fleet = self.lab.fleet
+        return [
+            *_kubelets_not_at(self.lab, f"v1.33.{number}", [*fleet.control_plane_names, *fleet.worker_names]),
+            *invariants.broken_order(self.lab.timeline(), fleet.control_plane_names, fleet.version),
+            *(f"it keeps the finalizer {name}" for name in finalizers_of(self.lab.get(OPERATION.name, "up"))),
+        ]
+
+
+class NodeRollout(Scenario):
+    has_agents = True
+
+    def __init__(self, lab: Lab) -> None:
+        super().__init__(lab)
+        deploy_shop(lab)
+
+    def manifest(self, number: int) -> Json:
+        steps = [{"name": word, "command": ["echo", word, str(number)]} for word in ("first", "second")]
+        return NODE_ROLLOUT.new("patch", annotations=_POLICY) | {"spec": {"steps": steps, "reboot": "Always"}}
+
+    def undone(self, number: int, since: float, asked: int) -> list[str]:
+        wanted = [f"echo first {number}", f"echo second {number}", "systemctl reboot"]
+        ran = {
+            node: [run.command for run in self.lab.ledger(node=node) if run.start >= since]
+            for node in map(name_of, self.lab.list("Node"))
+        }
+        return [f"{node} ran {commands}" for node, commands in ran.items() if commands[-3:] != wanted]
+
+
+class EksAnywhere(Scenario):
+    def __init__(self, lab: Lab) -> None:
+        super().__init__(lab)
+        deploy_shop(lab)
+        lab.set_version("cp-1", kubelet="v1.33.99", control_plane="v1.33.99")
+        _install(lab, "eks-anywhere/stand-in-crds.yaml")
+        lab.apply(_EXAMPLES / "eks-anywhere/cluster.yaml")
+        lab.apply(SECRET.new("demo-kubeconfig", "eksa-system") | {"stringData": {"value": _own_kubeconfig(lab)}})
+
+    def manifest(self, number: int) -> Json:
+        (upgrade,), version = _example("eks-anywhere/machine-deployment-upgrade.yaml"), f"v1.33.{number}-eks-1-33-1"
+        images = {version: f"images.lab.invalid/upgrader:{version}"}
+        self.lab.apply(CONFIG_MAP.new("in-place-upgrade", "eksa-system") | {"data": images})
+        machine = json.loads(base64.b64decode(upgrade["spec"]["machineSpecData"])) | {"version": version}
+        data = base64.b64encode(json.dumps(machine).encode()).decode()
+        upgrade["spec"] |= {"kubernetesVersion": version, "machineSpecData": data}
+        return upgrade
+
+    def undone(self, number: int, since: float, asked: int) -> list[str]:
+        workers, version = self.lab.fleet.worker_names, f"v1.33.{number}"
+        machines = [self.lab.get("Machine", f"demo-{node}", "eksa-system") for node in workers]
+        stale = [name_of(each) for each in machines if not each["spec"]["version"].startswith(f"{version}-")]
+        return [*_kubelets_not_at(self.lab, version, workers), *(f"{name} has its old version" for name in stale)]
+
+    def remains(self) -> list[str]:
+        held = [name_of(each) for each in self.lab.list("Machine") if dig(each, "metadata", "annotations")]
+        left = [*self.lab.list("NodeUpgrade"), *self.lab.list("Pod", "eksa-system")]
+        return [*(f"{name} is kept from remediation" for name in held), *(f"{name_of(obj)} is left" for obj in left)]
+
+
+class NodeObservability(Scenario):
+    is_one_shot = False
+    _DROP_IN = "etc/systemd/system/crio.service.d/10-mco-profile-unix-socket.conf"
+
+    def __init__(self, lab: Lab) -> None:
+        super().__init__(lab)
+        _install(lab, "node-observability/lab/machine-config-crds.yaml")
+        await_true("the nodes to join a pool", lambda: len(lab.list("Node", labels=WORKER_LABEL)) == lab.fleet.workers)
+
+    def manifest(self, number: int) -> Json:
+        (config,) = _example("node-observability/profiling.yaml")
+        config["spec"]["nodeSelector"] = {WORKER_LABEL: ""}
+        return config
+
+    def _profiling(self) -> list[str]:
+        return [node for node in self.lab.fleet.worker_names if (self.lab.root(node) / self._DROP_IN).exists()]
+
+    def undone(self, number: int, since: float, asked: int) -> list[str]:
+        return [f"{node} does not profile" for node in set(self.lab.fleet.worker_names) - set(self._profiling())]
+
+    def remains(self) -> list[str]:
+        made = map(name_of, [*self.lab.list("MachineConfig"), *self.lab.list("MachineConfigPool")])
+        ours = [name for name in made if "nodeobservability" in name and not name.startswith("rendered-")]
+        return [*(f"{node} still profiles" for node in self._profiling()), *(f"{name} is left" for name in ours)]
+
+
+class Gardener(Scenario):
+    is_one_shot = False
+
+    def __init__(self, lab: Lab) -> None:
+        super().__init__(lab)
+        namespace, cluster, self._runtime = _example("gardener/gvisor.yaml")
+        secret = SECRET.new("gardener", name_of(namespace)) | {"stringData": {"kubeconfig": _own_kubeconfig(lab)}}
+        for manifest in (namespace, cluster, secret):
+            lab.apply(manifest)
+        labels = {"worker.gardener.cloud/pool": "sandboxed", "worker.gardener.cloud/cri-name": "containerd"}
+        for node in lab.fleet.worker_names:
+            lab.patch("Node", node, {"metadata": {"labels": labels}})
+        lab.fault("slow", None, "restart containerd", seconds=3, count=0)
+
+    def manifest(self, number: int) -> Json:
+        self._runtime["spec"]["providerConfig"]["configFlags"] = {"net-raw": json.dumps(number % 2 == 0)}
+        return self._runtime
+
+    def undone(self, number: int, since: float, asked: int) -> list[str]:
+        flag = f'net-raw = "{json.dumps(number % 2 == 0)}"'
+        restarted = {run.node for run in self.lab.ledger("restart containerd") if run.start >= since}
+        return [
+            f"{node}'s containerd does not run with {flag}"
+            for node in self.lab.fleet.worker_names
+            if node not in restarted or flag not in (self.lab.root(node) / "etc/containerd/runsc.toml").read_text()
+        ]
+
+    def remains(self) -> list[str]:
+        installers = self.lab.list("DaemonSet", labels="app.kubernetes.io/name=slipway-installer")
+        return [f"{name_of(obj)} is left" for obj in [*installers, *self.lab.list("RuntimeClass")]]
+
+
+class DataPlane(Scenario):
+    fleet = _SMALL.model_copy(update={"control_planes": 0, "workers": 0})
+    has_agents = True
+    _SERVICES: ClassVar = {
+        "compute-0": ["install", "activate"],
+        "compute-1": ["install", "activate"],
+        "network-0": ["install"],
+    }
+
+    def __init__(self, lab: Lab) -> None:
+        super().__init__(lab)
+        self._hosts = SshHosts(lab)
+        self._hosts.start(list(self._SERVICES))
+        self._hosts.start_worker()
+        *services, self._plane = _example("dataplane/two-roles.yaml")
+        for service in services:
+            lab.apply(service)
+
+    def manifest(self, number: int) -> Json:
+        for host in self._SERVICES:
+            (self._hosts.root(host) / "journal").write_text("")
+        return self._plane
+
+    def undone(self, number: int, since: float, asked: int) -> list[str]:
+        ran = {host: (self._hosts.root(host) / "journal").read_text().split() for host in self._SERVICES}
+        return [
+            f"{host} ran {ran[host]}"
+            for host, wanted in self._SERVICES.items()
+            if ran[host][-len(wanted) :] != wanted or max(Counter(ran[host]).values()) > asked
+        ]
+
+    def remains(self) -> list[str]:
+        kinds = ("OpenStackDataPlaneRole", "OpenStackDataPlaneNode")
+        return [f"{name_of(obj)} is left" for kind in kinds for obj in self.lab.list(kind)]
+
+    def kill_agents(self) -> bool:
+        """Its nearest thing to an agent is the Ansible worker."""
+        self.lab.kill(ANSIBLE_WORKER)
+        time.sleep(0.5)
+        self._hosts.start_worker()
+        return True
+
+
+SCENARIOS: dict[str, type[Scenario]] = {
+    "kubeadm": Kubeadm,
+    "eks-anywhere": EksAnywhere,
+    "dataplane": DataPlane,
+    "node-rollout": NodeRollout,
+    "node-observability": NodeObservability,
+    "gardener": Gardener,
+}
