@@ -1,0 +1,209 @@
+"""Each page's commands, typed in order. `pages.NOT_TYPED` says which are left out, and why."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from lab.install import cache_dir, install
+from lab.ssh_hosts import SshHosts, find_sshd
+from resources.objects import is_true
+from tests.docs.pages import PAGES, ROOT, Reader, blocks, typed_lines, write_launcher
+from tests.support import wait_until
+from tests.support.rollouts import TARGET, Rollout, assert_nothing_left, custom, kubelets, most_down_at_once, upgrade
+
+NAME = "upgrade-v1-34-3"
+CYCLE = ("kubectlDrain", "kubeadmUpgradeNode", "kubectlUncordon")
+
+
+@pytest.fixture
+def read(make_lab, tmp_path):
+    readers = []
+
+    def begin(page, **fleet):
+        lab = make_lab(**{"workers": 0, "pace": 0} | fleet)
+        readers.append(Reader(lab, page, tmp_path))
+        return lab, readers[-1]
+
+    yield begin
+    assert [line for reader in readers for line in reader.ahead] == []
+
+
+def test_every_page_that_has_commands_is_read_here():
+    read_here = set(re.findall(r'"([\w-]+\.md)"', Path(__file__).read_text()))
+    assert {page for page in PAGES if typed_lines(page)} == read_here
+
+
+def test_getting_started_works_word_for_word_in_an_empty_home(tmp_path):
+    write_launcher(tmp_path / "bin")
+    path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
+    env = {"HOME": str(tmp_path), "PATH": path, "SLIPWAY_CACHE_DIR": str(cache_dir())}
+    script = "\n".join(["trap 'slipway lab down' ERR", *typed_lines("getting-started.md")])
+    done = subprocess.run(["bash", "-ec", script], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for words in ("exit 1", "no space left on device", "slipway retry operation/to-1-34", "Succeeded"):
+        assert words in done.stdout
+
+
+@pytest.mark.slow
+def test_the_readme(read):
+    lab, reader = read("README.md", workers=1)
+    reader.words["--soak 10m"] = "--soak 1s"
+    reader.types("slipway upgrade")
+    assert set(kubelets(lab).values()) == {TARGET}
+
+
+@pytest.mark.slow
+def test_the_command(read):
+    lab, reader = read("cli.md", workers=2)
+    example = (ROOT / "examples/kubeadm/upgrade.yaml").read_text()
+    (reader.folder / "upgrade.yaml").write_text(example.replace("to-1-34", NAME))
+    reader.types("slipway report")
+    assert "worker-2" in (reader.folder / "change-1234.html").read_text()
+
+    lab.delete("Operation", NAME)
+    wait_until(lambda: not lab.find("Operation", NAME))
+    lab.fault("fail", "worker-1", "upgrade node", count=0)
+    job = custom(lab, *CYCLE, name=NAME, gates="node")
+    reader.words["UID"] = job.uid
+    reader.types("slipway resume")
+    job.until("Running", "approval of worker-1")
+    reader.types("slipway approve")
+    job.until("Failed")
+    reader.types("slipway retry", exits=1)
+    reader.types("slipway cancel")
+    assert_nothing_left(lab)
+    reader.types("slipway replay")
+
+    write_launcher(reader.folder / "bin", "kubectl-slipway")
+    assert "Cancelled" in lab.kubectl("slipway", "status", NAME, env=reader.env).stdout
+
+
+def test_rollout_options(read):
+    lab, reader = read("rollouts.md")
+    lab.fault("hang", "cp-1", "upgrade apply")
+    assert "max-unavailable=20%" in reader.types("slipway set")
+
+
+def test_kubeadm(read):
+    lab, reader = read("kubeadm.md")
+    reader.types("slipway renew-certs")
+    assert kubelets(lab) == {"cp-1": TARGET} and lab.ledger("certs renew")
+
+
+def test_certificates(read):
+    lab, reader = read("certificates.md")
+    assert "apiserver" in reader.types("slipway certs")
+    reader.types("slipway renew-certs")
+    assert lab.ledger("certs renew")
+
+
+def test_preflight(read):
+    lab, reader = read("preflight.md")
+    lab.fault("missing-file", None, "kubeadm")
+    blocked = upgrade(lab)
+    blocked.until("Failed")
+    reader.words |= {"NAME": blocked.name, "https://mirror.example/release": lab.home.release_url}
+    reader.types("slipway retry")
+    blocked.until("Succeeded")
+    (reader.folder / "ca.crt").write_text((lab.home.pki / "ca.crt").read_text())
+    (reader.folder / "upgrade.yaml").write_text(blocks("preflight.md", "yaml")[0])
+    reader.types("slipway upgrade")
+    Rollout(lab, lab.get("Operation", NAME)).until("Succeeded")
+
+
+def test_recovery(read):
+    lab, reader = read("recovery.md", workers=1)
+    upgrade(lab).until("Succeeded")
+    reader.words |= {"NAME": "up", "worker-3": "worker-1"}
+    reader.types("slipway rollback")
+    assert kubelets(lab) == {"cp-1": TARGET, "worker-1": lab.fleet.version}
+
+
+def test_the_runbook_frees_a_node_with_no_worker(read):
+    lab, reader = read("runbook.md", workers=1)
+    lab.fault("hang", "worker-1", "upgrade node")
+    job = custom(lab, *CYCLE)
+    wait_until(lambda: lab.ledger("upgrade node"))
+    lab.kill_worker()
+    job.delete()
+    reader.words |= {"NAME": job.name, "NODE": "worker-1", "UID": job.uid}
+    reader.types("kubectl patch")
+    job.until_gone()
+    assert_nothing_left(lab)
+
+
+@pytest.mark.slow
+def test_steps_and_reboots(read):
+    lab, reader = read("node-rollout.md", workers=2)
+    assert "worker-1" in reader.types("kubectl get rolloutrecords")
+    reader.types("kubectl create clusterrolebinding")
+    wait_until(lambda: is_true(lab.get("NodeRollout", "kernel-patch"), "Complete"))
+
+
+@pytest.mark.slow
+def test_the_lab(read):
+    _, reader = read("lab.md", workers=2)
+    assert "disk full" in reader.types("slipway upgrade", exits=1)
+    assert '"exit": 1' in reader.types("slipway lab ledger")
+    reader.types("slipway lab down")
+
+
+def test_eks_anywhere(read):
+    lab, reader = read("eks-anywhere.md", workers=3)
+    assert "Succeeded" in reader.types("slipway status")
+    assert set(kubelets(lab).values()) == {TARGET}
+    assert lab.get("MachineSet", "demo-md-0-1", "eksa-system")["spec"]["template"]["spec"]["version"].startswith(TARGET)
+    canary, *others = lab.timeline("cordon", "uncordon")[2:]
+    assert (canary.node, others[0].event, others[0].node) == ("worker-1", "uncordon", "worker-1")
+    planned = lab.slipway("plan", "-f", ROOT / "examples/eks-anywhere/control-plane-upgrade.yaml")
+    assert (planned.exit_code, "run the upgrader pod" in planned.stdout) == (0, True), planned.output
+
+
+def test_gardener(read):
+    _, reader = read("gardener.md", workers=1)
+    assert "gVisor is on 1 node" in reader.types("slipway watch")
+
+
+@pytest.mark.slow
+def test_node_observability(read):
+    lab, reader = read("node-observability.md", workers=1, pace=0.1)
+    assert "profiling is on for 1 node" in reader.types("slipway watch")
+    reader.types("slipway lab fault --clear")
+    assert lab.list("NodeObservabilityMachineConfig") == []
+
+
+@pytest.mark.skipif(not find_sshd(), reason="needs sshd, from the package openssh-server")
+@pytest.mark.slow
+def test_the_data_plane(read):
+    lab, reader = read("dataplane.md")
+    reader.words["~/.cache/slipway/lab"] = lab.home.path
+    assert 'compute-1: failed in task "Install the packages"' in reader.types("slipway watch", exits=1)
+    assert (SshHosts(lab).root("compute-0") / "journal").read_text() == "install\n"
+
+
+@pytest.mark.slow
+def test_install(read):
+    """The chart's pods and hook would need a container engine, so Helm only has the API server try the release."""
+    lab, reader = read("install.md")
+    reader.env["PATH"] += f":{install(['kubernetes-helm=4.2.0', 'docker-compose=5.5.1'])}"
+    job = custom(lab, "pass", name="to-1-34", selector={})
+    job.until("Succeeded")
+    reader.words |= {"/UID": f"/{job.uid}", "helm install": "helm install --dry-run=server --take-ownership"}
+    reader.words["helm upgrade"] = "helm upgrade --install --dry-run=server --take-ownership --set temporal.address=t:1"
+    reader.types("helm upgrade")
+
+
+def test_the_kubeadm_examples_run(make_lab):
+    lab = make_lab(workers=2)
+    lab.kubectl("apply", "-f", ROOT / "examples/kubeadm/overlapping.yaml")
+    for name in ("first", "second"):
+        Rollout(lab, lab.get("Operation", name)).until("Succeeded")
+    assert most_down_at_once(lab) == 2
+    careful = Rollout(lab, lab.apply(ROOT / "examples/kubeadm/careful-upgrade.yaml"))
+    careful.until("Running", "soak for 10s")
+    careful.set(soak="1s")
+    careful.until("Succeeded")
+    assert_nothing_left(lab)
