@@ -74,6 +74,11 @@ def user_annotations(obj: Json) -> dict[str, str]:
     }
 
 
+def is_switched_on(obj: Json, control: str) -> bool:
+    """Takes the spellings that a rollout's options do, and works even while another annotation is invalid."""
+    return user_annotations(obj).get(control, "").strip().lower() in ("true", "yes", "on", "1", "t", "y")
+
+
 def fingerprint(obj: Json, triggers: Iterable[str] = ()) -> str:
     """Changes when the request does: its spec, its deletion, or an annotation that controls it."""
     meta, annotations = obj["metadata"], annotations_of(obj)
@@ -85,3 +90,9 @@ def is_settled(obj: Json) -> bool:
     """Whether a workflow has finished with the request as it stands now."""
     summary = summary_of(obj)
     return summary.finished or (summary.settled and summary.observed == fingerprint(obj))
+
+
+def is_in_hand(obj: Json) -> bool:
+    """Whether a workflow has reported on the object, and has more to do."""
+    summary = summary_of(obj)
+    return bool(summary.workflow_id) and not (summary.finished or summary.settled)

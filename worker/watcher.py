@@ -17,8 +17,9 @@ from kube.errors import KubeError
 from kube.watch import watch_objects
 from resources.kinds import Kind, Ref
 from resources.model import Json
-from resources.summary import fingerprint
+from resources.summary import fingerprint, is_in_hand
 from worker.api import Related, Served
+from worker.intake import Intake
 from workflows import search
 from workflows.base import CHANGED, Start
 from workflows.calls import UNCACHED
@@ -72,6 +73,7 @@ class Watcher:
         self._memo = {} if cached else {UNCACHED: True}
         self._outbox: dict[tuple[str, str], Delivery] = {}
         self._queue: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
+        self._intake = Intake()
         self._synced: set[Kind] = set()
 
     @property
@@ -82,7 +84,7 @@ class Watcher:
     async def run(self) -> None:
         watches: defaultdict[tuple[Kind, str], list[_Follower]] = defaultdict(list)
         for served in self._served:
-            watches[served.kind, ""].append(self._follower_of_served(served))
+            watches[served.kind, ""] += [self._follower_of_answers(served), self._follower_of_requests(served)]
             for related in served.related:
                 watches[related.kind, related.labels].append(self._follower_of_related(served, related))
         async with asyncio.TaskGroup() as group:
@@ -93,15 +95,24 @@ class Watcher:
             for _ in range(_SENDERS):
                 group.create_task(self._send())
 
-    def _follower_of_served(self, served: Served) -> _Follower:
+    def _follower_of_requests(self, served: Served) -> _Follower:
         def changed(obj: Json, deleted: bool) -> None:
-            ref = Ref.to(served.kind, obj)
-            if not deleted and served.needs_work(obj):
-                self._post(ref.uid, "wake", partial(self._start, served, ref, signal=""))
-            elif deleted:
+            if deleted:
+                ref = Ref.to(served.kind, obj)
                 self._post(ref.uid, "gone", partial(self._signal_if_running, ref))
+            elif served.needs_work(obj):
+                self._wake(served, obj, "wake", signal="")
 
         return _Follower(lambda obj: fingerprint(obj, served.triggers), changed)
+
+    def _follower_of_answers(self, served: Served) -> _Follower:
+        def changed(obj: Json, deleted: bool) -> None:
+            if deleted or not served.needs_work(obj):
+                self._intake.forget(obj["metadata"]["uid"])
+            elif is_in_hand(obj):
+                self._intake.taken_up(obj["metadata"]["uid"])
+
+        return _Follower(lambda obj: (served.needs_work(obj), is_in_hand(obj)), changed)
 
     def _follower_of_related(self, served: Served, related: Related) -> _Follower:
         async def wake_owners(obj: Json) -> None:
@@ -134,9 +145,17 @@ class Watcher:
             await asyncio.sleep(self._resync)
             with suppress(KubeError):
                 async for obj in self._kube.each(served.kind):
-                    if served.needs_work(obj):
-                        ref = Ref.to(served.kind, obj)
-                        self._post(ref.uid, "resync", partial(self._start, served, ref, signal=None))
+                    if served.needs_work(obj) and obj["metadata"]["uid"] not in self._intake:
+                        self._wake(served, obj, "resync", signal=None)
+
+    def _wake(self, served: Served, obj: Json, purpose: str, *, signal: str | None) -> None:
+        """A pause or a cancellation of running work never queues behind new work."""
+        ref = Ref.to(served.kind, obj)
+        post = partial(self._post, ref.uid, purpose, partial(self._start, served, ref, signal=signal))
+        if is_in_hand(obj):
+            post()
+        else:
+            self._intake.offer(ref.uid, post)
 
     def _post(self, uid: str, purpose: str, delivery: Delivery) -> None:
         """A burst of changes to one object becomes one delivery."""
@@ -175,6 +194,7 @@ class Watcher:
                 log.warning("search attributes are not registered; going on without them", cause=error.message)
                 self._searchable = False
             raise
+        self._intake.started(ref.uid)
 
     async def _signal_if_running(self, ref: Ref) -> None:
         try:
