@@ -73,7 +73,7 @@ class _Inbound(ActivityInboundInterceptor):
         def change(obj: Json) -> Json:
             update = {"retrying": cause[:500], "workflow_id": owner.workflow_id}
             summary = summary_of(obj)
-            return summary.model_copy(update=update).patch() if summary.retrying != update["retrying"] else {}
+            return summary.but(**update).patch() if summary.retrying != update["retrying"] else {}
 
         with suppress(KubeError, TimeoutError):
             async with asyncio.timeout(3):

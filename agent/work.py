@@ -94,7 +94,7 @@ class Work:
             exit_code = 127
         elif not loaded and took_effect and await took_effect():
             exit_code = 0
-        result = intent.model_copy(update={"event": "result", "exit_code": exit_code, "at": datetime.now(UTC)})
+        result = intent.but(event="result", exit_code=exit_code, at=datetime.now(UTC))
         await asyncio.to_thread(self.journal.append, result)
         if loaded:
             await unit.forget(failed=bool(exit_code))

@@ -12,6 +12,7 @@ from lab.handle import Lab
 from lab.settings import Fleet
 from resources.kubeadm.models import OPERATION
 from resources.model import Json
+from resources.nodes import CONTROL_PLANE_LABEL
 from resources.summary import Phase, summary_of
 
 
@@ -38,7 +39,7 @@ def start_operation(lab: Lab, name: str, spec: Json, **options: object) -> Json:
 def cycle(lab: Lab, nodes: list[str]) -> Json:
     """A custom workflow that drains each node, runs one command on it and uncordons it."""
     named: Json = {"key": "kubernetes.io/hostname", "operator": "In", "values": nodes}
-    workers = {"key": "node-role.kubernetes.io/control-plane", "operator": "DoesNotExist"}
+    workers = {"key": CONTROL_PLANE_LABEL, "operator": "DoesNotExist"}
     selector = {"matchExpressions": [workers if nodes == lab.fleet.worker_names else named]}
     commands: list[Json] = [{"kubectlDrain": {}}, {"kubeadmUpgradeNode": {}}, {"kubectlUncordon": {}}]
     return {

@@ -144,6 +144,15 @@ class Kube:
             for item in page["items"]:
                 yield item
 
+    async def list_if_served(self, kind: Kind, namespace: str = "", *, metadata_only: bool = False) -> list[Json]:
+        """There are none of a kind whose CRD is not installed."""
+        try:
+            return [item async for item in self.each(kind, namespace, metadata_only=metadata_only)]
+        except KubeError as error:
+            if error.is_missing_kind and not await self.serves(kind):
+                return []
+            raise
+
     async def list(self, kind: Kind, namespace: str = "", *, labels: str = "", fields: str = "") -> list[Json]:
         return [item async for item in self.each(kind, namespace, labels=labels, fields=fields)]
 

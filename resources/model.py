@@ -1,6 +1,6 @@
 """The base of every model, and validation whose errors read as advice."""
 
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
@@ -21,6 +21,10 @@ class Model(BaseModel):
     def wire(self) -> Json:
         """JSON without the fields that hold their default."""
         return self.model_dump(mode="json", exclude_defaults=True)
+
+    def but(self, **changes: object) -> Self:
+        """A copy with some fields changed."""
+        return self.model_copy(update=changes)
 
 
 M = TypeVar("M", bound=BaseModel)

@@ -6,7 +6,8 @@ from resources.versions import Version
 
 CORDONED_BY = "slipway.dev/cordoned-by"
 AGENT_PREFIX = "agent.slipway.dev/"
-_CONTROL_PLANE_LABELS = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
+CONTROL_PLANE_LABEL = "node-role.kubernetes.io/control-plane"
+_CONTROL_PLANE_LABELS = (CONTROL_PLANE_LABEL, "node-role.kubernetes.io/master")
 
 
 def essentials(node: Json) -> Json:

@@ -45,6 +45,10 @@ def controller_of(obj: Json) -> Json | None:
     return next((ref for ref in dig(obj, "metadata", "ownerReferences", default=[]) if ref.get("controller")), None)
 
 
+def is_controlled_by(obj: Json, uid: str) -> bool:
+    return bool(dig(controller_of(obj), "uid") == uid)
+
+
 def condition_of(obj: Json, type_: str) -> Json:
     """The condition of that type, or an empty mapping."""
     return next((each for each in dig(obj, "status", "conditions", default=[]) if each["type"] == type_), {})
@@ -77,6 +81,14 @@ def add_finalizer(obj: Json, finalizer: str) -> Json:
 def remove_finalizer(obj: Json, finalizer: str) -> Json:
     present = finalizers_of(obj)
     return {"metadata": {"finalizers": [f for f in present if f != finalizer]}} if finalizer in present else {}
+
+
+def replacing(old: object, new: Json) -> Json:
+    """The merge patch that turns `old` into exactly `new`."""
+    if not isinstance(old, dict):
+        return new
+    removed = dict.fromkeys(old.keys() - new.keys())
+    return removed | {k: replacing(old.get(k), v) if isinstance(v, dict) else v for k, v in new.items()}
 
 
 def changes(obj: Json, patch: Json) -> bool:

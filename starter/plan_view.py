@@ -22,7 +22,7 @@ async def frozen_plan(target: Target) -> Plan:
         raise BadInput(f"{target.ref} has no stored plan. See: slipway status {target.ref.argument}")
     options = driver.options(target.obj)
     pacing = {name: getattr(options, name) for name in Policy.model_fields.keys() - Policy.PLANNED}
-    return plan.model_copy(update={"policy": plan.policy.model_copy(update=pacing)})
+    return plan.but(policy=plan.policy.but(**pacing))
 
 
 def show(plans: Sequence[tuple[Ref, Plan | None]], output: Format) -> None:

@@ -14,6 +14,7 @@ from resources.kubeadm.certificates import Certificate
 from resources.kubeadm.commands import KUBELET_BEFORE
 from resources.kubeadm.models import OPERATION, REPORT_CERTIFICATES, ROLL_BACK
 from resources.model import Json
+from resources.nodes import CONTROL_PLANE_LABEL
 from resources.objects import annotations_of, fit, labels_of
 from resources.rollout.progress import State
 from resources.summary import PREFIX, Phase, summary_of
@@ -36,7 +37,7 @@ def _custom(selector: Json, *commands: Json) -> Json:
 
 async def report_certificates(context: Context, output: Format) -> None:
     """Exit 1 when a control plane could not be read. The others are still shown."""
-    selector = {"matchExpressions": [{"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}]}
+    selector = {"matchExpressions": [{"key": CONTROL_PLANE_LABEL, "operator": "Exists"}]}
     options = {f"{PREFIX}purpose": REPORT_CERTIFICATES, f"{PREFIX}agent-timeout": "3m"}
     manifest = OPERATION.new(f"certs-{secrets.token_hex(3)}", annotations=options)
     created = await context.kube.create(OPERATION, manifest | {"spec": _custom(selector, {"preflight": {}})})

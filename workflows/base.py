@@ -79,7 +79,7 @@ class ObjectWorkflow:
         """Show a summary in the Temporal UI, and return it marked as this workflow's."""
         waiting = f"Waiting for {summary.waiting_for}\n" if summary.waiting_for else ""
         show_in_ui(summary.phase, waiting + summary.message)
-        return summary.model_copy(update={"workflow_id": self.owner.workflow_id, "observed": self.observed})
+        return summary.but(workflow_id=self.owner.workflow_id, observed=self.observed)
 
 
 def history_is_long() -> bool:

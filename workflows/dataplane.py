@@ -91,7 +91,7 @@ class _Deploying(_Reporting):
             await workflow.wait_condition(launching.done, timeout=_USUAL_LAUNCH)
         except TimeoutError:
             waiting_for = f"an Ansible worker (slipway worker --queues {ANSIBLE_QUEUE}) and idle hosts"
-            await self.publish(summary.model_copy(update={"waiting_for": waiting_for}))
+            await self.publish(summary.but(waiting_for=waiting_for))
             await workflow.wait_condition(lambda: launching.done() or self.changed)
         finally:
             interrupted = launching.cancel()
@@ -108,7 +108,7 @@ class _Deploying(_Reporting):
             await self.show(standing)
             if standing.fingerprint and not stop:
                 self.keep_history_short()
-            following = following.model_copy(update={"unlike": standing.mark})
+            following = following.but(unlike=standing.mark)
 
 
 @workflow.defn(name="OpenStackDataPlaneRole")

@@ -59,7 +59,7 @@ class ProfilingWorkflow(ObjectWorkflow):
                     deadline = workflow.now() + claim.stall_timeout
             elif wait.seen:
                 await self._report(wait.seen.stalled(claim.stall_timeout))
-            wait = wait.model_copy(update={"seen": news.report or wait.seen, "deadline": deadline})
+            wait = wait.but(seen=news.report or wait.seen, deadline=deadline)
         return False
 
     async def _report(self, report: Report) -> None:

@@ -83,7 +83,7 @@ class RolloutWorkflow(ObjectWorkflow):
         while not self._steering.stop:
             if history_is_long() and not self._recovering:
                 workflow.continue_as_new(Start(owner=self.owner, continued=True))
-            wanted, finished = wave.model_copy(update={"finished": finished}), 0
+            wanted, finished = wave.but(finished=finished), 0
             page = await quick(WaveActivities.read_page, wanted, f"Adopt {place.wave.name} of {place.stage.name}")
             if place.stage.taints and place.wave_index == 0 and not page.begun:
                 await call(WaveActivities.taint_pending, wave, "Taint the nodes still to come")
@@ -187,9 +187,9 @@ class RolloutWorkflow(ObjectWorkflow):
             return Standing.model_validate(error.__cause__.details[0])
         if isinstance(error.__cause__, ActivityError):
             message, attempt = f"{job.standing.node}: {cause_of(error)}", job.standing.attempt + bool(job.decision)
-            return job.standing.model_copy(update={"state": State.FAILED, "message": message, "attempt": attempt})
+            return job.standing.but(state=State.FAILED, message=message, attempt=attempt)
         self._recovering = self._recovering or isinstance(error, ChildWorkflowError)
-        return job.standing.model_copy(update={"state": State.PAUSED})
+        return job.standing.but(state=State.PAUSED)
 
     async def _let_news_arrive(self) -> None:
         if not (self._steering.paused or self._steering.stop):
@@ -248,7 +248,7 @@ class RolloutWorkflow(ObjectWorkflow):
         message = "\n".join([*lines, *([EDITED] if self._steering.edited else [])])
         summary = Summary(phase=_ENDINGS[ending], message=message, done=done, total=outline.size, finished=True)
         events = [Event(reason=ending.capitalize(), message=message)]
-        await self._publish(last.model_copy(update={"summary": summary, "running": 0, "events": events}))
+        await self._publish(last.but(summary=summary, running=0, events=events))
 
     async def give_up(self, cause: str) -> None:
         question = Question(answer="retry", token=f"plan/{self.observed}")
@@ -257,10 +257,10 @@ class RolloutWorkflow(ObjectWorkflow):
         await self._publish(Overview(summary=summary, events=[event]))
 
     async def _publish(self, overview: Overview) -> None:
-        overview = overview.model_copy(update={"summary": self.stamp(overview.summary)})
+        overview = overview.but(summary=self.stamp(overview.summary))
         if overview != self._shown:
             told, self._shown = self._shown.events if self._shown else [], overview
             self._shown_at = workflow.now()
-            news = overview.model_copy(update={"events": [event for event in overview.events if event not in told]})
+            news = overview.but(events=[event for event in overview.events if event not in told])
             summary = f"{overview.summary.phase}: {first_line(overview.summary.message)}"
             await quick(LifecycleActivities.show, Showing(owner=self.owner, overview=news), summary)

@@ -68,7 +68,7 @@ class AnsibleRun:
             return self.tally.report("stopped")
         report = self.tally.report("failed")
         cut_off = {"error": "the playbook was killed, because it could not renew its Lease"}
-        return report.model_copy(update=cut_off) if status == "canceled" else report
+        return report.but(**cut_off) if status == "canceled" else report
 
     def _lay_out(self, folder: Path, keys: dict[str, str]) -> None:
         job, inventory = self._job, yaml.safe_load(self._job.inventory)

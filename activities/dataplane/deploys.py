@@ -152,7 +152,7 @@ class DeployActivities:
                 await self._kube.edit(ref, lambda _: annotate({leases.STOP: "true"}), known=lease)
             summary = overview.run_summary(owner, run_of(obj), report) if obj else Summary()
             if stop:
-                summary = summary.model_copy(update={"phase": Phase.CANCELLING, "waiting_for": "the task to end"})
+                summary = summary.but(phase=Phase.CANCELLING, waiting_for="the task to end")
             return Standing(summary=summary, fingerprint=fingerprint(obj) if obj else "", playbook=following.playbook)
 
         def record(current: Json) -> Json:

@@ -62,7 +62,7 @@ def report_of(lease: Json) -> Report:
     lifetime = timedelta(seconds=lease["spec"]["leaseDurationSeconds"])
     if report.state == "running" and datetime.fromisoformat(lease["spec"]["renewTime"]) + lifetime < datetime.now(UTC):
         error = f"the playbook's process ({holder_of(lease)}) is lost, so its outcome is unknown"
-        return report.model_copy(update={"state": "failed", "error": error})
+        return report.but(state="failed", error=error)
     return report
 
 

@@ -3,26 +3,15 @@
 from collections.abc import Iterable
 
 from kube.client import Kube
-from kube.errors import KubeError
-from resources.dataplane.children import replacing
 from resources.errors import BadInput
 from resources.kinds import Kind, Ref
 from resources.model import Json
-from resources.objects import controller_of, dig, name_of
+from resources.objects import controller_of, dig, is_controlled_by, name_of, replacing
 
 
 async def by_name(kube: Kube, kind: Kind, namespace: str) -> dict[str, Json]:
     """In the order of their names. There are none of a kind whose CRD is not installed."""
-    try:
-        return {name_of(obj): obj for obj in sorted(await kube.list(kind, namespace), key=name_of)}
-    except KubeError as error:
-        if error.is_missing_kind:
-            return {}
-        raise
-
-
-def is_controlled_by(obj: Json, owner: Ref) -> bool:
-    return bool(dig(controller_of(obj), "uid") == owner.uid)
+    return {name_of(obj): obj for obj in sorted(await kube.list_if_served(kind, namespace), key=name_of)}
 
 
 def check_free(kind: Kind, obj: Json, owner: Ref) -> None:
@@ -45,5 +34,5 @@ async def put(kube: Kube, kind: Kind, wanted: Json, existing: Json | None) -> Js
 
 async def prune(kube: Kube, kind: Kind, owner: Ref, existing: dict[str, Json], keep: Iterable[str]) -> None:
     for name in existing.keys() - set(keep):
-        if is_controlled_by(existing[name], owner):
+        if is_controlled_by(existing[name], owner.uid):
             await kube.delete(Ref.to(kind, existing.pop(name)))

@@ -18,7 +18,7 @@ from resources.errors import BadInput
 from resources.kinds import Ref
 from resources.model import Json
 from resources.objects import annotate, annotations_of, dig, digest, is_deleting, name_of
-from resources.summary import STATUS, fingerprint
+from resources.summary import STATUS, fingerprint, is_switched_on
 
 
 def role_mark(role: Json) -> object:
@@ -50,7 +50,7 @@ class PlaneActivities:
             setup.error = str(error)
         members = [role for role in roles.values() if dig(role, "spec", "dataPlane") == owner.name]
         # A cancel works even while the spec is invalid.
-        if runs.is_set(plane, "cancel"):
+        if is_switched_on(plane, "cancel"):
             plane = await self._cancel(plane, members)
         elif spec:
             plane = await self._take_requests(plane, spec)
@@ -111,7 +111,7 @@ class PlaneActivities:
         order = Order(id=run.id, selection=selection, shares_limit=bool(shared.ansible_limit))
         patch = order.patch() if run.is_open and not run.withdrawn else annotate({})
         annotations = patch["metadata"]["annotations"]
-        annotations[runs.HELD] = "true" if runs.is_set(plane, "paused") else None
+        annotations[runs.HELD] = "true" if is_switched_on(plane, "paused") else None
         if run_of(role).state == "failed" and runs.is_retried(plane, token):
             annotations[runs.RETRY] = token
         return await self._kube.patch(ROLE, role, patch) or role

@@ -131,7 +131,7 @@ class UpgradeDriver(RolloutDriver):
         ref = Target.of(run.plan, run.node).machine
         machine = await self.kube.edit(ref, lambda current: cluster_api.hold_remediation(current, run.plan.owner.uid))
         if machine is None or is_deleting(machine):
-            return run.gone().model_copy(update={"message": f"its Machine {ref.name} was deleted"})
+            return run.gone().but(message=f"its Machine {ref.name} was deleted")
         if await run.cluster.kube.get(NAMESPACE, EKSA_SYSTEM) is None:
             privileged = {"pod-security.kubernetes.io/enforce": "privileged"}
             await run.cluster.kube.ensure(NAMESPACE, NAMESPACE.new(EKSA_SYSTEM, labels=privileged))

@@ -81,7 +81,7 @@ class Job:
             lambda obj: contract.processing(obj, operation, description, percent, datetime.now(UTC)),
             subresource="status",
         )
-        await self.seed.edit(self.ref, lambda obj: summary_of(obj).model_copy(update=update).patch(), known=obj)
+        await self.seed.edit(self.ref, lambda obj: summary_of(obj).but(**update).patch(), known=obj)
 
 
 class Actuator(ABC):

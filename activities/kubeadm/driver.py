@@ -25,7 +25,7 @@ from resources.kubeadm.models import OPERATION, TASK, TASK_GROUP, KubeadmOptions
 from resources.kubeadm.planner import plan_operation
 from resources.model import Json
 from resources.nodes import essentials, kubelet_version
-from resources.objects import controller_of, dig, finalizers_of, fit, is_deleting, labels_of, name_of
+from resources.objects import controller_of, dig, finalizers_of, fit, is_controlled_by, is_deleting, labels_of, name_of
 from resources.rollout.overview import Overview
 from resources.rollout.plan import Blueprint, Plan, Stage
 from resources.rollout.progress import NodeProgress, Outcome, Verb
@@ -51,7 +51,7 @@ class KubeadmDriver(RolloutDriver):
     def options(cls, owner: Json) -> KubeadmOptions:
         options, spec = KubeadmOptions.of(owner), spec_of(owner)
         gates = [*options.gates, "node"] if spec.execution_mode == "Controlled" else options.gates
-        return options.model_copy(update={"paused": options.paused or spec.paused or options.restored, "gates": gates})
+        return options.but(paused=options.paused or spec.paused or options.restored, gates=gates)
 
     @classmethod
     def pause(cls, paused: bool) -> Json:
@@ -81,7 +81,7 @@ class KubeadmDriver(RolloutDriver):
         found = await preflight.check_cluster(self.kube, version, target, plan.nodes)
         told = [f"{each} This will block." for each in found if each.blocks(site.options.ignore_findings)]
         told += [str(each) for each in found if not each.blocks(site.options.ignore_findings)]
-        return plan.model_copy(update={"warnings": [*told[:_MOST_FINDINGS], *plan.warnings]})
+        return plan.but(warnings=[*told[:_MOST_FINDINGS], *plan.warnings])
 
     def claim(self, owner: Json) -> Json:
         wanted = {status.OPERATION_LABEL: fit(name_of(owner), 63), status.UID_LABEL: str(uuid.uuid4())}
@@ -127,7 +127,7 @@ class KubeadmDriver(RolloutDriver):
 
     async def _group(self, plan: Plan, stage: Stage) -> Json | None:
         group = await self.kube.get(TASK_GROUP, status.group_name(plan.owner.name, stage))
-        return group if group and dig(controller_of(group), "uid") == plan.owner.uid else None
+        return group if group and is_controlled_by(group, plan.owner.uid) else None
 
     async def _ensure_group(self, owner: Json, plan: Plan, stage: Stage) -> Json:
         if group := await self._group(plan, stage):

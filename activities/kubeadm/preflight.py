@@ -56,7 +56,7 @@ async def preflight(run: NodeRun, step: ApiStep, ignored: list[str]) -> Outcome:
     if is_true(await run.read_node() or {}, "Ready"):
         outcome = await run_on_node(run, OnNode.doing(_action(run, step, ignored)))
         if outcome.result != "done":
-            return outcome.model_copy(update={"data": _open(found, ignored)})
+            return outcome.but(data=_open(found, ignored))
         found += [Finding.model_validate(each) for each in outcome.data["findings"]]
     else:
         text = f"{run.node} is not Ready, so it was not checked. It fetches its binaries when its turn comes."
@@ -89,7 +89,7 @@ def _action(run: NodeRun, step: ApiStep, ignored: list[str]) -> Preflight:
         "ignored": ignored,
         "itinerary": titles,
     }
-    return shared.model_copy(update=own)
+    return shared.but(**own)
 
 
 async def passed_over(run: NodeRun, version: Version, ignored: list[str]) -> str:

@@ -3,8 +3,7 @@
 from datetime import UTC, datetime
 
 from kube.client import Kube
-from kube.errors import KubeError
-from resources.kinds import NODE, Kind, Ref
+from resources.kinds import NODE, Ref
 from resources.model import Json
 from resources.node_observability.models import NODE_LABEL, PROFILING
 from resources.node_observability.pools import MACHINE_CONFIG, POOL, WORKER, Node, Pool
@@ -16,10 +15,10 @@ from resources.summary import is_settled
 
 async def look(kube: Kube, owner: Ref) -> Scene:
     resources = await kube.list(PROFILING)
-    pools = {name_of(pool): Pool(pool) for pool in await _all_if_served(kube, POOL)}
+    pools = {name_of(pool): Pool(pool) for pool in await kube.list_if_served(POOL)}
     nodes = [Node.of(node) async for node in kube.each(NODE)] if pools else []
     # After the nodes: a config is rendered before a node names it, so one that is absent now has really gone.
-    configs = await _all_if_served(kube, MACHINE_CONFIG, metadata_only=True)
+    configs = await kube.list_if_served(MACHINE_CONFIG, metadata_only=True)
     return Scene(owner, resources, nodes, pools, {name_of(config): config for config in configs})
 
 
@@ -40,19 +39,10 @@ async def outdated_by_node(kube: Kube, changed: Json) -> list[Ref]:
     stands_out = any(is_astray(node, resource) for resource in resources)
     if resources and NODE_LABEL in node.labels and not stands_out:
         now = await kube.read(Ref.to(NODE, changed))
-        pools = map(Pool, await _all_if_served(kube, POOL))
+        pools = map(Pool, await kube.list_if_served(POOL))
         stands_out = not now or home_of(Node.of(now), pools) != WORKER
     return await outdated(kube, changed) if stands_out else []
 
 
 async def _settled(kube: Kube) -> list[Json]:
-    return [resource for resource in await _all_if_served(kube, PROFILING) if is_settled(resource)]
-
-
-async def _all_if_served(kube: Kube, kind: Kind, *, metadata_only: bool = False) -> list[Json]:
-    try:
-        return [obj async for obj in kube.each(kind, metadata_only=metadata_only)]
-    except KubeError as error:
-        if error.is_missing_kind and not await kube.serves(kind):
-            return []
-        raise
+    return [resource for resource in await kube.list_if_served(PROFILING) if is_settled(resource)]

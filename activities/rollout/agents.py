@@ -97,10 +97,6 @@ class Agents:
         refs = [Ref(kind=NODE, name=name_of(node)) async for node in labelled]
         await kube.edit_each(refs, lambda _: set_agent(self.owner.uid, False))
 
-    async def withdraw(self, task: Json) -> bool:
-        """Delete a task that no agent has claimed. False means that one got there first."""
-        return await self.cluster.kube.withdraw(NODE_TASK, task)
-
     async def settle(self, node: str | None, patience: timedelta) -> None:
         """Let running tasks end, then remove them all. A node that is gone, or silent past `patience`, is given up."""
         kube, namespace = self.cluster.kube, self.context.namespace
@@ -117,7 +113,7 @@ class Agents:
                     if ends > datetime.now(UTC) and await kube.get(NODE, task["spec"]["nodeName"]):
                         running.append((ends, task["spec"]["nodeName"]))
                         continue
-                if not await self.withdraw(task):
+                if not await kube.withdraw(NODE_TASK, task):
                     return await settled()
             if running:
                 deadline = max(running)[0] + timedelta(seconds=1)

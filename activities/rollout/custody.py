@@ -45,7 +45,7 @@ class CustodyActivities:
             blank = NodeProgress(node=run.node, stage=run.stage.name, titles=titles, attempt=call.standing.attempt)
             blank = blank.but(attempt=blank.attempt + bool(call.decision))
             if call.decision and call.decision.verb != "retry":
-                return call.standing.model_copy(update={"state": State.SKIPPED})
+                return call.standing.but(state=State.SKIPPED)
             try:
                 record = await run.record.create(run.owner_object, f"{call.stage}.{call.wave}", blank)
             except BadInput as error:
@@ -69,7 +69,7 @@ class CustodyActivities:
         if run.plan.dry_run or run.stage.harmless or progress.step == len(progress.titles):
             return Outcome()
         control_plane = run.plan.nodes[run.node].control_plane
-        run.standing = run.standing.model_copy(update={"since": None})
+        run.standing = run.standing.but(since=None)
 
         async def look() -> Obstacle | Outcome:
             if run.steering.paused or (not progress.holding and progress.attempt == 1 and _held_back(run)):
@@ -91,7 +91,7 @@ class CustodyActivities:
     async def record_step(self, end: StepEnd) -> Standing:
         """Returns where the node now stands. A pause takes effect here, from a fresh read."""
         run = await open_run(self._engine, end)
-        stopped = end.standing.model_copy(update={"state": State.PAUSED})
+        stopped = end.standing.but(state=State.PAUSED)
         if run is None:
             return stopped
         outcome = await explain(run, end.outcome, run.stage.steps[end.standing.step].title)
@@ -114,9 +114,9 @@ class CustodyActivities:
     @activity.defn(name="unlock-node")
     async def release(self, call: NodeCall) -> Standing:
         run = await open_run(self._engine, call)
-        record = (run.record.as_last_written(call.standing) or await run.record.read()) if run else None
+        record = await run.record.as_it_stands(call.standing) if run else None
         if run is None or record is None or (progress := progress_of(record)) is None:
-            return call.standing.model_copy(update={"state": State.PAUSED})
+            return call.standing.but(state=State.PAUSED)
         uid, kube = call.owner.uid, run.cluster.kube
         if not run.plan.dry_run and not progress.over:
             await self._engine.driver(call.owner).let_go(run)
@@ -150,4 +150,4 @@ async def explain(run: NodeRun, outcome: Outcome, step: str) -> Outcome:
     lines += [*rest.splitlines(), *(f"  {line}" for line in outcome.output.splitlines())]
     if node := await run.read_node():
         lines.append(await run.engine.driver(run.plan.owner).describe_node(run, node) + ".")
-    return outcome.model_copy(update={"message": "\n".join(lines)})
+    return outcome.but(message="\n".join(lines))

@@ -14,13 +14,13 @@ from kube.waits import Subject
 from resources.errors import BadInput
 from resources.kinds import BUDGET, CONFIG_MAP, Kind, Ref
 from resources.model import Json
-from resources.objects import OWNER_UID, digest, is_deleting
+from resources.objects import OWNER_UID, dig, digest, is_deleting
 from resources.rollout.drain import stuck_budgets
 from resources.rollout.plan import Plan
 from resources.rollout.policy import Controls
 from resources.rollout.schedule import Steering
 from resources.rollout.windows import window_state
-from resources.summary import Phase, fingerprint, summary_of, user_annotations
+from resources.summary import Phase, fingerprint, is_switched_on, summary_of
 
 _KEY = "plan.json.gz"
 _LARGEST_PLAN = 900_000
@@ -113,7 +113,7 @@ class Engine:
         except BadInput as error:
             return Steering(**seen, **_switches(owner), policy=plan.policy, problem=str(error))
         is_open, changes_at = window_state(steering.policy.window, steering.policy.time_zone, datetime.now(UTC))
-        return steering.model_copy(update=seen | {"window_open": is_open, "window_changes_at": changes_at})
+        return steering.but(**seen | {"window_open": is_open, "window_changes_at": changes_at})
 
     def _parse(self, plan: Plan, owner: Json) -> Steering:
         driver = self.driver(plan.owner)
@@ -127,10 +127,5 @@ class Engine:
 
 
 def _switches(owner: Json) -> Json:
-    given = user_annotations(owner)
-    paused = bool(owner.get("spec", {}).get("paused")) or given.get("paused") == "true"
-    return {"paused": paused, "cancel": wants_cancel(owner)}
-
-
-def wants_cancel(owner: Json) -> bool:
-    return user_annotations(owner).get("cancel", "").strip().lower() in ("true", "yes", "on", "1", "t", "y")
+    paused = bool(dig(owner, "spec", "paused")) or is_switched_on(owner, "paused")
+    return {"paused": paused, "cancel": is_switched_on(owner, "cancel")}

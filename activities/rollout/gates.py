@@ -65,7 +65,7 @@ async def ask_prometheus(policy: Policy, node: str) -> str:
 
 async def _baseline(run: NodeRun) -> Baseline:
     """Only the drain, an earlier step, writes it."""
-    progress = progress_of(run.record.as_last_written(run.standing) or await run.record.read() or {})
+    progress = progress_of(await run.record.as_it_stands(run.standing) or {})
     return progress.baseline if progress and progress.baseline else Baseline()
 
 

@@ -7,7 +7,7 @@ from temporalio import activity
 from activities.context import Cluster, NotYet
 from activities.requests import About
 from activities.rollout.agents import Agents
-from activities.rollout.engine import Engine, make_plan, plan_ref, wants_cancel
+from activities.rollout.engine import Engine, make_plan, plan_ref
 from activities.rollout.locks import Locks
 from activities.rollout.records import Record, progress_of_all
 from kube import events
@@ -21,7 +21,7 @@ from resources.rollout.overview import Overview
 from resources.rollout.plan import Plan
 from resources.rollout.policy import Policy
 from resources.rollout.progress import State
-from resources.summary import Phase, summary_of
+from resources.summary import Phase, is_switched_on, summary_of
 from resources.text import some
 
 Ending = Literal["succeeded", "cancelled", "deleted"]
@@ -60,7 +60,7 @@ class LifecycleActivities:
         owner, plan = await self._kube.read(ref), await self._engine.plan(ref)
         if owner and not is_deleting(owner) and summary_of(owner).finished:
             return None
-        if owner is None or is_deleting(owner) or wants_cancel(owner):
+        if owner is None or is_deleting(owner) or is_switched_on(owner, "cancel"):
             ending: Ending = "cancelled" if owner and not is_deleting(owner) else "deleted"
             return Opening(outline=Outline.of(plan) if plan else Outline(), ending=ending)
         positions: set[tuple[int, int]] = set()

@@ -15,7 +15,7 @@ from resources.model import Json
 from resources.objects import OWNER_UID, annotations_of, labels_of
 from resources.rollout.plan import Plan, Stage
 from resources.rollout.progress import FAILED, POSITION, NodeProgress, Standing, State, progress_of
-from resources.summary import PROGRESS, summary_of
+from resources.summary import PROGRESS, is_in_hand, summary_of
 
 _OWNER = "slipway.dev/record-of"
 
@@ -110,6 +110,9 @@ class Record:
         progress = progress_of(record) if record and self._is_ours(record) else None
         return record if progress and progress.standing() == standing else None
 
+    async def as_it_stands(self, standing: Standing) -> Json | None:
+        return self.as_last_written(standing) or await self.read()
+
     def _status(self, record: Json) -> Json:
         progress = progress_of(record)
         return {"status": self._driver.record_status(record, self._stage, progress)} if progress else {}
@@ -125,7 +128,7 @@ class Record:
 
     async def _remove_leftover(self, record: Json) -> None:
         other = owner_of_record(record) or Ref.to(self.ref.kind, record)
-        summary = summary_of(await self._kube.read(other) or {"metadata": {}})
-        if summary.workflow_id == other.workflow_id and not (summary.finished or summary.settled):
+        user = await self._kube.read(other)
+        if user and is_in_hand(user) and summary_of(user).workflow_id == other.workflow_id:
             raise BadInput(f"{self.ref} is in use by {other}. Let that finish, or delete it")
         await self._kube.delete(Ref.to(self.ref.kind, record))

@@ -22,7 +22,7 @@ async def add_hooks(kube: Kube, plan: Plan) -> Plan:
     if not hooks:
         return plan
     labels = {name_of(node): labels_of(node) async for node in kube.each(NODE, metadata_only=True)}
-    return plan.model_copy(update={"stages": [with_hooks(stage, hooks, labels) for stage in plan.stages]})
+    return plan.but(stages=[with_hooks(stage, hooks, labels) for stage in plan.stages])
 
 
 async def spare_temporal(kube: Kube, plan: Plan) -> Plan:
@@ -35,7 +35,7 @@ async def spare_temporal(kube: Kube, plan: Plan) -> Plan:
     temporal_nodes.refuse_stranding(plan, pods, nodes, {full_name(pod): await _volumes(kube, pod) for pod in pods})
     stages = [temporal_nodes.with_carriers_last(stage, carriers, plan.policy.canary_nodes) for stage in plan.stages]
     warning = f"Temporal runs on {some(carriers)}: one at a time, as late as can be. Progress may halt while it moves."
-    return plan.model_copy(update={"stages": stages, "warnings": [*plan.warnings, warning]})
+    return plan.but(stages=stages, warnings=[*plan.warnings, warning])
 
 
 async def _temporal_pods(kube: Kube) -> list[Json]:

@@ -40,7 +40,7 @@ async def run_on_node(run: NodeRun, step: OnNode, *, purpose: str = "") -> Outco
         status = task_status(task)
         if status.ended:
             return _outcome_of(status)
-        if status.phase == "Pending" and run.steering.stop and await run.agents.withdraw(task):
+        if status.phase == "Pending" and run.steering.stop and await kube.withdraw(NODE_TASK, task):
             return Outcome(result="stopped")
         known = (await run.agents.presences()).get(run.node)
         if (known is None or known.uid != run.node_ref.uid) and await run.read_node() is None:
@@ -68,7 +68,7 @@ async def run_on_node(run: NodeRun, step: OnNode, *, purpose: str = "") -> Outco
     if outcome.result != "failed" or status.ended or await run.read_node() is None:
         return outcome
     task = await kube.read(ref)
-    if task and task_status(task).phase == "Pending" and await run.agents.withdraw(task):
+    if task and task_status(task).phase == "Pending" and await kube.withdraw(NODE_TASK, task):
         return Outcome.failure(f"{outcome.message}: {await run.agents.why_absent(run.node)}")
     return Outcome.failure(f"{outcome.message}. It was not stopped; a retry waits for it and does not repeat a success")
 

@@ -62,7 +62,7 @@ class WaveActivities:
         order = plan.stages[call.stage].waves[call.wave].nodes
         begun = [known[node].standing() for node in order if node in known and not known[node].over]
         # Only the first failure is shown whole, and a page must stay small however many there are.
-        begun[1:] = [node.model_copy(update={"message": node.message[:500]}) for node in begun[1:]]
+        begun[1:] = [node.but(message=node.message[:500]) for node in begun[1:]]
         fresh = [node for node in order[call.finished :] if node not in known]
         more = len(fresh) > _PAGE
         return Page(
@@ -86,7 +86,7 @@ class WaveActivities:
             if (progress := progress_of(record)) and (answer := driver.answer_on(record)):
                 field = answer[0].replace("-", "_")
                 tokens = [*getattr(steering, field), failure_token(stage.name, progress)]
-                steering = steering.model_copy(update={field: tokens})
+                steering = steering.but(**{field: tokens})
         return steering
 
     @activity.defn(name="taint-pending-nodes")

@@ -115,11 +115,3 @@ def _host_map(nodes: list[Json]) -> Json:
 def _child(kind: Kind, name: str, owner: Ref, spec: Json) -> Json:
     labels = {key: value for key, value in parent_label(kind, spec).items() if value}
     return owned(kind, name, owner, labels=labels) | {"spec": spec}
-
-
-def replacing(old: object, new: Json) -> Json:
-    """The merge patch that turns `old` into exactly `new`."""
-    if not isinstance(old, dict):
-        return new
-    removed = dict.fromkeys(old.keys() - new.keys())
-    return removed | {k: replacing(old.get(k), v) if isinstance(v, dict) else v for k, v in new.items()}

@@ -2,11 +2,11 @@
 
 from resources.dataplane.conditions import READY, Setup
 from resources.dataplane.reports import Report
-from resources.dataplane.runs import Run, is_set, is_wanted, run_of
+from resources.dataplane.runs import Run, is_wanted, run_of
 from resources.kinds import Ref
 from resources.model import Json
 from resources.objects import condition_of, name_of
-from resources.summary import Phase, Question, Summary, is_settled, summary_of
+from resources.summary import Phase, Question, Summary, is_settled, is_switched_on, summary_of
 from resources.text import count, some
 
 _HOW_TO_DEPLOY = "To deploy, set spec.deployStrategy.deploy to true."
@@ -33,7 +33,7 @@ def setup_summary(owner: Ref, obj: Json, setup: Setup, *, role_is_ready: bool = 
         if role_is_ready or run.is_complete:
             phase, text = Phase.SUCCEEDED, "Deployed with its role." if role_is_ready else "Already deployed."
         return Summary(phase=phase, message="\n".join([text, *setup.notes]), settled=True)
-    return run_summary(owner, run).model_copy(update={"waiting_for": setup.waiting_for})
+    return run_summary(owner, run).but(waiting_for=setup.waiting_for)
 
 
 def run_summary(owner: Ref, run: Run, live: Report | None = None) -> Summary:
@@ -67,7 +67,7 @@ def run_summary(owner: Ref, run: Run, live: Report | None = None) -> Summary:
 
 
 def paused(summary: Summary) -> Summary:
-    return summary.model_copy(update={"phase": Phase.PAUSED, "waiting_for": "slipway resume"})
+    return summary.but(phase=Phase.PAUSED, waiting_for="slipway resume")
 
 
 def judge(run: Run, roles: list[Json]) -> Run:
@@ -111,7 +111,7 @@ def plane_summary(owner: Ref, plane: Json, roles: list[Json], notes: list[str]) 
             lines.append(f"  waiting for {each.waiting_for}")
             waits.append(each.waiting_for)
         if run.is_open:
-            questions += [question.model_copy(update={"node": name}) for question in each.questions]
+            questions += [question.but(node=name) for question in each.questions]
     advice = [f"Fix the cause, then run: slipway retry {owner.argument}"] if questions else []
     summary = Summary(
         phase=_PHASES[run.state],
@@ -122,4 +122,4 @@ def plane_summary(owner: Ref, plane: Json, roles: list[Json], notes: list[str]) 
         questions=questions,
         settled=run.state != "running",
     )
-    return paused(summary) if run.state == "running" and is_set(plane, "paused") else summary
+    return paused(summary) if run.state == "running" and is_switched_on(plane, "paused") else summary

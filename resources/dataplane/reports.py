@@ -74,13 +74,13 @@ class Tally:
                 update = {"ok": host.ok + 1, "changed": host.changed + bool(dig(data, "res", "changed"))}
             else:
                 update = {"failure": self._failure(data, unreachable=kind == "runner_on_unreachable")}
-            self._hosts[data["host"]] = host.model_copy(update=update)
+            self._hosts[data["host"]] = host.but(**update)
 
     def report(self, state: State = "running") -> Report:
         hosts = dict(self._hosts)
         # The report has to fit into an annotation, even when a thousand hosts fail.
         for name in sorted(name for name, host in hosts.items() if host.failure)[_SHOWN_HOSTS:]:
-            hosts[name] = hosts[name].model_copy(update={"failure": "failed"})
+            hosts[name] = hosts[name].but(failure="failed")
         if state == "failed" and not hosts and _NO_HOSTS in " ".join(self._output.split()):
             state = "no-hosts"
         return Report(state=state, task=self._task, hosts=hosts, error=self._error() if state == "failed" else "")

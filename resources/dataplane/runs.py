@@ -9,7 +9,7 @@ from resources.dataplane.models import Selection
 from resources.dataplane.reports import Report
 from resources.model import Json, Model
 from resources.objects import annotate, annotations_of, dig, digest, is_true
-from resources.summary import PREFIX, user_annotations
+from resources.summary import PREFIX, is_switched_on
 from resources.text import count
 
 _RUN = "dataplane.slipway.dev/run"
@@ -84,9 +84,6 @@ class Run(Model):
         terms = pattern.split(",") if "," in pattern else re.findall(r"(?:\[[^]]*]|[^\s:])+", pattern)
         return [*(term.strip() for term in terms if term.strip()), *(f"!{host}" for host in self.finished_hosts)]
 
-    def but(self, **changes: object) -> Self:
-        return self.model_copy(update=changes)
-
     def successor(self, obj: Json, selection: Selection, services: list[str]) -> "Run":
         uid, number = obj["metadata"]["uid"], self.number + 1
         identity = digest([uid, obj["metadata"]["resourceVersion"]], 10)
@@ -143,12 +140,8 @@ def order_of(obj: Json) -> Order:
     return _read(Order, obj, ORDER)
 
 
-def is_set(obj: Json, control: str) -> bool:
-    return user_annotations(obj).get(control, "").lower() in ("true", "yes", "1")
-
-
 def is_paused(obj: Json) -> bool:
-    return is_set(obj, "paused") or HELD in annotations_of(obj)
+    return is_switched_on(obj, "paused") or HELD in annotations_of(obj)
 
 
 def is_flagged(obj: Json) -> bool:
@@ -172,7 +165,7 @@ def is_wanted(obj: Json) -> bool:
 
 def is_cancelled(obj: Json) -> bool:
     order, run = order_of(obj), run_of(obj)
-    return is_set(obj, "cancel") or (order.withdrawn and order.id != run.order)
+    return is_switched_on(obj, "cancel") or (order.withdrawn and order.id != run.order)
 
 
 def taking(obj: Json, run: Run) -> Json:

@@ -8,7 +8,7 @@ from typing import Self
 from resources.errors import BadInput
 from resources.kinds import ClusterRef, Kind
 from resources.model import Json
-from resources.objects import annotate, annotations_of, dig
+from resources.objects import annotate, annotations_of, dig, replacing
 from resources.text import parse_duration
 from resources.versions import Version
 
@@ -35,7 +35,7 @@ _MINORS_WITH_LOCAL_MODE_GATE = range(31, 36)
 
 
 def at_version(kind: Kind, version: str) -> Kind:
-    return kind.model_copy(update={"api_version": f"{kind.group}/{version}"})
+    return kind.but(api_version=f"{kind.group}/{version}")
 
 
 def group_of(reference: Json) -> str:
@@ -64,15 +64,6 @@ def hold_remediation(machine: Json, owner_uid: str) -> Json:
 def release_remediation(machine: Json, owner_uid: str) -> Json:
     ours = annotations_of(machine).get(SKIP_REMEDIATION) == _HELD_BY + owner_uid
     return annotate({SKIP_REMEDIATION: None}) if ours else {}
-
-
-def replacement(old: Json, new: Json) -> Json:
-    """The merge patch that turns `old` into `new`, and keeps nothing else of it."""
-    patch: Json = dict.fromkeys(old.keys() - new.keys())
-    for key, value in new.items():
-        nested = isinstance(value, dict) and isinstance(old.get(key), dict)
-        patch[key] = replacement(old[key], value) if nested else value
-    return patch
 
 
 def _decode(text: str, field: str, of: str, version: str) -> Json:
@@ -120,7 +111,7 @@ class MachineTemplate:
                 raise BadInput(f"{self.FIELD}: is in v1beta2, but this cluster stores v1beta1. Encode it in v1beta1.")
             # In v1beta1 this field is outside the machine spec, so its absence there says nothing.
             wanted = {key: current[key] for key in current.keys() & {"minReadySeconds"}} | self._in_v1beta2()
-        return {"spec": {"template": {"spec": replacement(current, wanted)}}}
+        return {"spec": {"template": {"spec": replacing(current, wanted)}}}
 
     def _in_v1beta2(self) -> Json:
         def converted(reference: Json) -> Json:
@@ -190,4 +181,4 @@ class ControlPlaneTemplate:
             cluster = dig(wanted, "clusterConfiguration", default={})
             gates = {"ControlPlaneKubeletLocalMode": True, **dig(cluster, "featureGates", default={})}
             wanted["clusterConfiguration"] = {**cluster, "featureGates": gates}
-        return {"spec": replacement(current, wanted)}
+        return {"spec": replacing(current, wanted)}

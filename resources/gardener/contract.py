@@ -7,7 +7,17 @@ from enum import StrEnum
 from resources.events import Event
 from resources.kinds import Ref
 from resources.model import Json, Model
-from resources.objects import annotate, annotations_of, changes, dig, digest, finalizers_of, is_deleting, timestamp
+from resources.objects import (
+    annotate,
+    annotations_of,
+    changes,
+    dig,
+    digest,
+    finalizers_of,
+    is_deleting,
+    remove_finalizer,
+    timestamp,
+)
 from resources.summary import Phase, Summary, is_settled
 
 OPERATION = "gardener.cloud/operation"
@@ -192,5 +202,5 @@ def let_go(obj: Json, operation: Operation, summary: Summary) -> Json:
     if operation.verb is Verb.MIGRATE:
         metadata["finalizers"] = None
     elif operation.verb is Verb.DELETE:
-        metadata["finalizers"] = [each for each in finalizers_of(obj) if each != FINALIZER] or None
+        metadata |= remove_finalizer(obj, FINALIZER).get("metadata", {})
     return patch

@@ -9,13 +9,12 @@ from resources.kubeadm.commands import KUBELET_BEFORE, Around, Site, check_versi
 from resources.kubeadm.findings import most_minors_behind
 from resources.kubeadm.models import Custom, GroupSpec, OperationSpec, RenewCertificates, Upgrade
 from resources.model import Json
-from resources.nodes import is_control_plane, kubelet_version
+from resources.nodes import CONTROL_PLANE_LABEL, is_control_plane, kubelet_version
 from resources.objects import dig, labels_of, name_of
 from resources.rollout.plan import Blueprint, PlannedNode, Stage, without_excluded
 from resources.text import some
 from resources.versions import Version
 
-_CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 _UPSTREAM_STOPS = {24: 2}
 """Upstream crosses each minor at its .0 release, but for these."""
 
@@ -51,7 +50,7 @@ def plan_operation(spec: OperationSpec, site: Site, nodes: Sequence[Json], contr
 
 
 def _group(commands: list[Json], *, control_plane: bool, node_filter: str = "All") -> GroupSpec:
-    role = {"key": _CONTROL_PLANE, "operator": "Exists" if control_plane else "DoesNotExist"}
+    role = {"key": CONTROL_PLANE_LABEL, "operator": "Exists" if control_plane else "DoesNotExist"}
     template = {"spec": {"commands": commands}}
     return GroupSpec.model_validate(
         {"nodeSelector": {"matchExpressions": [role]}, "nodeFilter": node_filter, "template": template}
@@ -61,7 +60,7 @@ def _group(commands: list[Json], *, control_plane: bool, node_filter: str = "All
 def _control_planes(nodes: Sequence[Json]) -> list[Json]:
     if found := [node for node in nodes if is_control_plane(node)]:
         return found
-    raise BadInput(f"No node matches: none has the label {_CONTROL_PLANE}, or all that do are excluded.")
+    raise BadInput(f"No node matches: none has the label {CONTROL_PLANE_LABEL}, or all that do are excluded.")
 
 
 def _renewal(renew: RenewCertificates, site: Site, nodes: Sequence[Json]) -> Stage:

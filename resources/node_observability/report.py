@@ -54,7 +54,7 @@ class Report(Model):
             f"No progress for {format_duration(after)} while waiting for {self.waiting_for}.\n"
             "Slipway keeps waiting. Look at: kubectl get machineconfigpools,nodes"
         )
-        return self.model_copy(update={"reason": Reason.FAILED, "problems": [problem]})
+        return self.but(reason=Reason.FAILED, problems=[problem])
 
     def summary(self) -> Summary:
         if self.goal == Goal.DELETE:
@@ -112,7 +112,7 @@ def assess(scene: Scene) -> Report:
         report = Report(goal=scene.goal, reason=Reason.PROGRESSING, text=text, waiting_for="the operator's pools")
     else:
         report = _enabling(scene) if scene.goal == Goal.ENABLE else _disabling(scene)
-    return report.model_copy(update={"generation": scene.resource.get("metadata", {}).get("generation", 0)})
+    return report.but(generation=scene.resource.get("metadata", {}).get("generation", 0))
 
 
 def _enabling(scene: Scene) -> Report:
@@ -136,7 +136,7 @@ def _enabling(scene: Scene) -> Report:
             f"{_left_out(scene)}\nCorrect it or label a node. Profiling starts when one matches."
         )
         report = Report(goal=scene.goal, reason=Reason.INVALID, text=text)
-    return report.model_copy(update={"done": done, "total": total})
+    return report.but(done=done, total=total)
 
 
 def _left_out(scene: Scene) -> str:

@@ -34,7 +34,7 @@ class Command(Model):
     def step(self, prefix: str = "", only_on: Collection[str] | None = None) -> OnNode:
         step = OnNode.doing(RunCommand(title=prefix + self.name, argv=self.command))
         limit = {} if only_on is None else {_ONLY_ON: sorted(only_on)}
-        return step.model_copy(update={"arguments": step.arguments | limit})
+        return step.but(arguments=step.arguments | limit)
 
 
 class RunCommand(Action):

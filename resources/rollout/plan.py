@@ -70,7 +70,7 @@ class Stage(Model):
         if entries := detail.get(PER_STEP):
             neighbour = entries[min(index, len(entries) - 1)]
             detail[PER_STEP] = [*entries[:index], *[neighbour] * len(steps), *entries[index:]]
-        return self.model_copy(update={"steps": [*self.steps[:index], *steps, *self.steps[index:]], "detail": detail})
+        return self.but(steps=[*self.steps[:index], *steps, *self.steps[index:]], detail=detail)
 
 
 class Blueprint(Model):

@@ -109,9 +109,6 @@ class NodeProgress(Standing):
     def standing(self) -> Standing:
         return Standing(**{name: getattr(self, name) for name in Standing.model_fields})
 
-    def but(self, **changes: object) -> Self:
-        return self.model_copy(update=changes)
-
     def admitted(self, now: datetime) -> Self:
         since = self.since if self.state == State.RUNNING else now
         started = self.started_at or now

@@ -39,9 +39,9 @@ def with_carriers_last(stage: Stage, carriers: Collection[str], named_canaries: 
             nodes = canaries
         else:
             nodes = [node for node in wave.nodes if node not in carriers and node not in canaries]
-        waves.append(wave.model_copy(update={"nodes": nodes}))
+        waves.append(wave.but(nodes=nodes))
     waves.append(Wave(name=WAVE, nodes=[n for n in workers if n in carriers and n not in canaries], serial=True))
-    return stage.model_copy(update={"waves": [wave for wave in waves if wave.nodes]})
+    return stage.but(waves=[wave for wave in waves if wave.nodes])
 
 
 def refuse_stranding(

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from resources.dataplane import runs
-from resources.dataplane.children import plane_spec, replacing
+from resources.dataplane.children import plane_spec
 from resources.dataplane.inventory import Addresses, Group, node_inventory, role_inventory
 from resources.dataplane.models import NodeSpec, RoleSpec, Selection, ServiceSpec, crds
 from resources.dataplane.reports import LAST_TASK, HostResult, Report, Tally
@@ -19,6 +19,8 @@ from resources.dataplane.runs import Order, Run, run_of
 from resources.dataplane.services import built_in_service, playbook_of
 from resources.dataplane.variables import read_variables, to_yaml
 from resources.errors import BadInput
+from resources.objects import annotate, replacing
+from resources.rollout.policy import Options
 from tests.support import upstream
 from tests.support.crds import assert_matches_upstream
 from tests.support.dataplane import manifest
@@ -180,3 +182,9 @@ def test_a_role_that_a_limit_skips_is_as_deployed_as_it_was(before, complete):
     skipped = run.but(shares_limit=True).after(Report(state="no-hosts"))
     assert (skipped.state, skipped.is_complete) == ("skipped", complete)
     assert run.after(Report(state="no-hosts")).state == "failed"
+
+
+@pytest.mark.parametrize("text", ["true", "True", "yes", "on", "y", "1", "false", "no", "off", "0"])
+def test_pause_and_cancel_take_the_spellings_that_a_rollout_does(text):
+    obj = merge_patch(role_object(), annotate({"slipway.dev/paused": text, "slipway.dev/cancel": text}))
+    assert (runs.is_paused(obj), runs.is_cancelled(obj)) == (Options.of(obj).paused, Options.of(obj).cancel)

@@ -16,7 +16,6 @@ from resources.eks_anywhere.cluster_api import (
     MachineTemplate,
     hold_remediation,
     release_remediation,
-    replacement,
 )
 from resources.eks_anywhere.kinds import NodeUpgradeSpec, crds
 from resources.eks_anywhere.planning import check_versions
@@ -35,7 +34,6 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner),
     max_leaves=6,
 )
-OBJECTS = st.dictionaries(KEYS, VALUES)
 
 
 def merged(old, patch):
@@ -142,12 +140,6 @@ def test_v1beta1_data_is_converted_for_a_cluster_that_stores_v1beta2():
     assert after["spec"]["template"]["spec"] == template("v1beta2") | {"minReadySeconds": 5, "deletion": deletion}
     with pytest.raises(BadInput, match="is in v1beta2, but this cluster stores v1beta1"):
         MachineTemplate(template("v1beta2")).patch(machine_set("v1beta1"))
-
-
-@SEEDED
-@given(OBJECTS, OBJECTS)
-def test_a_replacement_leaves_nothing_of_the_old(old, new):
-    assert merged(old, replacement(old, new)) == new
 
 
 @SEEDED

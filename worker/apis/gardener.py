@@ -4,7 +4,6 @@ from activities.gardener.actuator import ActuatorError
 from activities.gardener.operations import OperationActivities
 from activities.gardener.registry import actuator_for, actuator_types
 from kube.client import Kube
-from kube.errors import KubeError
 from resources.errors import BadInput, did_you_mean
 from resources.gardener.contract import OPERATION, idle_summary, is_ours, next_operation
 from resources.gardener.models import CLUSTER, CONTAINER_RUNTIME, KUBECONFIG_SECRETS, Shoot, crds, spec_of
@@ -34,12 +33,7 @@ def _needs_work(obj: Json) -> bool:
 
 
 async def _runtimes_with_work(kube: Kube, cluster: Json) -> list[Ref]:
-    try:
-        runtimes = await kube.list(CONTAINER_RUNTIME, name_of(cluster))
-    except KubeError as error:
-        if error.is_missing_kind:
-            return []
-        raise
+    runtimes = await kube.list_if_served(CONTAINER_RUNTIME, name_of(cluster))
     return [Ref.to(CONTAINER_RUNTIME, obj) for obj in runtimes if _needs_work(obj)]
 
 
