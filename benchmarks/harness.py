@@ -72,6 +72,14 @@ def cpu_seconds(lab: Lab, process: str) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+@contextmanager
+def cpu_profile(lab: Lab, nodes: int) -> Iterator[None]:
+    before = {name: cpu_seconds(lab, name) for name in lab.processes.running()}
+    yield
+    spent = {name: cpu_seconds(lab, name) - before.get(name, 0) for name in lab.processes.running()}
+    print("CPU per node:", ", ".join(f"{name} {1000 * cpu / nodes:.0f} ms" for name, cpu in spent.items()))
+
+
 def verdict(what: str, value: float, limit: float, unit: str = "") -> bool:
     met = value <= limit
     print(f"{'met   ' if met else 'MISSED'} {what}: {value:.4g}{unit}, target at most {limit:.4g}{unit}", flush=True)

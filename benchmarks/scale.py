@@ -13,7 +13,7 @@ from temporalio.client import Client
 
 from benchmarks.harness import (
     await_success,
-    cpu_seconds,
+    cpu_profile,
     cycle,
     describe_machine,
     peak_memory,
@@ -62,9 +62,10 @@ def measure(size: int, *, upgrade: bool) -> Figures:
     with running_lab(Fleet(workers=size, pace=0, agents="shared"), audit=True) as lab:
         workers = lab.fleet.worker_names
         spec = {"upgrade": {"kubernetesVersion": TARGET}} if upgrade else cycle(lab, workers)
-        began, before = time.time(), {name: cpu_seconds(lab, name) for name in lab.processes.running()}
-        start_operation(lab, "up", spec, max_unavailable=WIDTH)
-        await_success(lab, "up", every=2)
+        began = time.time()
+        with cpu_profile(lab, size):
+            start_operation(lab, "up", spec, max_unavailable=WIDTH)
+            await_success(lab, "up", every=2)
         if sorted(run.node for run in lab.ledger("upgrade node")) != sorted(workers):
             raise SystemExit("the ledger does not show one `kubeadm upgrade node` on each worker")
         seconds = lab.timeline("uncordon")[-1].time - began
@@ -72,8 +73,6 @@ def measure(size: int, *, upgrade: bool) -> Figures:
         for file in lab.home.audit.parent.glob(f"{lab.home.audit.stem}*{lab.home.audit.suffix}"):  # It is rotated.
             with file.open() as audit:
                 requests += sum('"verb":"watch"' not in line for line in audit)
-        spent = {name: cpu_seconds(lab, name) - before.get(name, 0) for name in lab.processes.running()}
-        print("CPU per node:", ", ".join(f"{name} {1000 * cpu / size:.0f} ms" for name, cpu in spent.items()))
         asked = time.monotonic()
         status = lab.slipway("status", "up").stdout.splitlines()
         print(f"status took {time.monotonic() - asked:.1f} s for {len(status)} lines, ending: {status[-1]}", flush=True)

@@ -9,7 +9,15 @@ from random import Random
 from statistics import median
 
 from benchmarks.baselines import floor, playbook, reconcile
-from benchmarks.harness import await_success, cycle, describe_machine, running_lab, start_operation, verdict
+from benchmarks.harness import (
+    await_success,
+    cpu_profile,
+    cycle,
+    describe_machine,
+    running_lab,
+    start_operation,
+    verdict,
+)
 from lab.handle import Lab
 from lab.records import Moment
 from lab.settings import Fleet
@@ -74,7 +82,8 @@ def whole_rollout(lab: Lab, nodes: list[str], width: int, limit: float) -> list[
         began, moments = observe(lab, dict.fromkeys(nodes, 5), roll)
         return moments[-1].time - began
 
-    ours = duration(lambda chosen: slipway(lab, chosen, width))
+    with cpu_profile(lab, len(nodes)):
+        ours = duration(lambda chosen: slipway(lab, chosen, width))
     bare = duration(lambda chosen: asyncio.run(floor.roll(lab, chosen, width)))
     print(f"{len(nodes)} nodes, {width} at a time: slipway {ours:.1f} s, floor {bare:.1f} s")
     return [verdict(f"{len(nodes)} nodes against the floor", ours / bare, limit, "x")]
