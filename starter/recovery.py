@@ -12,7 +12,8 @@ from resources.errors import BadInput
 from resources.kinds import NODE, Ref
 from resources.kubeadm.certificates import Certificate
 from resources.kubeadm.commands import KUBELET_BEFORE
-from resources.kubeadm.models import OPERATION, REPORT_CERTIFICATES, ROLL_BACK
+from resources.kubeadm.models import OPERATION
+from resources.kubeadm.options import REPORT_CERTIFICATES, ROLL_BACK
 from resources.model import Json
 from resources.nodes import CONTROL_PLANE_LABEL
 from resources.objects import annotations_of, fit, labels_of

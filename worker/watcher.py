@@ -19,6 +19,7 @@ from resources.kinds import Kind, Ref
 from resources.model import Json
 from resources.summary import fingerprint, is_in_hand
 from worker.api import Related, Served
+from worker.changes import ChangeTracker
 from worker.intake import Intake
 from workflows import search
 from workflows.base import CHANGED, Start
@@ -29,31 +30,6 @@ log = structlog.get_logger()
 _SENDERS = 8
 _RPC_TIMEOUT = timedelta(seconds=10)
 Delivery = Callable[[], Awaitable[None]]
-
-
-class _Follower:
-    """Calls `changed` for each object that is new, has another mark, or is gone, even if it went between watches."""
-
-    def __init__(self, mark: Callable[[Json], object], changed: Callable[[Json, bool], None]) -> None:
-        self._mark, self._changed = mark, changed
-        self._seen: dict[str, tuple[object, Json]] = {}
-        self._unlisted: set[str] = set()
-
-    def see(self, event: str, obj: Json) -> None:
-        if event == "LISTING":
-            self._unlisted = set(self._seen)
-        elif event == "LISTED":
-            for uid in self._unlisted:
-                self._changed(self._seen.pop(uid)[1], True)
-        elif event == "DELETED":
-            self._seen.pop(obj["metadata"]["uid"], None)
-            self._changed(obj, True)
-        elif event != "BROKEN":
-            uid, value = obj["metadata"]["uid"], self._mark(obj)
-            self._unlisted.discard(uid)
-            before, self._seen[uid] = self._seen.get(uid), (value, _remains(obj))
-            if before is None or before[0] != value:
-                self._changed(obj, False)
 
 
 class Watcher:
@@ -82,20 +58,20 @@ class Watcher:
         return all(served.kind in self._synced for served in self._served)
 
     async def run(self) -> None:
-        watches: defaultdict[tuple[Kind, str], list[_Follower]] = defaultdict(list)
+        watches: defaultdict[tuple[Kind, str], list[ChangeTracker]] = defaultdict(list)
         for served in self._served:
-            watches[served.kind, ""] += [self._follower_of_answers(served), self._follower_of_requests(served)]
+            watches[served.kind, ""] += [self._tracker_of_answers(served), self._tracker_of_requests(served)]
             for related in served.related:
-                watches[related.kind, related.labels].append(self._follower_of_related(served, related))
+                watches[related.kind, related.labels].append(self._tracker_of_related(served, related))
         async with asyncio.TaskGroup() as group:
-            for (kind, labels), followers in watches.items():
-                group.create_task(self._follow(kind, labels, followers))
+            for (kind, labels), trackers in watches.items():
+                group.create_task(self._follow(kind, labels, trackers))
             for served in self._served:
                 group.create_task(self._resync_served(served))
             for _ in range(_SENDERS):
                 group.create_task(self._send())
 
-    def _follower_of_requests(self, served: Served) -> _Follower:
+    def _tracker_of_requests(self, served: Served) -> ChangeTracker:
         def changed(obj: Json, deleted: bool) -> None:
             if deleted:
                 ref = Ref.to(served.kind, obj)
@@ -103,18 +79,18 @@ class Watcher:
             elif served.needs_work(obj):
                 self._wake(served, obj, "wake", signal="")
 
-        return _Follower(lambda obj: fingerprint(obj, served.triggers), changed)
+        return ChangeTracker(lambda obj: fingerprint(obj, served.triggers), changed)
 
-    def _follower_of_answers(self, served: Served) -> _Follower:
+    def _tracker_of_answers(self, served: Served) -> ChangeTracker:
         def changed(obj: Json, deleted: bool) -> None:
             if deleted or not served.needs_work(obj):
                 self._intake.forget(obj["metadata"]["uid"])
             elif is_in_hand(obj):
                 self._intake.taken_up(obj["metadata"]["uid"])
 
-        return _Follower(lambda obj: (served.needs_work(obj), is_in_hand(obj)), changed)
+        return ChangeTracker(lambda obj: (served.needs_work(obj), is_in_hand(obj)), changed)
 
-    def _follower_of_related(self, served: Served, related: Related) -> _Follower:
+    def _tracker_of_related(self, served: Served, related: Related) -> ChangeTracker:
         async def wake_owners(obj: Json) -> None:
             cause = str(Ref.to(related.kind, obj))
             for ref in await related.wakes(self._kube, obj):
@@ -124,9 +100,9 @@ class Watcher:
             if deleted or related.fingerprint(obj):
                 self._post(obj["metadata"]["uid"], f"{served.kind.name}/{id(related)}", partial(wake_owners, obj))
 
-        return _Follower(related.fingerprint, changed)
+        return ChangeTracker(related.fingerprint, changed)
 
-    async def _follow(self, kind: Kind, labels: str, followers: Sequence[_Follower]) -> None:
+    async def _follow(self, kind: Kind, labels: str, trackers: Sequence[ChangeTracker]) -> None:
         problem = ""
         async for event, obj in watch_objects(self._kube, kind, labels=labels):
             if event == "LISTED" or (event == "BROKEN" and obj["missingKind"]):
@@ -136,8 +112,8 @@ class Watcher:
             elif event == "BROKEN" and problem != obj["message"]:
                 problem = obj["message"]
                 (log.info if obj["missingKind"] else log.warning)("not watching", kind=kind.name, cause=problem)
-            for follower in followers:
-                follower.see(event, obj)
+            for tracker in trackers:
+                tracker.see(event, obj)
 
     async def _resync_served(self, served: Served) -> None:
         """The safety net for a workflow that was terminated or lost. It sends no signal, so it adds no history."""
@@ -202,9 +178,3 @@ class Watcher:
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
-
-
-def _remains(obj: Json) -> Json:
-    """What is kept of an object, in case it is deleted while the watch is down. Thousands of Nodes must stay small."""
-    metadata = {key: value for key, value in obj["metadata"].items() if key != "managedFields"}
-    return {"metadata": metadata, "spec": obj.get("spec", {})}

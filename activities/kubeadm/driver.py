@@ -21,7 +21,8 @@ from resources.kubeadm.commands import (
     NOTE_CONTAINERS,
     PREFLIGHT,
 )
-from resources.kubeadm.models import OPERATION, TASK, TASK_GROUP, KubeadmOptions, spec_of
+from resources.kubeadm.models import OPERATION, TASK, TASK_GROUP, spec_of
+from resources.kubeadm.options import KubeadmOptions
 from resources.kubeadm.planner import plan_operation
 from resources.model import Json
 from resources.nodes import essentials, kubelet_version

@@ -11,7 +11,7 @@ from resources.errors import BadInput
 from resources.kinds import CONFIG_MAP, POD
 from resources.kubeadm.cluster import CONTROL_PLANE_PODS, ControlPlane, cluster_configuration
 from resources.kubeadm.commands import Site
-from resources.kubeadm.models import KubeadmOptions
+from resources.kubeadm.options import KubeadmOptions
 from resources.objects import dig
 
 _PATCH_FILE = re.compile(r"[a-z-]+[\w.-]*\.(json|yaml)")

@@ -8,7 +8,8 @@ from resources.kubeadm import actions
 from resources.kubeadm.actions import PHASED_UPGRADE, KubeadmUpgrade
 from resources.kubeadm.certificates import DEFAULT_FOLDER
 from resources.kubeadm.images import Images
-from resources.kubeadm.models import REPORT_CERTIFICATES, ROLL_BACK, Command, GroupSpec, KubeadmOptions
+from resources.kubeadm.models import Command, GroupSpec
+from resources.kubeadm.options import REPORT_CERTIFICATES, ROLL_BACK, KubeadmOptions
 from resources.model import Json, Model
 from resources.node_task import Action
 from resources.objects import name_of

@@ -41,3 +41,10 @@ def test_doctor_finds_each_fault_and_its_fixes_cure_them(make_lab, cli):
     assert registered.exit_code == 0, registered.output
     wait_until(lambda: faults(*bare, code=1).keys() == {"workers"})
     assert faults(code=0) == {}
+
+
+def test_doctor_names_a_missing_right_to_a_url(make_lab, cli):
+    lab, role = make_lab(agents="none"), "slipway-worker-kubeadm"
+    rules = lab.get("ClusterRole", role)["rules"]
+    lab.patch("ClusterRole", role, {"rules": [rule for rule in rules if "nonResourceURLs" not in rule]})
+    assert "may not get /metrics" in cli(lab)("doctor", "--apis", "kubeadm", code=1).stdout

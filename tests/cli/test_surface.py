@@ -9,7 +9,7 @@ import pytest
 import typer
 
 from lab.processes import environment
-from resources.kubeadm.models import KubeadmOptions
+from resources.kubeadm.options import KubeadmOptions
 from resources.rollout.policy import Controls, Policy
 from starter import policy_flags
 from starter.main import build

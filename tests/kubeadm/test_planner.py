@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from resources.errors import BadInput
 from resources.kubeadm.cluster import COMPONENTS, ControlPlane
 from resources.kubeadm.commands import Site
-from resources.kubeadm.models import GROUP, KubeadmOptions, crds, spec_of
+from resources.kubeadm.models import GROUP, crds, spec_of
+from resources.kubeadm.options import KubeadmOptions
 from resources.kubeadm.planner import plan_operation
 from resources.versions import Version
 from tests.support.crds import assert_matches_upstream

@@ -1,0 +1,54 @@
+"""The annotations that an Operation takes beyond those of every rollout."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import AfterValidator, Field
+
+from resources.errors import did_you_mean
+from resources.kubeadm.findings import CHECKS
+from resources.kubeadm.models import one_of
+from resources.rollout.policy import Options, Url
+from resources.text import Names
+
+ROLL_BACK, REPORT_CERTIFICATES = "roll-back", "report-certificates"
+
+
+def _findings(names: list[str]) -> list[str]:
+    for check in (name.partition("/")[0] for name in names):
+        if check not in CHECKS:
+            raise ValueError(f"{check!r} is not one of {', '.join(CHECKS)}.{did_you_mean(check, CHECKS)}")
+    return names
+
+
+class KubeadmOptions(Options):
+    PLANNED: ClassVar[frozenset[str]] = Options.PLANNED | {
+        "via",
+        "release_url",
+        "binary_dir",
+        "kubeadm_config",
+        "kubeadm_patches",
+        "ignore_preflight_errors",
+        "purpose",
+        "release_ca",
+        "backup_copy_dir",
+    }
+
+    via: Names = []
+    """The patch releases to use for the minors in between."""
+    release_url: Url = ""
+    binary_dir: str = Field(default="/usr/bin", pattern=r"^(/[\w.-]+)+$")
+    kubeadm_config: str = ""
+    """A ConfigMap in Slipway's namespace, whose one key holds an UpgradeConfiguration."""
+    kubeadm_patches: str = ""
+    """A ConfigMap in Slipway's namespace, whose keys are the files of a patches folder."""
+    ignore_preflight_errors: Names = []
+    release_ca: str = ""
+    """A ConfigMap in Slipway's namespace, holding the certificates of the CA that signed the mirror's."""
+    backup_copy_dir: str = Field(default="", pattern=r"^(/[\w.-]+)*$")
+    """A folder on the control planes, such as a mounted share, that gets a copy of each backup."""
+    ignore_findings: Annotated[Names, AfterValidator(_findings)] = []
+    taking_snapshot: str = ""
+    restored: bool = False
+    """These two are Slipway's own marks, by which it tells that etcd was restored."""
+    purpose: Annotated[str, one_of(ROLL_BACK, REPORT_CERTIFICATES)] = ""
+    """Gives a custom workflow's command a meaning for which upstream's schema has no field."""
