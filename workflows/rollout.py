@@ -44,7 +44,6 @@ class RolloutWorkflow(ObjectWorkflow):
         self._done_in_wave = 0
         self._moved = False
         self._shown: Overview | None = None
-        self._shown_at = workflow.now()
         self._tally_due: asyncio.Task[None] | None = None
 
     @workflow.signal(name=NOTE)
@@ -216,7 +215,7 @@ class RolloutWorkflow(ObjectWorkflow):
 
     async def _show_later(self) -> None:
         await workflow.sleep(_BETWEEN_TALLIES, summary="Next status update")
-        self._tally_due, self._moved = None, True
+        self._moved = True
 
     async def _soak(self, place: Place, wave: WaveCall) -> bool:
         if not (soak := self._steering.policy.soak):
@@ -231,8 +230,10 @@ class RolloutWorkflow(ObjectWorkflow):
         overview = overview_of(
             self.owner, place, nodes, self._flying, move, self._steering, done_in_wave=self._done_in_wave
         )
-        # In a wide window nodes end all the time, and a write for each would slow the next ones down.
-        hurried = len(self._flying) > 1 and workflow.now() < self._shown_at + _BETWEEN_TALLIES
+        # A child starts only once this write is over, and in a wide window nodes start and end all the time.
+        hurried = bool(move.start) or len(self._flying) > 1
+        if self._tally_due and self._tally_due.done():
+            self._tally_due, hurried = None, False
         if hurried and self._shown and overview.differs_only_in_tally(self._shown):
             self._tally_due = self._tally_due or asyncio.create_task(self._show_later())
         else:
@@ -260,7 +261,6 @@ class RolloutWorkflow(ObjectWorkflow):
         overview = overview.but(summary=self.stamp(overview.summary))
         if overview != self._shown:
             told, self._shown = self._shown.events if self._shown else [], overview
-            self._shown_at = workflow.now()
             news = overview.but(events=[event for event in overview.events if event not in told])
             summary = f"{overview.summary.phase}: {first_line(overview.summary.message)}"
             await quick(LifecycleActivities.show, Showing(owner=self.owner, overview=news), summary)
