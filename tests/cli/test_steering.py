@@ -4,6 +4,7 @@ import json
 import signal
 from html.parser import HTMLParser
 
+import pytest
 import yaml
 
 from resources.kubeadm.models import OPERATION
@@ -121,6 +122,7 @@ def test_approve_pause_pacing_skip_and_cancel(make_lab, cli):
     assert_nothing_left(lab)
 
 
+@pytest.mark.slow
 def test_a_wait_outlasts_an_absent_worker_and_an_api_outage(make_lab, background):
     lab = make_lab(workers=1, worker=False)
     waiting = background(lab, "renew-certs", "apiserver", "--wait")

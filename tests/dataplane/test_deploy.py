@@ -115,6 +115,7 @@ def test_the_example_outlives_its_workers_and_resumes_after_a_failed_task(site):
     assert not any(key in text for text in everything)
 
 
+@pytest.mark.slow
 def test_deleting_a_role_whose_workflow_is_lost_still_stops_its_playbook(site):
     lab, hosts, objects = site
     (hosts.root("compute-0") / "hold").touch()
@@ -159,6 +160,7 @@ def apply_role(lab, services, template=(), **spec):
     lab.apply(manifest("node", "compute-0", role="compute"))
 
 
+@pytest.mark.slow
 def test_runs_never_overlap_on_a_host_whether_cancelled_lost_or_deleted(site):
     lab, hosts, objects = site
     hold = hosts.root("compute-0") / "hold"

@@ -36,6 +36,7 @@ def test_every_page_that_has_commands_is_read_here():
     assert {page for page in PAGES if typed_lines(page)} == read_here
 
 
+@pytest.mark.slow
 def test_getting_started_works_word_for_word_in_an_empty_home(tmp_path):
     write_launcher(tmp_path / "bin")
     path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
@@ -81,6 +82,7 @@ def test_the_command(read):
     assert "Cancelled" in lab.kubectl("slipway", "status", NAME, env=reader.env).stdout
 
 
+@pytest.mark.slow
 def test_rollout_options(read):
     lab, reader = read("rollouts.md")
     lab.fault("hang", "cp-1", "upgrade apply")
@@ -114,6 +116,7 @@ def test_preflight(read):
     Rollout(lab, lab.get("Operation", NAME)).until("Succeeded")
 
 
+@pytest.mark.slow
 def test_recovery(read):
     lab, reader = read("recovery.md", workers=1)
     upgrade(lab).until("Succeeded")
@@ -151,6 +154,7 @@ def test_the_lab(read):
     reader.types("slipway lab down")
 
 
+@pytest.mark.slow
 def test_eks_anywhere(read):
     lab, reader = read("eks-anywhere.md", workers=3)
     assert "Succeeded" in reader.types("slipway status")
@@ -162,6 +166,7 @@ def test_eks_anywhere(read):
     assert (planned.exit_code, "run the upgrader pod" in planned.stdout) == (0, True), planned.output
 
 
+@pytest.mark.slow
 def test_gardener(read):
     _, reader = read("gardener.md", workers=1)
     assert "gVisor is on 1 node" in reader.types("slipway watch")
@@ -196,6 +201,7 @@ def test_install(read):
     reader.types("helm upgrade")
 
 
+@pytest.mark.slow
 def test_the_kubeadm_examples_run(make_lab):
     lab = make_lab(workers=2)
     lab.kubectl("apply", "-f", ROOT / "examples/kubeadm/overlapping.yaml")

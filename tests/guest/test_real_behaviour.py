@@ -89,6 +89,7 @@ def test_kubeadm_refuses_patches_beside_a_config_so_the_config_names_them(make_l
     upgrade(lab, "--kubeadm-config", "config", "--kubeadm-patches", "patches")
 
 
+@pytest.mark.slow
 def test_a_worker_that_starts_while_the_api_server_is_away_finishes_the_upgrade(make_lab):
     lab = make_lab(control_planes=1, workers=1, version=OLD_VERSION, proxy=True)
     lab.fault("hang", "cp-1", "upgrade apply")

@@ -93,6 +93,7 @@ def test_a_reset_leaves_nothing_of_the_last_test(make_lab):
     assert "TERMINATED" in lab.run("temporal", "workflow", "describe", "--workflow-id=left", "--output=json").stdout
 
 
+@pytest.mark.slow
 def test_the_machines_outlast_the_api_server(make_lab):
     lab = make_lab(worker=False)
     lab.kill("kube-apiserver")
@@ -101,6 +102,7 @@ def test_the_machines_outlast_the_api_server(make_lab):
     assert is_true(run_pod(lab, "after", "worker-1"), "Ready")
 
 
+@pytest.mark.slow
 def test_temporal_keeps_its_workflows_through_a_kill_but_not_a_wipe(make_lab):
     lab = make_lab(worker=False)
     start = ("--type=Kept", "--task-queue=nobody", "--workflow-id=kept", '--search-attribute=SlipwayNode="cp-1"')

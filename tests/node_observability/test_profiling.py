@@ -144,6 +144,7 @@ def test_the_sample_is_enabled_disabled_and_deleted_with_the_worker_killed_in_ea
     save_history(lab, workflow_id(enabled), "node-observability-delete")
 
 
+@pytest.mark.slow
 def test_trouble_in_the_pools_is_reported_and_outlasted(openshift):
     lab = openshift(workers=3)
     for node in ("worker-1", "worker-2"):

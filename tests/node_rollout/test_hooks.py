@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from resources.rollout.hooks import NODE_HOOK, NodeHookSpec, with_hooks
 from resources.rollout.plan import Stage, Wave
 from resources.rollout.steps import ApiStep, Drain, Uncordon
@@ -39,6 +41,7 @@ def test_hooks_nest_around_an_operation_on_their_own_nodes_and_a_failed_one_stop
     save_history(lab, job.workflow_id, "hooks-retried")
 
 
+@pytest.mark.slow
 def test_an_eks_anywhere_upgrade_runs_the_hooks_of_the_cluster_that_holds_its_node(make_lab, second_lab):
     management, workload = make_lab(workers=0), ready_for_workers(second_lab(workers=1, pace=0.02))
     management.apply(NODE_HOOK.new("other") | {"spec": {"before": [echo("management")]}})

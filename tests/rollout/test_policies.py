@@ -58,7 +58,7 @@ def test_fifty_nodes_with_a_canary_stop_inside_the_budget_and_finish_after_a_ret
     assert_nothing_left(lab)
 
 
-@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_two_operations_on_two_workers_share_one_window_and_never_one_node(make_lab, overlap):
     lab = make_lab(control_planes=2 * overlap, workers=8 if overlap else 20)
     lab.start_worker(name="second")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from temporalio.client import Client
 
 from tests.support import wait_until
@@ -17,6 +18,7 @@ def workflows(lab, query, *options):
     return json.loads(lab.run("temporal", "workflow", "list", "--query", query, "-o", "json", *options).stdout)
 
 
+@pytest.mark.slow
 def test_a_long_history_is_left_behind_between_nodes_and_nobody_is_asked_to_resume(make_lab):
     async def flood():
         handle = (await Client.connect(lab.temporal_address)).get_workflow_handle(job.workflow_id)
