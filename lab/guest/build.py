@@ -5,10 +5,11 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from lab.errors import LabError
 from lab.guest import debian, images, kubeadm
 from lab.guest.cluster import Cluster
 from lab.guest.disk import base_disk
-from lab.guest.host import Cache, say
+from lab.guest.host import Cache, say, wait_for
 from lab.guest.kubeadm import NEW_VERSION, NODE_PROGRAMS, OLD_VERSION
 from lab.guest.machine import NODES, WORKER, Node
 from lab.install import install
@@ -60,7 +61,7 @@ def build(cache: Cache, debian_mirror: str | None) -> Built:
 
 
 def _init_and_join(cluster: Cluster) -> None:
-    control_plane, worker = cluster.control_plane, cluster.guests[WORKER]
+    control_plane = cluster.control_plane
     for node, guest in cluster.guests.items():
         guest.write("/etc/cni/net.d/pods.conflist", kubeadm.pod_network(node))
     for name, patch in kubeadm.PATCHES.items():
@@ -68,12 +69,24 @@ def _init_and_join(cluster: Cluster) -> None:
     say(f"Running kubeadm init at {OLD_VERSION}")
     control_plane.write("/root/init.yaml", kubeadm.init_config())
     control_plane.run("kubeadm", "init", "--config=/root/init.yaml")
-    say("Running kubeadm join")
-    token = control_plane.run("kubeadm", "token", "create").strip()
-    worker.write("/root/join.yaml", kubeadm.join_config(WORKER, token))
-    worker.run("kubeadm", "join", "--config=/root/join.yaml")
     cluster.write_kubeconfig()
     cluster.wait_until_settled()
+    wait_for("kubeadm join", lambda: _join(cluster))
+    cluster.wait_until_settled()
+
+
+def _join(cluster: Cluster) -> str:
+    """kubeadm gives up on a patch that takes 10 s, whatever its timeouts, so a failed try is undone for the next."""
+    worker = cluster.guests[WORKER]
+    say("Running kubeadm join")
+    token = cluster.control_plane.run("kubeadm", "token", "create").strip()
+    worker.write("/root/join.yaml", kubeadm.join_config(WORKER, token))
+    try:
+        return worker.run("kubeadm", "join", "--config=/root/join.yaml")
+    except LabError:
+        worker.run("kubeadm", "reset", "--force")
+        cluster.kubectl("delete", "node", WORKER.name, "--ignore-not-found")
+        raise
 
 
 def _lay_out_mirror(mirror: Path, releases: dict[str, Path]) -> None:

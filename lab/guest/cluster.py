@@ -78,11 +78,12 @@ class Cluster:
 
     def wait_until_settled(self) -> None:
         """Wait for the nodes and system pods. A status may date from before the boot, so containerd is asked too."""
+        joined = self.get("nodes")["items"]
 
         def settled() -> bool:
             pods = self.get("pods", "--namespace=kube-system")["items"]
             containers = [status for pod in pods for status in pod["status"].get("containerStatuses", [{}])]
-            if len(pods) != len(STATIC_PODS) + len(NODES) or not all(each.get("ready") for each in containers):
+            if len(pods) != len(STATIC_PODS) + len(joined) or not all(each.get("ready") for each in containers):
                 return False
             tasks = "".join(guest.run("ctr", "-n", "k8s.io", "tasks", "ls", "-q") for guest in self.guests.values())
             return all(each["containerID"].removeprefix("containerd://") in tasks for each in containers)
