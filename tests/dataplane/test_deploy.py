@@ -227,6 +227,7 @@ def stop_seen(lab):
     wait_until(check)
 
 
+@pytest.mark.slow
 def test_a_built_in_service_runs_its_collection_and_what_is_missing_is_named(site, tmp_path):
     lab, hosts, objects = site
     hosts.start_worker({"ANSIBLE_COLLECTIONS_PATH": str(tmp_path)})

@@ -75,6 +75,7 @@ def test_upstreams_samples_yield_roles_nodes_inventories_and_conditions(lab):
             assert objects.inventory(f"node/{name}") == {"all": {"hosts": {name: merged}}}
 
 
+@pytest.mark.slow
 def test_edits_and_removals_reach_the_children_and_mistakes_are_named(lab):
     objects, template = Objects(lab), {"ansibleSSHPrivateKeySecret": "key", "ansibleUser": "core"}
     role = {"preProvisioned": True, "services": ["run-os"], "nodeTemplate": template}

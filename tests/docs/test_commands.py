@@ -102,6 +102,7 @@ def test_certificates(read):
     assert lab.ledger("certs renew")
 
 
+@pytest.mark.slow
 def test_preflight(read):
     lab, reader = read("preflight.md")
     lab.fault("missing-file", None, "kubeadm")
@@ -125,6 +126,7 @@ def test_recovery(read):
     assert kubelets(lab) == {"cp-1": TARGET, "worker-1": lab.fleet.version}
 
 
+@pytest.mark.slow
 def test_the_runbook_frees_a_node_with_no_worker(read):
     lab, reader = read("runbook.md", workers=1)
     lab.fault("hang", "worker-1", "upgrade node")

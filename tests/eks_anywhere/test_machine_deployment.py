@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from resources.eks_anywhere.cluster_api import SKIP_REMEDIATION
 from resources.eks_anywhere.kinds import NodeUpgradeSpec
 from resources.eks_anywhere.upgrader import CONTAINERS, upgrader_pod
@@ -90,6 +92,7 @@ def test_ten_machines_in_another_cluster(make_lab, second_lab):
     assert all(map(is_deleting, fleet.pods().values()))
 
 
+@pytest.mark.slow
 def test_refusals_leftovers_and_a_failure_with_v1beta1_stored(make_lab):
     lab = ready_for_workers(make_lab(workers=2, pace=0.02))
     fleet = Fleet(lab, api="v1beta1")

@@ -130,6 +130,7 @@ def test_reconcile_migrate_restore_and_delete(seed, shoot):
     assert seed.events() == {("containerruntime", f"ContainerRuntime{reason}", "Normal") for reason in reasons}
 
 
+@pytest.mark.slow
 def test_failures_are_reported_undone_and_recovered_from(seed, shoot):
     original = (shoot.root("worker-2") / CONFIG).read_text()
     seed.create(runtime(providerConfig={"configFlags": {"debug": "yes"}}))

@@ -129,6 +129,7 @@ def test_a_reset_undoes_upstreams_crds(make_lab):
         assert crds() == own
 
 
+@pytest.mark.slow
 def test_a_second_lab_is_another_cluster(make_lab, second_lab):
     lab, other = make_lab(workers=1, worker=False), second_lab(workers=3)
     assert (len(lab.list("Node")), len(other.list("Node"))) == (2, 4)

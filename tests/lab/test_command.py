@@ -23,6 +23,7 @@ def slipway_lab(lab, *args):
     return subprocess.run(argv, env=environment(), capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_up_to_down(lab):
     up = slipway_lab(lab, "up", "--nodes=1", "--node-version=1.32.1", "--pace=0")
     assert up.returncode == 0, up.stderr

@@ -252,6 +252,7 @@ def test_deletion_keeps_the_config_while_nodes_use_it_and_then_makes_way_for_a_s
     wait_until(lambda: leftovers(lab) == [name_of(rendered)] and not profiling(lab))
 
 
+@pytest.mark.slow
 def test_a_cluster_that_lacks_some_crds_runs_the_other_apis_and_picks_a_crd_up_when_it_appears(make_lab):
     lab = make_lab(control_planes=1, workers=1, worker=False)
     absent = {name_of(crd): crd for crd in crds() if not crd["spec"]["group"].endswith(("x-k8s.io", "slipway.dev"))}
