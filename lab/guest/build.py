@@ -9,9 +9,9 @@ from lab.errors import LabError
 from lab.guest import debian, images, kubeadm
 from lab.guest.cluster import Cluster
 from lab.guest.disk import base_disk
-from lab.guest.host import Cache, say, wait_for
+from lab.guest.host import Cache, say
 from lab.guest.kubeadm import NEW_VERSION, NODE_PROGRAMS, OLD_VERSION
-from lab.guest.machine import NODES, WORKER, Node
+from lab.guest.machine import CONTROL_PLANE, NODES, WORKER, Node
 from lab.install import install
 
 
@@ -70,23 +70,26 @@ def _init_and_join(cluster: Cluster) -> None:
     control_plane.write("/root/init.yaml", kubeadm.init_config())
     control_plane.run("kubeadm", "init", "--config=/root/init.yaml")
     cluster.write_kubeconfig()
-    cluster.wait_until_settled()
-    wait_for("kubeadm join", lambda: _join(cluster))
+    cluster.wait_until_settled([CONTROL_PLANE])
+    _join(cluster)
     cluster.wait_until_settled()
 
 
-def _join(cluster: Cluster) -> str:
+def _join(cluster: Cluster, tries: int = 3) -> None:
     """kubeadm gives up on a patch that takes 10 s, whatever its timeouts, so a failed try is undone for the next."""
     worker = cluster.guests[WORKER]
     say("Running kubeadm join")
     token = cluster.control_plane.run("kubeadm", "token", "create").strip()
     worker.write("/root/join.yaml", kubeadm.join_config(WORKER, token))
     try:
-        return worker.run("kubeadm", "join", "--config=/root/join.yaml")
-    except LabError:
+        worker.run("kubeadm", "join", "--config=/root/join.yaml")
+    except LabError as error:
+        if tries == 1:
+            raise
+        say(str(error))
         worker.run("kubeadm", "reset", "--force")
         cluster.kubectl("delete", "node", WORKER.name, "--ignore-not-found")
-        raise
+        _join(cluster, tries - 1)
 
 
 def _lay_out_mirror(mirror: Path, releases: dict[str, Path]) -> None:

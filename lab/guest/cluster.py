@@ -76,9 +76,8 @@ class Cluster:
         with ThreadPoolExecutor() as pool:
             list(pool.map(load_into, self.guests.values()))
 
-    def wait_until_settled(self) -> None:
+    def wait_until_settled(self, joined: Sequence[Node] = NODES) -> None:
         """Wait for the nodes and system pods. A status may date from before the boot, so containerd is asked too."""
-        joined = self.get("nodes")["items"]
 
         def settled() -> bool:
             pods = self.get("pods", "--namespace=kube-system")["items"]
@@ -89,4 +88,5 @@ class Cluster:
             return all(each["containerID"].removeprefix("containerd://") in tasks for each in containers)
 
         wait_for("the control plane and kube-proxy", settled)
-        wait_for("Ready nodes", lambda: self.kubectl("wait", "nodes", "--all", "--for=condition=Ready"))
+        names = [node.name for node in joined]
+        wait_for("Ready nodes", lambda: self.kubectl("wait", "nodes", *names, "--for=condition=Ready"))
