@@ -18,10 +18,11 @@ from lab.admin import Admin
 from lab.blocking import run_blocking
 from lab.errors import LabError
 from lab.install import install
+from lab.ports import free_port
 from lab.processes import SLIPWAY, Processes, environment
 from lab.records import Moment, Run, has_words
 from lab.servers import servers, write_audit_policy
-from lab.settings import AGENT_IMAGE, NAMESPACE, Fleet, Home, Ports, Settings, free_port
+from lab.settings import AGENT_IMAGE, NAMESPACE, Fleet, Home, Ports, Settings
 from resources.model import Json
 
 
@@ -232,8 +233,14 @@ class Lab(Admin):
         return result
 
     def require_running(self) -> None:
-        if not self.processes.pid("machines"):
-            raise LabError(f"No lab is running in {self.home.path}. Start one: slipway lab up --dir {self.home.path}")
+        if self.processes.pid("machines"):
+            return
+        if self.processes.running():
+            raise LabError(
+                f"The lab's machines process has ended. Run `slipway lab down --dir {self.home.path}` and start again. "
+                f"Its log ends:\n{self.logs('machines', last=30)}"
+            )
+        raise LabError(f"No lab is running in {self.home.path}. Start one: slipway lab up --dir {self.home.path}")
 
     def call(self, action: str, /, **arguments: object) -> Any:
         """Runs an action that a simulator has registered in the machines process."""

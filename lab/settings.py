@@ -1,7 +1,5 @@
 """What a lab is made of, and where it keeps things."""
 
-import random
-import socket
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from lab.errors import LabError
+from lab.ports import free_port
 from lab.versions import parse_version
 
 NAMESPACE = "slipway-system"
@@ -70,22 +69,7 @@ class Ports(BaseModel):
 
     @classmethod
     def free(cls) -> Self:
-        ports: set[int] = set()
-        while len(ports) < len(cls.model_fields):
-            ports.add(free_port())
-        return cls(**dict(zip(cls.model_fields, ports, strict=True)))
-
-
-def free_port() -> int:
-    """From below the ephemeral range, so that no outgoing connection takes it while its server restarts."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-            return port
+        return cls(**{name: free_port() for name in cls.model_fields})
 
 
 class Settings(BaseModel):

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from lab.errors import LabError
 from lab.handle import Lab
-from lab.settings import free_port
+from lab.ports import free_port
 from resources.dataplane.models import PRIVATE_KEY
 from resources.kinds import SECRET
 

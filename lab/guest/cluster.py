@@ -14,8 +14,9 @@ from lab.guest.images import Image, write_archive
 from lab.guest.kubeadm import STATIC_PODS
 from lab.guest.machine import CONTROL_PLANE, NODES, WORKER, Forwards, Guest, Node, acceleration
 from lab.install import install
+from lab.ports import free_port
 from lab.processes import Processes
-from lab.settings import Home, Ports, Settings, free_port
+from lab.settings import Home, Ports, Settings
 
 
 class Cluster:

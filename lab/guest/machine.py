@@ -8,8 +8,9 @@ from pathlib import Path
 from lab.errors import LabError
 from lab.guest import relay
 from lab.guest.host import run, say, wait_for
+from lab.ports import free_port
 from lab.processes import Processes
-from lab.settings import Home, free_port
+from lab.settings import Home
 
 # Addresses inside qemu's own network, which `restrict=on` cuts off from the host's.
 FORWARDED_ADDRESS = "10.0.2.15"

@@ -79,3 +79,12 @@ def test_down_spares_a_stranger_that_has_taken_a_recorded_pid(lab):
         lab.down()
         stranger.communicate(b"\n")
     assert stranger.returncode == 0
+
+
+def test_a_lab_whose_machines_have_died_shows_their_log(lab):
+    for folder in ("pids", "logs"):
+        (lab.home.state / folder).mkdir(parents=True)
+    lab.processes.start("etcd", [sys.executable, "-c", "import signal; signal.pause()"])
+    lab.home.log("machines").write_text("OSError: address already in use\n")
+    with pytest.raises(LabError, match=r"machines process has ended.*\nOSError: address already in use"):
+        lab.require_running()

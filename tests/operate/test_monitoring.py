@@ -13,7 +13,7 @@ import yaml
 from temporalio.client import Client
 
 from lab.blocking import run_blocking
-from lab.settings import free_port
+from lab.ports import free_port
 from resources.errors import BadInput
 from resources.kinds import Ref
 from resources.node_rollout.models import NODE_ROLLOUT
