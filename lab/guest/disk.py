@@ -39,6 +39,17 @@ ExecStart=
 ExecStart=/usr/bin/kubelet --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf \\
   --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf $KUBELET_KUBEADM_ARGS
 """,
+    # Under emulation each context switch empties qemu's caches, and Go programs nap for microseconds. Left as they
+    # are, an idle control plane fills both processors. These two let wake-ups merge and let a program run for longer.
+    "etc/systemd/system.conf.d/guest.conf": "[Manager]\nTimerSlackNSec=10ms\n",
+    "usr/lib/systemd/system/long-slices.service": """\
+[Unit]
+Before=containerd.service
+[Service]
+Type=oneshot
+ExecStart=sh -c "echo 30000000 >/sys/kernel/debug/sched/base_slice_ns"
+ExecStart=sh -c "echo NO_WAKEUP_PREEMPTION >/sys/kernel/debug/sched/features"
+""",
     "etc/sysctl.d/kubernetes.conf": "net.ipv4.ip_forward = 1\n",
     "etc/hosts": "127.0.0.1 localhost\n" + "".join(f"{node.address} {node.name}\n" for node in NODES),
     "etc/resolv.conf": "",
@@ -56,7 +67,7 @@ ExecStart=/usr/bin/kubelet --config=/var/lib/kubelet/config.yaml --kubeconfig=/e
         for node in NODES
     },
 }
-ENABLED = ("kubelet.service", "systemd-networkd.service")
+ENABLED = ("kubelet.service", "long-slices.service", "systemd-networkd.service")
 MASKED = ("etcd.service", "apt-daily.timer", "apt-daily-upgrade.timer", "dpkg-db-backup.timer", "fstrim.timer")
 
 

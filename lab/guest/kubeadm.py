@@ -19,12 +19,15 @@ TIMEOUTS = dict.fromkeys(
     "20m",
 )
 
-# Without these the kubelet restarts a component that is merely slow.
+
+def _probes(name: str) -> dict[str, object]:
+    """The kubelet would restart a component that is merely slow, and open a TLS connection to it every second."""
+    readiness = {} if name == "kube-controller-manager" else {"readinessProbe": {"periodSeconds": 10}}  # It has none.
+    return {"startupProbe": PATIENT_PROBE, "livenessProbe": PATIENT_PROBE, **readiness}
+
+
 PATCHES = {
-    f"{name}.json": json.dumps(
-        {"spec": {"containers": [{"name": name, "startupProbe": PATIENT_PROBE, "livenessProbe": PATIENT_PROBE}]}}
-    )
-    for name in STATIC_PODS
+    f"{name}.json": json.dumps({"spec": {"containers": [{"name": name, **_probes(name)}]}}) for name in STATIC_PODS
 }
 
 # Debian has no etcd 3.6 to upgrade to.

@@ -11,9 +11,10 @@ import urllib3
 
 from kube.client import Kube
 from kube.credentials import from_environment
+from kube.errors import KubeError
 from lab.errors import LabError
 from lab.guest.cluster import Cluster
-from lab.guest.host import say
+from lab.guest.host import say, wait_for
 from lab.guest.images import AGENT
 from lab.guest.machine import MIRROR_ADDRESS
 from lab.processes import SLIPWAY, environment
@@ -35,11 +36,14 @@ def install_slipway(cluster: Cluster, mirror: Path) -> None:
         processes.start("temporal", temporal.argv, temporal.env)
         processes.wait_ready("temporal", lambda: _answers(str(temporal.ready_url)))
 
-    async def crds() -> None:
+    async def crds() -> dict[str, str]:
         async with Kube(from_environment(str(home.kubeconfig())), silence=120) as kube:
-            await install_crds(kube)
+            try:
+                return await install_crds(kube)
+            except KubeError as error:
+                raise LabError(str(error)) from error
 
-    asyncio.run(crds())
+    wait_for("the CRDs", lambda: asyncio.run(crds()))
     cluster.apply(*manifests())
     token = cluster.kubectl("create", "token", WORKER_ACCOUNT, f"--namespace={NAMESPACE}", "--duration=24h")
     cluster.write_kubeconfig("worker", token.strip())
