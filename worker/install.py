@@ -10,7 +10,7 @@ from resources.agent_pods import AGENT_ACCOUNT
 from resources.kinds import CRD, EVENT, NAMESPACE, SERVICE_ACCOUNT, Ref
 from resources.model import Json
 from resources.node_task import NODE_TASK
-from resources.objects import annotate, annotations_of, digest, is_true, name_of
+from resources.objects import annotations_of, digest, is_true, name_of
 from resources.rbac import EDIT, READ, Grant, Permission, rules, status_of
 from resources.rollout import hooks
 from resources.rollout.grants import ROLLOUT_GRANTS
@@ -73,7 +73,7 @@ def crds(apis: Sequence[Api] | None = None) -> list[Json]:
 
 async def install_crds(kube: Kube, apis: Sequence[Api] | None = None) -> dict[str, str]:
     """Say what happened to each. One that someone else installed, or changed since, is left alone."""
-    outcomes = {name_of(crd): await _install(kube, crd) for crd in crds(apis)}
+    outcomes = {name_of(crd): await install_crd(kube, crd) for crd in crds(apis)}
     waits = Waits(kube)
     for name in outcomes:
 
@@ -85,10 +85,12 @@ async def install_crds(kube: Kube, apis: Sequence[Api] | None = None) -> dict[st
     return outcomes
 
 
-async def _install(kube: Kube, crd: Json) -> str:
+async def install_crd(kube: Kube, crd: Json) -> str:
     before = await kube.get(CRD, name_of(crd))
     if before and annotations_of(before).get(_INSTALLED) != digest(before["spec"]):
         return "left alone: not installed by Slipway"
-    after = await kube.apply(CRD, crd)
-    await kube.edit(Ref.to(CRD, after), lambda _: annotate({_INSTALLED: digest(after["spec"])}))
+    # One write: a CRD that was stored without its mark would look like someone else's. The dry run adds the defaults.
+    stored = await kube.apply(CRD, crd, dry_run=True)
+    marks = annotations_of(crd) | {_INSTALLED: digest(stored["spec"])}
+    after = await kube.apply(CRD, crd | {"metadata": crd["metadata"] | {"annotations": marks}})
     return "created" if not before else "unchanged" if before["spec"] == after["spec"] else "updated"
