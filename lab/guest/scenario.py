@@ -68,6 +68,9 @@ def _describe(cluster: Cluster) -> None:
 
 def down() -> None:
     cache, cluster = _places()
+    stopped: list[str] = []
     with cache.locked():
         for each in (cluster, Cluster(cache.folder / "building")):
+            stopped += each.processes.running()
             each.processes.stop_all()
+    say(f"Stopped {', '.join(stopped)}" if stopped else f"Nothing is running in {cache.folder}")

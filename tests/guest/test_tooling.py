@@ -3,11 +3,14 @@
 import hashlib
 import json
 import os
+import signal
 import tarfile
 
 import pytest
 
 from lab.errors import LabError
+from lab.guest import scenario
+from lab.guest.cluster import Cluster
 from lab.guest.host import Cache, require_tools
 from lab.guest.images import Image, layer, write_archive
 from lab.guest.workload import serving_after_each_stop
@@ -33,6 +36,23 @@ def test_an_entry_is_built_again_only_after_a_failure_or_a_new_recipe(tmp_path):
 def test_a_second_command_is_refused_the_cache(tmp_path):
     with Cache(tmp_path).locked(), pytest.raises(LabError, match="Another"), Cache(tmp_path).locked():
         pass
+
+
+def test_down_ends_what_was_kept_in_its_cache_and_says_when_that_is_nothing(monkeypatch, tmp_path, capsys):
+    kept = Cluster(tmp_path / "guest" / "run")
+    for folder in ("logs", "pids"):
+        (kept.home.state / folder).mkdir(parents=True)
+    kept.processes.start("qemu-worker", ["sleep", "60"])
+
+    monkeypatch.setenv("SLIPWAY_CACHE_DIR", str(tmp_path / "other"))
+    scenario.down()
+    assert f"Nothing is running in {tmp_path / 'other'}" in capsys.readouterr().out
+    assert kept.processes.running() == ["qemu-worker"]
+
+    monkeypatch.setenv("SLIPWAY_CACHE_DIR", str(tmp_path))
+    scenario.down()
+    assert "Stopped qemu-worker" in capsys.readouterr().out
+    assert kept.processes.stop("qemu-worker", signal.SIGTERM) == -signal.SIGKILL
 
 
 def test_an_archive_leaves_out_known_layers_but_still_lists_them(tmp_path):
