@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from activities.kubeadm.reading import correctable_options, read_environment, read_kubelet_configuration
+from activities.kubeadm.removals import check_releases
 from activities.rollout.node_run import NodeRun
 from activities.rollout.records import Record
 from activities.rollout.tasks import run_on_node
@@ -49,7 +50,7 @@ async def check_cluster(
 ) -> list[Finding]:
     """`hops` are the releases still to come, and `nodes` are those that the plan works on."""
     found, capacity = await _check_apis(kube, hops[-1]), Capacity()
-    found += findings.check_releases(hops, environment.cluster)
+    found += await check_releases(kube, environment, hops, nodes)
     found += [each for addon in environment.addons for each in addon.check(hops, environment.patches)]
     async for node in kube.each(NODE):
         found += findings.check_nodes([node], hops[0])

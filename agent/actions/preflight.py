@@ -8,16 +8,17 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from agent import kubeadm_files, kubelet, step_log
+from agent import kubeadm_files, step_log
 from agent.actions.certificates import other_readers
 from agent.checks import hand_edits, images
-from agent.checks.kubelet import check_cgroups, check_flags, check_installation
+from agent.checks.installation import check_installation, stage_way_back
+from agent.checks.kubelet import check_cgroups, check_flags
 from agent.etcd import Etcd
 from agent.host import BACKUPS, RELEASES, STATE, Host
 from agent.installation import located, package_manager
 from agent.packages.manager import PackageManager
 from agent.releases import expect_version, fetch
-from agent.work import ActionFailed, Work
+from agent.work import Work
 from resources.kubeadm.actions import RELEASED, InstallKubeadm, Preflight
 from resources.kubeadm.cluster import image_version
 from resources.kubeadm.findings import Finding, check_etcd_path
@@ -53,7 +54,7 @@ async def preflight(action: Preflight, work: Work) -> Json:
 
 async def _stage(action: Preflight, work: Work, etcd: Etcd | None) -> list[Finding]:
     packages = await package_manager(action, work.host)
-    found = await _stage_way_back(action, work, packages) if packages else []
+    found = await stage_way_back(action, work, packages) if packages else []
     etcd_path = []
     for version in action.versions:
         work.tell(f"{version} to be downloaded")
@@ -65,17 +66,6 @@ async def _stage(action: Preflight, work: Work, etcd: Etcd | None) -> list[Findi
             if version == action.next_version and not any(finding.blocks(action.ignored) for finding in found):
                 found += await _ask_kubeadm(action, work, kubeadm)
     return found + (check_etcd_path(etcd.version, etcd_path) if etcd and etcd.version else [])
-
-
-async def _stage_way_back(action: Preflight, work: Work, packages: PackageManager) -> list[Finding]:
-    running = await kubelet.installed_version(work.host, action.binary_dir)
-    try:
-        if running:
-            await packages.stage(str(running), action.package_repository)
-    except ActionFailed as error:
-        text = f"A revert on {action.node} would put back the kubelet's binary, but not its package: {error}."
-        return [Finding(check="install", subject=action.node, text=text, blocking=False)]
-    return []
 
 
 @asynccontextmanager

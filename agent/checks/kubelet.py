@@ -1,38 +1,15 @@
-"""Whether the new kubelet will be the one that runs, and whether it will start."""
+"""Whether the new kubelet will start."""
 
 import re
 
 from agent import kubelet
 from agent.host import Host
-from agent.installation import kubelet_folder, kubelet_owner
 from resources.kubeadm.actions import Preflight
 from resources.kubeadm.findings import Finding
 from resources.kubeadm.hand_edits import patched_kubelet_fields
 from resources.kubeadm.rules import Defect, Trait, has, rules_of, suffers
 from resources.text import last_lines
 from resources.versions import Version
-
-
-async def check_installation(action: Preflight, host: Host) -> list[Finding]:
-    def finding(text: str, *, blocking: bool) -> list[Finding]:
-        return [Finding(check="install", subject=action.node, text=text, blocking=blocking)]
-
-    folder, ours = await kubelet_folder(host), action.binary("kubelet")
-    if folder and host.path(f"{folder}/kubelet") != host.path(ours):
-        text = f"systemd runs {folder}/kubelet on {action.node}, but binary-dir would replace {ours}."
-        return finding(f"{text} Cancel, and start again without binary-dir.", blocking=True)
-    if not folder:
-        text = f"Cannot tell from ExecStart which kubelet systemd runs on {action.node}, so {ours} is replaced."
-        return finding(f"{text} If that is wrong, set binary-dir.", blocking=not host.path(ours).exists())
-    owner = await kubelet_owner(action, host)
-    if owner is None or (owner.is_upgradable and action.use_packages):
-        return []
-    text = (
-        f"The package {owner.package} owns {ours} on {action.node}, and this plan goes around {owner.manager.name}, "
-        "which may later put an old kubelet back. Hold the package"
-    )
-    way = ", or leave out release-url, binary-dir and local." if owner.is_upgradable else "."
-    return finding(text + way, blocking=False)
 
 
 def check_cgroups(action: Preflight, host: Host) -> list[Finding]:

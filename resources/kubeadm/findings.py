@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 
-from resources.kubeadm.rules import ETCD_BEFORE, MINORS, most_minors_behind, rules_of
+from resources.kubeadm.rules import ETCD_BEFORE, most_minors_behind
 from resources.model import Json, Model
 from resources.nodes import is_control_plane, is_down, kubelet_version
 from resources.objects import controller_of, dig, full_name, is_true, name_of
@@ -14,7 +14,8 @@ from resources.versions import Version
 
 CHECKS = (
     *("addons", "budgets", "capacity", "certificates", "cgroups", "disk", "etcd", "etcd-version", "hand-edits"),
-    *("images", "install", "kubeadm", "kubelet-flags", "readiness", "release", "removed-apis", "skew"),
+    *("images", "install", "kubeadm", "kubelet-flags", "manifests", "readiness", "release", "removed-apis"),
+    *("removed-settings", "runtime", "skew"),
 )
 _RESOURCES = ("cpu", "memory")
 _SUFFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0}
@@ -119,24 +120,6 @@ def check_etcd_path(running: Version, path: Iterable[tuple[Version, Version | No
             )
             found.append(Finding(check="etcd-version", subject=line, text=text))
         running = brought
-    return found
-
-
-def check_releases(hops: Sequence[Version], cluster: Json) -> list[Finding]:
-    """`cluster` is the ClusterConfiguration."""
-    found = []
-    for hop in hops:
-        for gate in sorted(dig(cluster, "featureGates", default={}).keys() & rules_of(hop.minor).removed_gates):
-            text = (
-                f"kubeadm {hop} refuses the feature gate {gate}. "
-                "Remove it from featureGates in the ConfigMap kube-system/kubeadm-config."
-            )
-            found.append(Finding(check="kubeadm", subject=gate, text=text))
-    if hops[-1].minor > max(MINORS):
-        text = (
-            f"This Slipway knows the rules of releases up to v1.{max(MINORS)}. Read the later release notes yourself."
-        )
-        found.append(Finding(check="release", subject=str(hops[-1]), text=text, blocking=False))
     return found
 
 

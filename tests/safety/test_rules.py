@@ -8,7 +8,6 @@ from resources.kubeadm.findings import (
     Capacity,
     check_etcd_path,
     check_nodes,
-    check_releases,
     check_removed_apis,
     quantity,
 )
@@ -61,16 +60,6 @@ def test_skew_and_removed_apis_block_only_from_the_release_that_breaks_them():
 def test_etcd_must_have_its_patch_before_its_next_minor(etcd, minors, cluster, names):
     path = [(hop, Images.of(cluster, "").etcd_of(hop)) for hop in (Version(1, minor, 1) for minor in minors)]
     assert [each.name for each in check_etcd_path(Version.parse(etcd), path)] == names
-
-
-def test_a_removed_gate_blocks_and_a_release_beyond_the_table_warns():
-    cluster = {"featureGates": {"EtcdLearnerMode": True, "RootlessControlPlane": True}}
-    assert check_releases([Version(1, 32, 1)], cluster) == []
-    found = check_releases([Version(1, 33, 1), Version(1, 99, 0)], cluster)
-    assert [(each.name, each.blocking) for each in found] == [
-        ("kubeadm/EtcdLearnerMode", True),
-        ("release/v1.99.0", False),
-    ]
 
 
 def test_an_addon_is_unused_without_its_config_map_and_an_old_kubeadm_would_bring_back_a_deleted_one():
