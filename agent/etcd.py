@@ -1,4 +1,4 @@
-"""This node's etcd member, through its HTTP gateway, so that the host needs no etcdctl."""
+"""The etcd behind this control plane, through its HTTP gateway, so that the host needs no etcdctl."""
 
 import asyncio
 import base64
@@ -7,77 +7,116 @@ import json
 import os
 import ssl
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
-import yaml
-
+from agent import static_pods
 from agent.host import Host
 from agent.work import ActionFailed
 from kube.plain_http import UNREACHABLE, cause_of, exchange, in_thread
-from resources.kubeadm.certificates import MANIFESTS
-from resources.kubeadm.cluster import image_version
+from resources.kubeadm.cluster import flags_of, image_version
 from resources.model import Json
+from resources.rollout.etcd import Member
 from resources.versions import Version
 
+MANIFEST = static_pods.manifest_of("etcd")
 _DIGEST_BYTES = 32
+_TO_ANSWER, _TO_SEND_MORE = 15, 120
+
+
+class Credentials(NamedTuple):
+    ca: str
+    certificate: str
+    key: str
 
 
 @dataclass(frozen=True)
 class Etcd:
     host: Host
-    url: str
-    data_dir: str
-    certificates: str
-    version: Version | None
+    urls: list[str]
+    """This node's own member, or the endpoints of an external etcd."""
+    credentials: Credentials
+    image: str = ""
+    data_dir: str = ""
+    """An external etcd has neither."""
 
     @classmethod
     def on(cls, host: Host, certificates_dir: str) -> Self | None:
-        """None when etcd is not a static pod here."""
-        manifest = host.path(f"{MANIFESTS}/etcd.yaml")
-        if not manifest.exists():
-            return None
-        container = yaml.safe_load(manifest.read_text())["spec"]["containers"][0]
-        flags = dict(word.partition("=")[::2] for word in (*container.get("command", ()), *container.get("args", ())))
+        """The static pod here, or else whatever the API server here uses."""
+        if not host.path(MANIFEST).exists():
+            return cls.external(host)
+        pod = static_pods.read(host, MANIFEST)
+        flags = _flags(pod)
         if not (url := flags.get("--advertise-client-urls", "").partition(",")[0]):
-            raise ActionFailed(f"{MANIFESTS}/etcd.yaml has no --advertise-client-urls=")
-        version = image_version(container["image"])
-        return cls(host, url, flags.get("--data-dir", "/var/lib/etcd"), f"{certificates_dir}/etcd", version)
+            raise ActionFailed(f"{MANIFEST} has no --advertise-client-urls=")
+        names = ("ca.crt", "healthcheck-client.crt", "healthcheck-client.key")
+        credentials = Credentials(*(f"{certificates_dir}/etcd/{name}" for name in names))
+        image = pod["spec"]["containers"][0]["image"]
+        return cls(host, [url], credentials, image, flags.get("--data-dir", "/var/lib/etcd"))
 
-    def sizes(self) -> tuple[int, int]:
-        """The bytes in its data folder, and in the database, which is what a snapshot holds."""
-        total = database = 0
-        for file in self.host.path(self.data_dir).rglob("*"):
-            try:
-                size = file.stat().st_size if file.is_file() else 0
-            except FileNotFoundError:
-                continue
-            total, database = total + size, size if file.name == "db" else database
-        return total, database
+    @classmethod
+    def external(cls, host: Host) -> Self | None:
+        """From the manifest, since Kubespray gives each control plane files that the ClusterConfiguration omits."""
+        flags = _flags(static_pods.read(host, static_pods.manifest_of("kube-apiserver")))
+        urls = [url.strip().rstrip("/") for url in flags.get("--etcd-servers", "").split(",") if url.strip()]
+        credentials = Credentials(*(flags.get(f"--etcd-{name}file", "") for name in ("ca", "cert", "key")))
+        return cls(host, urls, credentials) if urls else None
 
-    async def problems(self) -> list[str]:
-        """Every member must be well, since the upgrade restarts each in turn."""
+    @property
+    def version(self) -> Version | None:
+        """As the manifest names it."""
+        return image_version(self.image)
+
+    async def running_version(self) -> str:
+        return str((await self._ask("GET", self.urls[0], "/version"))["etcdserver"])
+
+    def data_size(self) -> int:
+        total = 0
+        for file in self.host.path(self.data_dir).rglob("*") if self.data_dir else ():
+            with suppress(FileNotFoundError):
+                total += file.stat().st_size if file.is_file() else 0
+        return total
+
+    async def snapshot_size(self) -> int:
+        return int((await self._ask_any("/v3/maintenance/status")).get("dbSize", 0))
+
+    async def members(self) -> list[Member]:
+        """Each with its health. Where the gateway does not list them, the known addresses stand for them."""
         try:
-            status = await self._ask(self.url, "/v3/maintenance/status")
-            members = (await self._ask(self.url, "/v3/cluster/member/list"))["members"]
+            listed = (await self._ask_any("/v3/cluster/member/list"))["members"]
+        except ActionFailed:
+            listed = [{"clientURLs": [url]} for url in self.urls]
+
+        async def look_at(entry: Json) -> Member:
+            url = entry.get("clientURLs", [""])[0]
+            ailment = await self.ailment(url) if url else "it has never started"
+            return Member(name=entry.get("name") or entry.get("ID", ""), url=url, ailment=ailment)
+
+        return await asyncio.gather(*map(look_at, listed))
+
+    async def ailment(self, url: str) -> str:
+        """Empty for a member that has no alarm, and can serve a read that a quorum has confirmed."""
+        try:
+            health = await self._ask("GET", url, "/health")
         except ActionFailed as error:
-            return [str(error)]
-        found = [f"etcd reports {error.strip()}" for error in status.get("errors", [])]
-        answers = await asyncio.gather(*map(self._has_leader, members))
-        if down := [each.get("name") or each["ID"] for each, well in zip(members, answers, strict=True) if not well]:
-            tally = f"{sum(answers)} of {len(members)} are, and a quorum is {len(members) // 2 + 1}"
-            found.append(f"the etcd member {', '.join(down)} is not healthy ({tally})")
-        return found
+            return str(error)
+        return "" if health.get("health") == "true" else f"{url} reports {health.get('reason') or 'bad health'}"
 
     async def snapshot(self, into: Path) -> None:
-        await in_thread(lambda: self._save_snapshot(into))
+        """From a healthy member, since one that is cut off would give old data."""
+        ailment = ""
+        for url in self.urls:
+            if not (ailment := await self.ailment(url)) or self.image:
+                return await in_thread(lambda: self._save_snapshot(url, into))  # noqa: B023
+        raise ActionFailed(f"no member of etcd can give a snapshot: {ailment}")
 
-    def _save_snapshot(self, into: Path) -> None:
+    def _save_snapshot(self, url: str, into: Path) -> None:
         """etcd ends the stream with the SHA-256 of all before it, which a restore checks as well."""
         checksum, tail = hashlib.sha256(), b""
         with into.open("wb") as file:
-            for line in self._post(self.url, "/v3/maintenance/snapshot"):
+            for line in self._lines("POST", url, "/v3/maintenance/snapshot", _TO_SEND_MORE):
                 message = json.loads(line)
                 if "result" not in message:
                     raise ActionFailed(f"etcd broke off the snapshot: {message.get('error')}")
@@ -91,40 +130,52 @@ class Etcd:
         if checksum.digest() != tail:
             raise ActionFailed("the etcd snapshot does not match its own checksum")
 
-    async def _has_leader(self, member: Json) -> bool:
+    async def _ask_any(self, path: str) -> Json:
+        for url in self.urls[:-1]:
+            with suppress(ActionFailed):
+                return await self._ask("POST", url, path)
+        return await self._ask("POST", self.urls[-1], path)
+
+    async def _ask(self, method: str, url: str, path: str) -> Json:
+        text = await in_thread(lambda: b"".join(self._lines(method, url, path, _TO_ANSWER)))
         try:
-            status = await self._ask(member["clientURLs"][0], "/v3/maintenance/status")
-        except (ActionFailed, LookupError):
-            return False
-        return int(status.get("leader", 0)) != 0
+            return dict(json.loads(text))
+        except (ValueError, TypeError):
+            raise ActionFailed(f"what answers at {url} is not etcd") from None
 
-    async def _ask(self, url: str, path: str) -> Json:
-        answer: Json = json.loads(await in_thread(lambda: b"".join(self._post(url, path))))
-        return answer
-
-    def _post(self, url: str, path: str) -> Iterator[bytes]:
-        """The lines of the answer."""
-        tls, headers = self._tls() if url.startswith("https") else None, {"Content-Type": "application/json"}
+    def _lines(self, method: str, url: str, path: str, silence: float) -> Iterator[bytes]:
+        if not url.startswith(("http://", "https://")):
+            raise ActionFailed(f"Slipway cannot reach etcd at {url}, which is not an HTTP address")
+        tls, body = self._tls() if url.startswith("https") else None, b"{}" if method == "POST" else None
         try:
             with exchange(
-                "POST", url + path, connect_within=30, silence=120, tls=tls, body=b"{}", headers=headers
+                method,
+                url + path,
+                connect_within=_TO_ANSWER,
+                silence=silence,
+                tls=tls,
+                body=body,
+                headers={"Content-Type": "application/json"},
             ) as response:
-                if response.status >= 300:
+                # A member in bad health gives its reason with a 503.
+                if response.status >= 300 and (path, response.status) != ("/health", 503):
                     raise ActionFailed(f"etcd does not answer at {url}: HTTP {response.status} {response.reason}")
                 yield from response
         except UNREACHABLE as error:
             raise ActionFailed(f"etcd does not answer at {url}: {cause_of(error)}") from None
 
     def _tls(self) -> ssl.SSLContext:
-        ca, certificate, key = (
-            self.host.path(f"{self.certificates}/{name}")
-            for name in ("ca.crt", "healthcheck-client.crt", "healthcheck-client.key")
-        )
+        ca, certificate, key = self.credentials
         # Not the default context, whose strict checks refuse certificates that older kubeadm issued.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
-            context.load_verify_locations(ca)
-            context.load_cert_chain(certificate, key)
+            context.load_verify_locations(self.host.path(ca))
+            if certificate:
+                context.load_cert_chain(self.host.path(certificate), self.host.path(key))
         except OSError as error:
-            raise ActionFailed(f"cannot load ca.crt and healthcheck-client.* in {self.certificates}: {error}") from None
+            raise ActionFailed(f"cannot load etcd's credentials, {', '.join(self.credentials)}: {error}") from None
         return context
+
+
+def _flags(pod: Json) -> dict[str, str]:
+    return {name: values[-1] for name, values in flags_of(pod).items()} if pod else {}

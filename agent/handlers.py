@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from agent import step_log
-from agent.actions import backup, certificates, commands, kubeadm, kubelet, preflight, reboot
+from agent.actions import backup, certificates, commands, etcd, kubeadm, kubelet, preflight, reboot
 from agent.host import Host
 from agent.journal import DamagedJournal
 from agent.log import log
@@ -14,7 +14,7 @@ from agent.work import ActionFailed, Tell, Work
 from resources.errors import BadInput
 from resources.gardener.actions import InstallGVisor
 from resources.model import Json, parse
-from resources.node_task import Action, NodeTaskSpec, NodeTaskStatus
+from resources.node_task import UNKNOWN_ACTION, Action, NodeTaskSpec, NodeTaskStatus
 from resources.text import last_lines
 
 Handler = Callable[[Any, Work], Awaitable[Json | None]]
@@ -26,7 +26,7 @@ async def _install_gvisor(action: InstallGVisor, work: Work) -> None:
     await gvisor.install(action, work)
 
 
-_MODULES = (backup, certificates, commands, kubeadm, kubelet, preflight, reboot)
+_MODULES = (backup, certificates, commands, etcd, kubeadm, kubelet, preflight, reboot)
 _HANDLERS: dict[str, tuple[type[Action], Handler]] = {
     action.name: (action, handler) for module in _MODULES for action, handler in module.HANDLERS.items()
 }
@@ -47,7 +47,7 @@ async def perform(host: Host, spec: NodeTaskSpec, tell: Tell = lambda _: None) -
 async def _attempt(work: Work, spec: NodeTaskSpec) -> NodeTaskStatus:
     try:
         if spec.action not in _HANDLERS:
-            raise BadInput(f"this agent does not know the action {spec.action}; run the worker's version of its image")
+            raise BadInput(f"{UNKNOWN_ACTION} {spec.action}; run the worker's version of its image")
         action, handler = _HANDLERS[spec.action]
         result = await handler(parse(action, spec.arguments, at="arguments", exact=True), work)
     except ActionFailed as error:

@@ -7,10 +7,11 @@ import yaml
 from agent.host import Host
 from resources.kubeadm.actions import WithKubeadmOptions
 from resources.kubeadm.cluster import upgrade_configuration
+from resources.model import Json
 from resources.objects import dig
 
 
-def write(action: WithKubeadmOptions, host: Host, folder: str) -> tuple[str, str]:
+def write(action: WithKubeadmOptions, host: Host, folder: str, *, renewal: bool = True) -> tuple[str, str]:
     """Returns the config file and the patches folder. An earlier attempt may have had other patches."""
     config_file, patches_dir = f"{folder}/config.yaml", f"{folder}/patches"
     names = {PurePosixPath(name).name: text for name, text in action.patches.items()}
@@ -20,7 +21,9 @@ def write(action: WithKubeadmOptions, host: Host, folder: str) -> tuple[str, str
     for name, text in names.items():
         host.write(f"{patches_dir}/{name}", text.encode())
     if action.config:
-        config = _with_patches(action.config, patches_dir) if action.patches else action.config
+        settings: Json = {} if renewal else {"certificateRenewal": False}
+        settings |= {"patches": {"directory": patches_dir}} if action.patches else {}
+        config = _with_settings(action.config, settings) if settings else action.config
         host.write(config_file, config.encode())
     return config_file, patches_dir
 
@@ -34,10 +37,10 @@ def patches_in_force(action: WithKubeadmOptions, host: Host, command: str) -> di
     return {file.name: file.read_text() for file in files if file.suffix in (".json", ".yaml")}
 
 
-def _with_patches(config: str, patches_dir: str) -> str:
+def _with_settings(config: str, settings: Json) -> str:
     documents = [document for document in yaml.safe_load_all(config) if document]
     for document in documents:
         if document.get("kind") == "UpgradeConfiguration":
             for command in ("apply", "node"):
-                document[command] = (document.get(command) or {}) | {"patches": {"directory": patches_dir}}
+                document[command] = (document.get(command) or {}) | settings
     return yaml.safe_dump_all(documents)

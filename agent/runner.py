@@ -12,7 +12,7 @@ from agent.handlers import perform
 from agent.host import Host
 from agent.journal import Entry
 from agent.log import log
-from agent.work import running_command
+from agent.work import running_command, unfinished_task
 from kube.calls import Calls
 from kube.errors import KubeError
 from kube.watch import watch_objects
@@ -27,6 +27,7 @@ _WHILE_BUSY = 1.0
 class Agent:
     def __init__(self, kube: Calls, host: Host, *, node: str, owner_uid: str, namespace: str) -> None:
         self._kube, self._host, self._node, self._namespace = kube, host, node, namespace
+        self._owner_uid = owner_uid
         self._selector = tasks_of(owner_uid, node)
         self._open: dict[str, Json] = {}
         self._taken: set[str] = set()
@@ -34,6 +35,8 @@ class Agent:
         self._steps: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def run(self) -> None:
+        if unfinished := unfinished_task(self._host, self._owner_uid):
+            await perform(self._host, unfinished)
         listing = True
         async with asyncio.TaskGroup() as group:
             async for event, task in watch_objects(self._kube, NODE_TASK, self._namespace, labels=self._selector):

@@ -2,12 +2,14 @@
 
 import asyncio
 import shlex
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from agent.host import STATE, Host
 from agent.journal import Entry, Journal, open_intents
 from agent.units import Unit
+from resources.node_task import Action, NodeTaskSpec
 from resources.objects import digest
 
 Check = Callable[[], Awaitable[bool]]
@@ -41,12 +43,30 @@ class Work:
         file = self.host.path(self.note_file(name))
         return file.read_text() if file.exists() else None
 
+    def note(self, name: str, text: str) -> None:
+        self.host.write(self.note_file(name), text.encode())
+
     async def remember(self, name: str, find_out: Callable[[], Awaitable[str]]) -> str:
         """What `find_out` said the first time that any attempt at this step asked."""
         if (text := self.recall(name)) is None:
             text = await find_out()
-            await asyncio.to_thread(self.host.write, self.note_file(name), text.encode())
+            await asyncio.to_thread(self.note, name, text)
         return text
+
+    @contextmanager
+    def resumable(self, action: Action) -> Iterator[None]:
+        """For work that can take the API server away. An agent that restarts meanwhile goes on without its task."""
+        file = _unfinished(self.owner_uid)
+        spec = NodeTaskSpec(
+            node_name="", action=action.name, arguments=action.wire(), step=self.step, attempt=self.attempt
+        )
+        self.host.write(file, spec.model_dump_json().encode())
+        try:
+            yield
+        except Exception:  # Not a cancellation, which is the agent's being stopped.
+            self.host.path(file).unlink()
+            raise
+        self.host.path(file).unlink()
 
     async def probe(self, *argv: str) -> str:
         """Run a program that changes nothing, and return what it printed."""
@@ -103,6 +123,15 @@ class Work:
         if loaded:
             await unit.forget(failed=bool(exit_code))
         return result
+
+
+def _unfinished(owner_uid: str) -> str:
+    return f"{STATE}/unfinished/{owner_uid}.json"
+
+
+def unfinished_task(host: Host, owner_uid: str) -> NodeTaskSpec | None:
+    file = host.path(_unfinished(owner_uid))
+    return NodeTaskSpec.model_validate_json(file.read_bytes()) if file.exists() else None
 
 
 async def await_commands(host: Host, step: str) -> dict[str, int | None]:

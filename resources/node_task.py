@@ -10,6 +10,7 @@ NODE_TASK = Kind(api_version="slipway.dev/v1alpha1", name="NodeTask", plural="no
 NODE_LABEL = "slipway.dev/node"
 CHECK_IDLE = "check-idle"
 """The action that does nothing. Its end proves that the agent runs, and that no earlier command does."""
+UNKNOWN_ACTION = "this agent does not know the action"
 
 
 class Action(Model):

@@ -1,6 +1,6 @@
 """Options that a person can correct mid-run, so that a retry takes them up."""
 
-from activities.kubeadm.reading import correctable_options, read_kubeadm_files
+from activities.kubeadm.reading import correctable_options, ignored_findings, read_kubeadm_files
 from activities.rollout.node_run import NodeRun
 from resources.errors import BadInput
 from resources.kubeadm.actions import (
@@ -8,10 +8,13 @@ from resources.kubeadm.actions import (
     InstallKubeadm,
     KubeadmUpgrade,
     Preflight,
+    UpgradeEtcd,
     UpgradeKubelet,
     WithBinaries,
     WithKubeadmOptions,
 )
+from resources.kubeadm.etcd import chosen_tag, finding_for, version_of
+from resources.kubeadm.findings import is_ignored
 from resources.kubeadm.planner import LIVE_OPTIONS
 from resources.rollout.steps import OnNode
 
@@ -21,7 +24,9 @@ _CORRECTABLE: dict[str, type[WithBinaries]] = {
 
 
 async def corrected(run: NodeRun, step: OnNode) -> OnNode:
-    """kubeadm's options and the package mirror are as the Operation names them now."""
+    """kubeadm's options, etcd's tags and the package mirror are as the Operation names them now."""
+    if step.action == UpgradeEtcd.name:
+        return step.but(arguments=_corrected_etcd(run, UpgradeEtcd.model_validate(step.arguments)).wire())
     action = _CORRECTABLE.get(step.action)
     is_live = run.plan.detail.get(LIVE_OPTIONS)
     if not action or not run.owner_object or not (is_live or action is KubeadmUpgrade):
@@ -39,4 +44,21 @@ async def corrected(run: NodeRun, step: OnNode) -> OnNode:
         return step
     if isinstance(fitted, FromMirror) and fitted.release_url and options.package_repository:
         fitted = fitted.but(use_packages=True, package_repository=options.package_repository)
+    if isinstance(fitted, Preflight):
+        patches = {
+            release: chosen_tag(tag, options.etcd_tag)
+            for release, tag in fitted.etcd_patches.items()
+            if not is_ignored(finding_for(version_of(tag)), fitted.ignored)
+        }
+        fitted = fitted.but(etcd_patches=patches)
     return step.but(arguments=fitted.wire())
+
+
+def _corrected_etcd(run: NodeRun, action: UpgradeEtcd) -> UpgradeEtcd:
+    owner, overrides = run.owner_object or {}, (each.partition("/") for each in run.policy.override)
+    return action.but(
+        tag=chosen_tag(action.tag, correctable_options(owner).etcd_tag),
+        patience=min(action.patience, run.policy.ready_timeout),
+        excused=[node for check, _, node in overrides if check == "control-plane"],
+        without_image=is_ignored(f"images/{run.node}", ignored_findings(owner)),
+    )

@@ -4,9 +4,9 @@ import uuid
 from dataclasses import replace
 
 from activities.context import NotYet
-from activities.kubeadm import correcting, preflight, renewal, restores, verifying
+from activities.kubeadm import correcting, etcd, preflight, renewal, restores, verifying
 from activities.kubeadm.mirror import latest_patches
-from activities.kubeadm.reading import read_control_plane, read_environment
+from activities.kubeadm.reading import ignored_findings, read_control_plane, read_environment
 from activities.rollout.driver import RolloutDriver
 from activities.rollout.node_run import NodeRun, WaitReason, now
 from kube import events
@@ -17,11 +17,14 @@ from resources.kubeadm import status
 from resources.kubeadm.cluster import CONTROL_PLANE_PODS
 from resources.kubeadm.commands import (
     BACK_UP,
+    CHECK_ETCD,
     CHECK_VERSIONS,
+    ETCD_READY,
     KUBELET_BEFORE,
     NEW_CONTAINERS,
     NOTE_CONTAINERS,
     PREFLIGHT,
+    SNAPSHOT,
     VERIFY,
 )
 from resources.kubeadm.hops import open_minors
@@ -35,7 +38,7 @@ from resources.rollout.overview import Overview
 from resources.rollout.plan import Blueprint, Plan, Stage
 from resources.rollout.progress import NodeProgress, Outcome, Verb
 from resources.rollout.steps import ApiStep, OnNode
-from resources.summary import summary_of, user_annotations
+from resources.summary import summary_of
 from resources.text import count, some
 from resources.versions import Version
 
@@ -87,7 +90,7 @@ class KubeadmDriver(RolloutDriver):
         plan = plan_operation(spec, environment, nodes, plane)
         if not (hops := preflight.hops_of(plan)):
             return plan
-        found = await preflight.check_cluster(self.kube, environment, hops, plan.nodes)
+        found = await preflight.check_cluster(self.kube, environment, plan, hops)
         told = [f"{each} This will block." for each in found if each.blocks(environment.options.ignore_findings)]
         told += [str(each) for each in found if not each.blocks(environment.options.ignore_findings)]
         return plan.but(warnings=[*told[:_MOST_FINDINGS], *plan.warnings])
@@ -154,28 +157,39 @@ class KubeadmDriver(RolloutDriver):
         return await correcting.corrected(run, step)
 
     async def perform(self, run: NodeRun, step: ApiStep) -> Outcome:
+        ignored = ignored_findings(run.owner_object)
         if step.name == BACK_UP:
-            return await restores.back_up(run, step)
+            return await restores.back_up(run, step, ignored)
+        if step.name == SNAPSHOT:
+            return await etcd.snapshot(run, step, ignored)
         if restores.is_marked(run.owner_object):
             return await restores.stop(run)
         if step.name == PREFLIGHT:
-            return await preflight.preflight(run, step, _ignored(run))
+            return await preflight.preflight(run, step, ignored)
         if step.name == NOTE_CONTAINERS:
             return await renewal.note_containers(run)
         if step.name == NEW_CONTAINERS:
             return await renewal.wait_for_new_containers(run)
         version = Version.parse(step.arguments["version"])
         if step.name == VERIFY:
-            return await verifying.verify(run, version, _ignored(run), dns_was_up=step.arguments["dnsWasUp"])
+            return await verifying.verify(run, version, ignored, dns_was_up=step.arguments["dnsWasUp"])
         if step.name == CHECK_VERSIONS:
             return await self._check_versions(run, step.arguments["part"], version)
+        if step.name == CHECK_ETCD:
+            if why := await etcd.why_needless(run, Version.parse(step.arguments["patch"]), ignored):
+                return Outcome(result="needless", message=why)
+            findings = await preflight.passed_over(run, version, ignored)
+            return Outcome.failure(findings) if findings else Outcome()
+        if step.name == ETCD_READY:
+            return await etcd.await_pod(run, Version.parse(step.arguments["patch"]))
 
         async def look() -> WaitReason | Outcome:
             obstacle = (await read_control_plane(self.kube)).obstacle(run.node, version)
             return WaitReason(obstacle) if obstacle else Outcome()
 
         pods = Subject(POD, "kube-system", labels=CONTROL_PLANE_PODS)
-        return await run.wait(look, pods, limit=lambda policy: policy.ready_timeout)
+        outcome = await run.wait(look, pods, limit=lambda policy: policy.ready_timeout)
+        return await renewal.wait_for_new_containers(run) if outcome.result == "done" else outcome
 
     async def _check_versions(self, run: NodeRun, part: str, version: Version) -> Outcome:
         plane = await read_control_plane(self.kube)
@@ -192,7 +206,7 @@ class KubeadmDriver(RolloutDriver):
         }
         if needless[part]:
             return Outcome(result="needless", message=f"already at {version} or later")
-        if findings := await preflight.passed_over(run, version, _ignored(run)):
+        if findings := await preflight.passed_over(run, version, ignored_findings(run.owner_object)):
             return Outcome.failure(findings)
         oldest = plane.oldest_api_server()
         if part == "kubelet" and oldest and oldest[0].minor < version.minor:
@@ -218,10 +232,4 @@ class KubeadmDriver(RolloutDriver):
         addons = await verifying.addons_of(self.context, owner)
         if left := verifying.left_behind(await read_control_plane(self.kube), addons, version):
             remarks.append(f"Not upgraded: {some(left)}. Run it again to finish.")
-        return remarks
-
-
-def _ignored(run: NodeRun) -> list[str]:
-    """Read by itself, so that a mistake in another option does not fail a step."""
-    listed = user_annotations(run.owner_object).get("ignore-findings", "") if run.owner_object else ""
-    return [name.strip() for name in listed.split(",")]
+        return remarks + await preflight.warnings_of_nodes(self.kube, plan)

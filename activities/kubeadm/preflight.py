@@ -1,11 +1,16 @@
 """Preflight: the cluster's checks, for a plan and before each minor, and each node's own."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from activities.kubeadm.reading import correctable_options, read_environment, read_kubelet_configuration
+from activities.kubeadm.reading import (
+    correctable_options,
+    read_control_plane,
+    read_environment,
+    read_kubelet_configuration,
+)
 from activities.kubeadm.removals import check_releases
 from activities.rollout.node_run import NodeRun
-from activities.rollout.records import Record
+from activities.rollout.records import Record, progress_of_all
 from activities.rollout.tasks import run_on_node
 from kube import events
 from kube.client import Kube
@@ -13,29 +18,32 @@ from kube.errors import KubeError
 from resources.errors import BadInput
 from resources.events import Event
 from resources.kinds import BUDGET, NODE, POD
-from resources.kubeadm import findings
+from resources.kubeadm import etcd, findings
 from resources.kubeadm.actions import Preflight
-from resources.kubeadm.cluster import pod_version
 from resources.kubeadm.commands import (
     BACK_UP,
     KUBELET_BEFORE,
     PREFLIGHT,
     KubeadmEnvironment,
     apply_name,
+    etcd_name,
+    moves_control_plane,
     preflight_name,
 )
 from resources.kubeadm.findings import Capacity, Finding, is_ignored
+from resources.kubeadm.models import TASK
 from resources.kubeadm.options import KubeadmOptions
 from resources.kubeadm.planner import LIVE_OPTIONS
 from resources.objects import is_true
-from resources.rollout.plan import Blueprint
+from resources.rollout.plan import Blueprint, Plan
 from resources.rollout.progress import Outcome
 from resources.rollout.steps import ApiStep, OnNode
-from resources.text import some
+from resources.text import count, some
 from resources.versions import Version
 
 _DEPRECATED = b"apiserver_requested_deprecated_apis{"
-_MOST_SHOWN = 10
+_MOST_SHOWN, _MOST_REMARKS = 10, 5
+_WARNINGS = "warnings"
 OVERRIDE = "To accept a finding, add its name to the annotation slipway.dev/ignore-findings"
 
 
@@ -46,22 +54,24 @@ def hops_of(plan: Blueprint) -> list[Version]:
 
 
 async def check_cluster(
-    kube: Kube, environment: KubeadmEnvironment, hops: Sequence[Version], nodes: Collection[str]
+    kube: Kube, environment: KubeadmEnvironment, plan: Blueprint, hops: Sequence[Version]
 ) -> list[Finding]:
-    """`hops` are the releases still to come, and `nodes` are those that the plan works on."""
+    """`hops` are the releases still to come."""
     found, capacity = await _check_apis(kube, hops[-1]), Capacity()
-    found += await check_releases(kube, environment, hops, nodes)
+    found += await check_releases(kube, environment, hops, plan.nodes)
     found += [each for addon in environment.addons for each in addon.check(hops, environment.patches)]
     async for node in kube.each(NODE):
         found += findings.check_nodes([node], hops[0])
         capacity.add_node(node)
     async for pod in kube.each(POD, fields="status.phase=Running"):
         capacity.add_pod(pod)
-    members = await kube.list(POD, "kube-system", labels="component=etcd")
-    found += findings.check_etcd_pods(members)
-    if oldest := min(filter(None, map(pod_version, members)), default=None):
-        found += findings.check_etcd_path(oldest, [(hop, environment.images.etcd_of(hop)) for hop in hops])
-    return found + findings.check_budgets(await kube.list(BUDGET)) + capacity.check(nodes)
+    plane = await read_control_plane(kube)
+    found += etcd.check_members(plane.etcd)
+    if plane.oldest_etcd:
+        path = [(hop, environment.images.etcd_of(hop)) for hop in hops if moves_control_plane(plan.stages, hop)]
+        prepared = [hop for hop in hops if any(stage.name == etcd_name(hop) for stage in plan.stages)]
+        found += etcd.check_path(plane.oldest_etcd, path, prepared)
+    return found + findings.check_budgets(await kube.list(BUDGET)) + capacity.check(plan.nodes)
 
 
 async def _check_apis(kube: Kube, target: Version) -> list[Finding]:
@@ -82,7 +92,7 @@ async def preflight(run: NodeRun, step: ApiStep, ignored: list[str]) -> Outcome:
     environment = await _environment(run)
     if run.node == run.stage.waves[0].nodes[0]:
         hops = [hop for hop in hops_of(run.plan) if hop >= version]
-        found = await check_cluster(run.cluster.kube, environment, hops, run.plan.nodes)
+        found = await check_cluster(run.cluster.kube, environment, run.plan, hops)
     if is_true(await run.read_node() or {}, "Ready"):
         outcome = await run_on_node(run, OnNode.doing(await _action(run, step, environment, ignored)))
         if outcome.result != "done":
@@ -95,8 +105,22 @@ async def preflight(run: NodeRun, step: ApiStep, ignored: list[str]) -> Outcome:
     if blocking := [str(each) for each in found if each.blocks(ignored)]:
         message = "\n".join([*blocking[:_MOST_SHOWN], f"{OVERRIDE}, then retry."])
         return Outcome(result="failed", message=message, data=_open(found, ignored))
-    await _warn(run, [each for each in found if not each.blocking and each.subject.partition("/")[0] == run.node])
-    return Outcome(output="\n".join(map(str, found[:_MOST_SHOWN])), data=_open(found, ignored))
+    own = [each for each in found if not each.blocking and each.subject.partition("/")[0] == run.node]
+    await _warn(run, own)
+    shown = [*own, *(each for each in found if each not in own)][:_MOST_SHOWN]
+    warnings = [each.text for each in own if not is_ignored(each.name, ignored)][:_MOST_SHOWN]
+    return Outcome(output="\n".join(map(str, shown)), data=_open(found, ignored) | {_WARNINGS: warnings})
+
+
+async def warnings_of_nodes(kube: Kube, plan: Plan) -> list[str]:
+    """For the closing message, since whoever follows an upgrade in a terminal sees no Events."""
+    alike: dict[str, dict[str, str]] = {}
+    async for _, progress in progress_of_all(kube, TASK, plan.owner):
+        for text in progress.data.get(_WARNINGS, []):
+            alike.setdefault(text.replace(progress.node, ""), {})[progress.node] = text
+    lines = sorted(f"Preflight on {some(texts, 3)}: {texts[min(texts)]}" for texts in alike.values())
+    rest = len(lines) - _MOST_REMARKS
+    return lines[:_MOST_REMARKS] + ([f"The preflight tasks hold {count(rest, 'more warning')}."] if rest > 0 else [])
 
 
 async def _warn(run: NodeRun, warnings: list[Finding]) -> None:

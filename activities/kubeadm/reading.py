@@ -11,21 +11,23 @@ from kube.client import Kube
 from resources.errors import BadInput
 from resources.kinds import CONFIG_MAP, POD
 from resources.kubeadm.addons import WORKLOADS, Addon
-from resources.kubeadm.cluster import CONTROL_PLANE_PODS, ControlPlane, cluster_configuration, mapping_in
+from resources.kubeadm.cluster import STATIC_PODS, ControlPlane, cluster_configuration, mapping_in
 from resources.kubeadm.commands import KubeadmEnvironment
 from resources.kubeadm.mirror import trusting
 from resources.kubeadm.options import KubeadmOptions
 from resources.model import Json
 from resources.objects import annotations_of, dig
-from resources.summary import PREFIX
+from resources.summary import PREFIX, user_annotations
 
-_CORRECTABLE = {PREFIX + name.replace("_", "-") for name in (*KubeadmOptions.ONCE_PLANNED, "package_repository")}
+_CORRECTABLE = {
+    PREFIX + name.replace("_", "-") for name in (*KubeadmOptions.ONCE_PLANNED, "package_repository", "etcd_tag")
+}
 _PATCH_FILE = re.compile(r"[a-z-]+[\w.-]*\.(json|yaml)")
 
 
 async def read_control_plane(kube: Kube) -> ControlPlane:
     pods, config = await asyncio.gather(
-        kube.list(POD, "kube-system", labels=CONTROL_PLANE_PODS), kube.get(CONFIG_MAP, "kubeadm-config", "kube-system")
+        kube.list(POD, "kube-system", labels=STATIC_PODS), kube.get(CONFIG_MAP, "kubeadm-config", "kube-system")
     )
     return ControlPlane.read(pods, config)
 
@@ -68,6 +70,12 @@ def correctable_options(operation: Json) -> KubeadmOptions:
     """Those that each attempt takes up. They are read by themselves, so that a mistake in another fails no step."""
     given = {key: value for key, value in annotations_of(operation).items() if key in _CORRECTABLE}
     return KubeadmOptions.of({"metadata": {"annotations": given}})
+
+
+def ignored_findings(operation: Json | None) -> list[str]:
+    """Read by itself, so that a mistake in another option does not fail a step."""
+    listed = user_annotations(operation).get("ignore-findings", "") if operation else ""
+    return [name.strip() for name in listed.split(",")]
 
 
 async def read_kubeadm_files(context: Context, options: KubeadmOptions) -> tuple[str, dict[str, str]]:

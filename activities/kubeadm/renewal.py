@@ -19,12 +19,16 @@ async def wait_for_new_containers(run: NodeRun) -> Outcome:
     data = progress.data if progress else {}
 
     async def look() -> WaitReason | Outcome:
-        obstacle = restart_obstacle(await _static_pods(run), data.get("restarted", {}), data.get("containers", []))
-        if obstacle:
+        marks = data.get("restarted", {})
+        if marks and (obstacle := restart_obstacle(await _static_pods(run), marks, data.get("containers", []))):
             return WaitReason(obstacle)
         renewed = data.get("certificates", [])
         lines = [f"{each['name']} is valid until {each['expires']}" for each in renewed]
         lines += [f"{name} was not renewed: have the external etcd's CA sign it" for name in data.get("leftOut", [])]
+        lines += [
+            f"{each['name']} was left alone: it is valid until {each['expires']}, and a renewal would shorten it"
+            for each in data.get("longLived", [])
+        ]
         return Outcome(output="\n".join(lines))
 
     # The watch wakes it for kubeadm's pods. Others, such as kube-vip, have no label to watch by.

@@ -10,6 +10,7 @@ from kube.client import Kube
 from kube.errors import KubeError
 from resources.kinds import Ref
 from resources.kubeadm.actions import BackUp
+from resources.kubeadm.findings import is_ignored
 from resources.model import Json
 from resources.objects import annotate, annotations_of
 from resources.rollout.overview import Overview
@@ -24,11 +25,13 @@ STOPPED = (
 )
 
 
-async def back_up(run: NodeRun, step: ApiStep) -> Outcome:
-    kube, owner = run.engine.kube, run.plan.owner
+async def back_up(run: NodeRun, step: ApiStep, ignored: list[str]) -> Outcome:
+    kube, owner, action = run.engine.kube, run.plan.owner, BackUp.model_validate(step.arguments)
+    if is_ignored("backup/etcd", ignored):
+        action = action.but(etcd=False)
     await _mark(kube, owner, _TAKING, run.stage.name)
     try:
-        outcome = await run_on_node(run, OnNode.doing(BackUp.model_validate(step.arguments)))
+        outcome = await run_on_node(run, OnNode.doing(action))
     except KubeError as error:
         if error.is_final:
             await _mark(kube, owner, _TAKING, None)

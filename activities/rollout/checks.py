@@ -1,7 +1,10 @@
 """The checks that guard a node: that nothing still runs on it, that its agent does, and that etcd can spare it."""
 
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from functools import partial
 
+from activities.rollout import external_etcd
 from activities.rollout.node_run import NodeRun, WaitReason
 from activities.rollout.surroundings import read_control_planes
 from activities.rollout.tasks import UNCLAIMED, check_idle
@@ -15,6 +18,7 @@ from resources.rollout import quorum
 from resources.rollout.health import NodeBaseline
 from resources.rollout.policy import Policy
 from resources.rollout.progress import Outcome
+from resources.rollout.quorum import ControlPlanes
 
 POLL = 2.0
 """For what a driver says is running, which has no watch here."""
@@ -70,17 +74,25 @@ async def await_agent(run: NodeRun) -> Outcome:
 
 
 async def await_quorum(run: NodeRun) -> Outcome:
-    async def observe() -> WaitReason | Outcome:
-        return await other_control_planes(run) or Outcome()
-
-    return await run.wait(observe, *CONTROL_PLANES, limit=_ready_timeout) if _is_control_plane(run) else Outcome()
+    if not _is_control_plane(run):
+        return Outcome()
+    outcome, planes = await _await_planes(run, partial(_ailing_others, run))
+    # A node that is drained for lack of room has no agent yet. Its next step asks, and a drain harms no member.
+    agentless = f"agent/{run.node}" in run.policy.override and run.stage.steps[run.node_state.step].cordons
+    if outcome.result != "done" or not _has_etcd_to_ask(run, planes) or agentless:
+        return outcome
+    if (outcome := await external_etcd.await_members(run, planes)).result != "done":
+        return outcome
+    # The agent may have been long in coming.
+    return (await _await_planes(run, partial(_ailing_others, run)))[0]
 
 
 async def other_control_planes(run: NodeRun) -> WaitReason | None:
-    """Why this control plane may not be disturbed now."""
-    if not _is_control_plane(run):
-        return None
-    planes = await read_control_planes(run.cluster.kube)
+    """Why this control plane may not be disturbed now, as far as the API server shows."""
+    return await _ailing_others(run, await read_control_planes(run.cluster.kube)) if _is_control_plane(run) else None
+
+
+async def _ailing_others(run: NodeRun, planes: ControlPlanes) -> WaitReason | None:
     planned = (name for name, node in run.plan.nodes.items() if node.control_plane)
     ailing = {name: "has left the cluster" for name in planned if name not in {*planes.nodes, run.node}}
     ailing |= planes.ailing(but=run.node)
@@ -98,9 +110,10 @@ async def other_control_planes(run: NodeRun) -> WaitReason | None:
 
 async def own_control_plane(run: NodeRun, before: NodeBaseline | None) -> str:
     """What this node's control plane still lacks."""
-    if not _is_control_plane(run):
-        return ""
-    planes = await read_control_planes(run.cluster.kube)
+    return await _lacking(run, await read_control_planes(run.cluster.kube), before) if _is_control_plane(run) else ""
+
+
+async def _lacking(run: NodeRun, planes: ControlPlanes, before: NodeBaseline | None) -> str:
     why = planes.ailment(run.node, before) if run.node in planes.nodes else ""
     if not why or await run.overridden("control-plane", run.node, f"{run.node} {why}"):
         return ""
@@ -108,10 +121,35 @@ async def own_control_plane(run: NodeRun, before: NodeBaseline | None) -> str:
 
 
 async def await_own_control_plane(run: NodeRun, before: NodeBaseline | None) -> Outcome:
-    async def observe() -> WaitReason | Outcome:
-        return WaitReason(lacking) if (lacking := await own_control_plane(run, before)) else Outcome()
+    async def obstacle(planes: ControlPlanes) -> WaitReason | None:
+        return WaitReason(lacking) if (lacking := await _lacking(run, planes, before)) else None
 
-    return await run.wait(observe, *CONTROL_PLANES, limit=_ready_timeout) if _is_control_plane(run) else Outcome()
+    if not _is_control_plane(run):
+        return Outcome()
+    outcome, planes = await _await_planes(run, obstacle)
+    given_up = {f"command/{run.node}", f"control-plane/{run.node}"} & {*run.policy.override}
+    if outcome.result != "done" or not _has_etcd_to_ask(run, planes) or given_up:
+        return outcome
+    return await external_etcd.await_members(run, planes, returning=True)
+
+
+async def _await_planes(
+    run: NodeRun, obstacle: Callable[[ControlPlanes], Awaitable[WaitReason | None]]
+) -> tuple[Outcome, ControlPlanes]:
+    """Also gives the control planes as they were last seen."""
+    planes = ControlPlanes({}, {})
+
+    async def observe() -> WaitReason | Outcome:
+        nonlocal planes
+        planes = await read_control_planes(run.cluster.kube)
+        return await obstacle(planes) or Outcome()
+
+    outcome = await run.wait(observe, *CONTROL_PLANES, limit=_ready_timeout)
+    return outcome, planes
+
+
+def _has_etcd_to_ask(run: NodeRun, planes: ControlPlanes) -> bool:
+    return planes.has_external_etcd and run.node in run.plan.agent_nodes
 
 
 def _is_control_plane(run: NodeRun) -> bool:

@@ -1,9 +1,11 @@
 """kubeadm, on the node."""
 
 import asyncio
+from contextlib import suppress
 
-from agent import kubeadm_files, kubelet
-from agent.host import STATE
+from agent import certificates, kubeadm_files, kubelet, static_pods
+from agent.actions.certificates import as_they_were, long_lived, renew
+from agent.host import STATE, Host
 from agent.installation import located
 from agent.releases import expect_version, install
 from agent.work import ActionFailed, Work
@@ -13,6 +15,8 @@ from resources.kubeadm.actions import (
     KubeadmUpgrade,
     Rehearse,
 )
+from resources.kubeadm.certificates import LEAVES, Certificate
+from resources.model import Json
 
 
 async def install_kubeadm(action: InstallKubeadm, work: Work) -> None:
@@ -21,15 +25,37 @@ async def install_kubeadm(action: InstallKubeadm, work: Work) -> None:
     await expect_version(action, work, "kubeadm", "version", "-o", "short")
 
 
-async def kubeadm_upgrade(action: KubeadmUpgrade, work: Work) -> None:
+async def kubeadm_upgrade(action: KubeadmUpgrade, work: Work) -> Json:
     if action.only_kube_proxy and {"addon", "addon/kube-proxy"} & {*action.configured("node", "skipPhases")}:
         work.output = "The UpgradeConfiguration skips kube-proxy."
-        return
-    action = await located(action, work.host)
-    config_file, patches_dir = kubeadm_files.write(action, work.host, f"{STATE}/kubeadm/{work.step}")
+        return {}
+    action, host = await located(action, work.host), work.host
+    before: dict[str, Certificate] = {}
     if not action.dry_run and not action.only_kube_proxy:
         await kubelet.keep(work, action.binary_dir)
-    await work.run("kubeadm", action.argv(config_file, patches_dir))
+        if action.renews and host.path(static_pods.manifest_of("kube-apiserver")).exists():
+            before = await as_they_were(work, _renewable(action, host))
+    # kubeadm renews every certificate or none. To keep a long-lived one, the others are renewed by name afterwards.
+    lasting = long_lived(action, before)
+    files = kubeadm_files.write(action, host, f"{STATE}/kubeadm/{work.step}", renewal=not lasting)
+    await work.run("kubeadm", action.argv(*files, renewal=not lasting))
+    if lasting:
+        due = {name: each for name, each in before.items() if name not in lasting}
+        return await renew(action, work, list(due), due) | {"longLived": [each.wire() for each in lasting.values()]}
+    # kubeadm restarts only its own pods.
+    after = certificates.read(host, action.certificates_dir, before)
+    renewed = {name: each for name, each in after.items() if each.serial != before[name].serial}
+    restarted = certificates.restart(host, certificates.other_readers(host, renewed), renewed.values())
+    return {"restarted": restarted} if restarted else {}
+
+
+def _renewable(action: KubeadmUpgrade, host: Host) -> dict[str, Certificate]:
+    """kubeadm has its own words for a file that holds no certificate."""
+    found: dict[str, Certificate] = {}
+    for name in LEAVES:
+        with suppress(ActionFailed):
+            found |= certificates.read(host, action.certificates_dir, [name])
+    return {name: each for name, each in found.items() if not each.external}
 
 
 async def check_kubeadm(action: CheckKubeadm, work: Work) -> None:

@@ -2,16 +2,16 @@
 
 import asyncio
 import os
-import re
 import shutil
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from agent import kubeadm_files, step_log
-from agent.actions.certificates import other_readers
+from agent.checks import etcd as etcd_checks
 from agent.checks import hand_edits, images
 from agent.checks.installation import check_installation, stage_way_back
+from agent.checks.kubeadm import ask_kubeadm
 from agent.checks.kubelet import check_cgroups, check_flags
 from agent.etcd import Etcd
 from agent.host import BACKUPS, RELEASES, STATE, Host
@@ -21,10 +21,8 @@ from agent.releases import expect_version, fetch
 from agent.work import Work
 from resources.kubeadm.actions import RELEASED, InstallKubeadm, Preflight
 from resources.kubeadm.cluster import image_version
-from resources.kubeadm.findings import Finding, check_etcd_path
-from resources.kubeadm.rules import Trait, has
+from resources.kubeadm.findings import Finding
 from resources.model import Json
-from resources.text import last_lines, some
 from resources.versions import Version
 
 _BYTES_PER_RELEASE = 400_000_000
@@ -40,13 +38,13 @@ async def preflight(action: Preflight, work: Work) -> Json:
     patches = kubeadm_files.patches_in_force(action, host, "apply" if action.applies else "node")
     action = (await located(action, host)).but(patches=patches)
     etcd = Etcd.on(host, action.certificates_dir) if action.control_plane else None
-    found = await asyncio.to_thread(_check_disk, action, host, etcd) + await check_installation(action, host)
+    of_etcd, snapshot_size = await etcd_checks.check_health(action, etcd) if etcd else ([], 0)
+    found = await asyncio.to_thread(_check_disk, action, host, etcd, snapshot_size)
+    found += await check_installation(action, host)
     can_stage = not any(finding.blocks(action.ignored) for finding in found)
-    if etcd and (problems := await etcd.problems()):
-        found.append(Finding(check="etcd", subject=action.node, text=f"{'; '.join(problems)}. Repair etcd first."))
-    found += check_cgroups(action, host) + hand_edits.check_kubelet_config(action, work)
+    found += of_etcd + check_cgroups(action, host) + hand_edits.check_kubelet_config(action, work)
     if action.control_plane:
-        found += await hand_edits.check_manifests(action, work) + _check_certificate_readers(action, host)
+        found += hand_edits.check_folder(action, work) + await hand_edits.check_manifests(action, work)
     if can_stage:
         found += await _stage(action, work, etcd)
     return {"findings": [finding.wire() for finding in found]}
@@ -62,10 +60,12 @@ async def _stage(action: Preflight, work: Work, etcd: Etcd | None) -> list[Findi
             found += await check_flags(action, work.host, new_kubelet, version)
             needed = await images.needed_images(action, work, kubeadm, version)
             found += await images.stage(action, work, kubeadm, version, needed)
-            etcd_path += [(Version.parse(version), image_version(each)) for each in needed if "/etcd:" in each]
+            if etcd and (image := next((each for each in needed if "/etcd:" in each), "")):
+                etcd_path.append((Version.parse(version), image_version(image)))
+                found += await etcd_checks.stage_patches(action, work, etcd, kubeadm, etcd_path)
             if version == action.next_version and not any(finding.blocks(action.ignored) for finding in found):
-                found += await _ask_kubeadm(action, work, kubeadm)
-    return found + (check_etcd_path(etcd.version, etcd_path) if etcd and etcd.version else [])
+                found += await ask_kubeadm(action, work, kubeadm)
+    return found + (etcd_checks.check_versions(action, etcd, etcd_path) if etcd else [])
 
 
 @asynccontextmanager
@@ -100,36 +100,12 @@ async def _binaries(
             shutil.rmtree(host.path(each), ignore_errors=True)
 
 
-async def _ask_kubeadm(action: Preflight, work: Work, kubeadm: str) -> list[Finding]:
-    """Only for the next minor, since kubeadm refuses a cluster that is further behind."""
-    if not action.applies and not has(Version.parse(action.next_version), Trait.VERIFIES_SYSTEM):
-        return []
-    work.tell("kubeadm's own checks")
-    config_file, _ = kubeadm_files.write(action, work.host, work.note_file("kubeadm"))
-    code, output = await work.host.execute(action.kubeadm_checks(kubeadm, config_file))
-    if not code:
-        return []
-    errors = dict(re.findall(r"\[ERROR ([^\]]+)\]: (.{1,400})", output))
-    said = "; ".join(f"{name}: {text}" for name, text in errors.items()) or " ".join(last_lines(output, 4, 600).split())
-    way = f", or add {some(errors)} to slipway.dev/ignore-preflight-errors" if errors else ""
-    text = f"kubeadm {action.next_version} would refuse to upgrade {action.node} ({said}). Mend that{way}."
-    return [Finding(check="kubeadm", subject=action.node, text=text)]
-
-
-def _check_certificate_readers(action: Preflight, host: Host) -> list[Finding]:
-    readers = other_readers(host, ["admin.conf", "super-admin.conf"])
-    text = (
-        f"kubeadm renews admin.conf, but {some(readers)} on {action.node} keeps the old one in memory until it "
-        "expires. Afterwards run `slipway renew-certs admin.conf super-admin.conf`, which restarts that pod."
-    )
-    return [Finding(check="certificates", subject=action.node, text=text, blocking=False)] if readers else []
-
-
-def _check_disk(action: Preflight, host: Host, etcd: Etcd | None) -> list[Finding]:
+def _check_disk(action: Preflight, host: Host, etcd: Etcd | None, snapshot_size: int) -> list[Finding]:
     unstaged = [version for version in action.versions if not host.path(f"{RELEASES}/{version}").exists()]
     needs = Counter({STATE: _BYTES_PER_RELEASE * len(unstaged)})
     if etcd:
-        needs[_KUBEADM_BACKUPS], needs[BACKUPS] = etcd.sizes()
+        needs[_KUBEADM_BACKUPS] = etcd.data_size()
+        needs[BACKUPS] = snapshot_size * (2 if action.next_version in action.etcd_patches else 1)
     disks: dict[int, list[str]] = {}
     for folder in +needs:
         disks.setdefault(os.stat(_nearest(host, folder)).st_dev, []).append(folder)

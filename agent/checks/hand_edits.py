@@ -4,11 +4,11 @@ import shutil
 
 import yaml
 
-from agent import kubeadm_files, kubelet
+from agent import certificates, kubeadm_files, kubelet, static_pods
 from agent.work import ActionFailed, Work
 from resources.kubeadm import hand_edits
 from resources.kubeadm.actions import Preflight
-from resources.kubeadm.certificates import MANIFESTS
+from resources.kubeadm.certificates import LEAVES, MANIFESTS
 from resources.kubeadm.cluster import COMPONENTS, mapping_in, pod_version
 from resources.kubeadm.findings import Finding
 from resources.model import Json
@@ -29,11 +29,24 @@ def check_kubelet_config(action: Preflight, work: Work) -> list[Finding]:
     return list(hand_edits.check_kubelet_config(action.node, actual, action.kubelet_config, patched))
 
 
+def check_folder(action: Preflight, work: Work) -> list[Finding]:
+    """kubeadm knows a component only by its file's name, and the kubelet only by what is in the file."""
+    host = work.host
+    ours = {name: static_pods.manifest_of(name) for name in (*COMPONENTS, "etcd")}
+    rivals = static_pods.rivals(host, [*ours.values(), *certificates.other_readers(host, LEAVES).values()])
+    texts = [f"On {action.node}, {each}. Move the copy out of {MANIFESTS}." for each in rivals]
+    elsewhere = {pod["metadata"]["name"]: file for file, pod in static_pods.read_all(host).items()}
+    for name, file in ours.items():
+        if not static_pods.read(host, file) and (name in COMPONENTS or name in elsewhere):
+            fix = f"Rename {elsewhere[name]}" if name in elsewhere else "Put it back"
+            texts.append(f"kubeadm cannot upgrade {action.node} without a pod in {file}. {fix}.")
+    return [Finding(check="manifests", subject=action.node, text=text) for text in texts]
+
+
 async def check_manifests(action: Preflight, work: Work) -> list[Finding]:
     """The installed kubeadm does it, because a newer one would differ in ways of its own."""
-    files = {name: work.host.path(f"{MANIFESTS}/{name}.yaml") for name in (*COMPONENTS, "etcd")}
-    actual = {name: mapping_in(file.read_text()) for name, file in files.items() if file.exists()}
-    actual = {name: pod for name, pod in actual.items() if dig(pod, "spec", "containers")}
+    actual = {name: static_pods.read(work.host, static_pods.manifest_of(name)) for name in (*COMPONENTS, "etcd")}
+    actual = {name: pod for name, pod in actual.items() if pod}
     if "etcd" in action.images.unused:
         actual.pop("etcd", None)
     running = pod_version(actual["kube-apiserver"]) if "kube-apiserver" in actual else None
@@ -49,7 +62,10 @@ async def check_manifests(action: Preflight, work: Work) -> list[Finding]:
     found: list[Finding] = []
     for name, pod in actual.items():
         same = bool(own and own.minor == running.minor)
-        found += hand_edits.check_manifest(action.node, name, pod, rendered[name], same_kubeadm=same)
+        requested = hand_edits.requested_for(name, action.cluster_config, action.patches)
+        found += hand_edits.check_manifest(
+            action.node, name, pod, rendered[name], same_kubeadm=same, requested=requested
+        )
     return found
 
 

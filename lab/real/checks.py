@@ -9,16 +9,14 @@ from cryptography import x509
 from lab.driver.commands import expect, say
 from lab.driver.slipway import slipway
 from lab.errors import LabError
-from lab.guest.kubeadm import STATIC_PODS
 from lab.real.cluster import Cluster
+from lab.real.etcd import PATCH, etcd_revert, expect_snapshot, external_quorum
 from lab.real.events import most_down_at_once
 from lab.real.hosts import Host
-from lab.real.layout import API_PORT, TARGET
+from lab.real.layout import API_PORT, ETCD_PORT, TARGET
 from lab.real.preflight import findings, preflight
 from lab.real.recovery import recovery
 from lab.real.writer import Writer
-
-_ETCD_PORT = 2379
 
 
 def upgrade(cluster: Cluster, *flags: str) -> None:
@@ -27,7 +25,7 @@ def upgrade(cluster: Cluster, *flags: str) -> None:
     _while_writing(cluster, *cluster.upgrade_command("upgrade"), *flags, "--wait")
 
     nowhere_to_move = {"capacity/cpu", "capacity/memory"} if len(cluster.layout.workers) == 1 else set()
-    expect("findings on a stock cluster", findings(cluster, "upgrade") - {"etcd-version/3.6", *nowhere_to_move}, set())
+    expect("findings on a stock cluster", findings(cluster, "upgrade") - nowhere_to_move, set())
     expect("the API servers' versions", cluster.api_server_versions(), {TARGET})
     nodes = cluster.get("nodes")["items"]
     expect("the kubelets' versions", {node["status"]["nodeInfo"]["kubeletVersion"] for node in nodes}, {TARGET})
@@ -40,11 +38,24 @@ def upgrade(cluster: Cluster, *flags: str) -> None:
 
     upgraded = cluster.etcd_members()
     expect("etcd's members", sorted(upgraded), sorted(members))
-    expect("the members that kept their version", members.items() & upgraded.items(), set())
+    kept = members.items() & upgraded.items()
+    expect("the members that kept their version", len(kept), len(members) if cluster.layout.external_etcd else 0)
     say(f"etcd went from {', '.join(set(members.values()))} to {', '.join(set(upgraded.values()))}")
+    expect_snapshot(cluster, TARGET)
+    if not cluster.layout.external_etcd:
+        _expect_the_patch_first(cluster, next(image for image in wanted if "/etcd:" in image), began)
     for host in cluster.control_planes:
         runs = host.exit_codes("kubeadm upgrade apply", began) + host.exit_codes("kubeadm upgrade node", began)
         expect(f"exit codes of kubeadm upgrade on {host.name}", runs, [0] * hops)
+
+
+def _expect_the_patch_first(cluster: Cluster, last_image: str, began: float) -> None:
+    """Every member ran the patch before any went on to the next minor."""
+    events = sorted((each for host in cluster.control_planes for each in host.events(began)), key=lambda e: e.time)
+    started = [each.detail for each in events if (each.what, each.subject) == ("container ready", "etcd")]
+    size = len(cluster.control_planes)
+    expect("etcd's last images", started[-2 * size :], [PATCH] * size + [last_image] * size)
+    expect_snapshot(cluster, f"etcd-{PATCH.partition(':')[2]}")
 
 
 def drain_once(cluster: Cluster) -> None:
@@ -73,7 +84,7 @@ def renew_certs(cluster: Cluster) -> None:
     expect("servers that still present the old certificate", _serials(cluster) & before, set())
     for host in cluster.control_planes:
         restarted = sorted(event.subject for event in host.events(began) if event.what == "container stopping")
-        expect(f"restarted on {host.name}", set(STATIC_PODS) & set(restarted), set(STATIC_PODS))
+        expect(f"restarted on {host.name}", cluster.static_pods & set(restarted), cluster.static_pods)
 
 
 def _while_writing(cluster: Cluster, *arguments: str) -> None:
@@ -87,7 +98,8 @@ def _while_writing(cluster: Cluster, *arguments: str) -> None:
 
 
 def _serials(cluster: Cluster) -> set[int]:
-    return {_presented(host, port).serial_number for host in cluster.control_planes for port in (API_PORT, _ETCD_PORT)}
+    ports = (API_PORT,) if cluster.layout.external_etcd else (API_PORT, ETCD_PORT)
+    return {_presented(host, port).serial_number for host in cluster.control_planes for port in ports}
 
 
 def _presented(host: Host, port: int) -> x509.Certificate:
@@ -98,9 +110,11 @@ def _presented(host: Host, port: int) -> x509.Certificate:
 CHECKS: dict[str, Callable[[Cluster], None]] = {
     "preflight": preflight,
     "recovery": recovery,
+    "etcd-revert": etcd_revert,
+    "external-quorum": external_quorum,
     "upgrade": upgrade,
     "drain-once": drain_once,
     "renew-certs": renew_certs,
 }
-USUAL = [name for name in CHECKS if name != "drain-once"]
-"""A cluster can be upgraded only once."""
+USUAL = ["preflight", "recovery", "upgrade", "renew-certs"]
+USUAL_WITH_EXTERNAL_ETCD = ["external-quorum", "upgrade", "renew-certs"]

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from secrets import token_hex
 
@@ -11,6 +10,7 @@ import yaml
 from lab.driver.cluster import KubeadmCluster
 from lab.driver.commands import run, say
 from lab.guest.kubeadm import API_VERSION, STATIC_PODS
+from lab.real import external_etcd
 from lab.real.hosts import BRIDGE, Host, wait_for
 from lab.real.layout import API_PORT, HOME, HUB, MIRROR_PORT, TARGET, Layout
 from lab.settings import Ports
@@ -45,14 +45,19 @@ class Cluster(KubeadmCluster):
     def control_planes(self) -> list[Host]:
         return [self.hosts[name] for name in self.layout.control_planes]
 
+    @property
+    def static_pods(self) -> set[str]:
+        return set(STATIC_PODS) - ({"etcd"} if self.layout.external_etcd else set())
+
     def admin_conf(self) -> str:
         return self.control_planes[0].path("/etc/kubernetes/admin.conf").read_text()
 
     def create(self) -> None:
         self._start_hosts()
         first, *others = self.control_planes
+        etcd = external_etcd.install(self.control_planes) if self.layout.external_etcd else {}
         say(f"kubeadm init on {first.name}, at {self.layout.first_version}")
-        self._kubeadm(first, ["init", "--upload-certs"], self._init_config(first))
+        self._kubeadm(first, ["init", "--upload-certs"], self._init_config(first, etcd))
         self.write_kubeconfig()
         with ThreadPoolExecutor() as pool:
             workers = [pool.submit(self._join, self.hosts[name]) for name in self.layout.workers]
@@ -66,15 +71,13 @@ class Cluster(KubeadmCluster):
         def ready() -> bool:
             objects = self.get("nodes,pods", "--namespace=kube-system")["items"]
             static = [each for each in objects if labels_of(each).get("tier") == "control-plane"]
-            complete = len(static) == len(STATIC_PODS) * len(self.control_planes)
+            complete = len(static) == len(self.static_pods) * len(self.control_planes)
             return complete and all(is_true(each, "Ready") for each in objects)
 
         wait_for("the nodes and the pods of kube-system", ready)
 
-    def upgrade_command(self, name: str, accepting: Sequence[str] = ("etcd-version",)) -> list[str]:
-        """etcd's rule for 3.6 stops every stock cluster. It is accepted because the lab's 3.6 is a 3.5."""
-        ignored = ("--ignore-findings", ",".join(accepting)) if accepting else ()
-        return ["upgrade", "--to", TARGET, "--name", name, "--ignore-preflight-errors", "SystemVerification", *ignored]
+    def upgrade_command(self, name: str) -> list[str]:
+        return ["upgrade", "--to", TARGET, "--name", name]
 
     def kubeadm_upgrades(self, since: float) -> list[int]:
         """The exit codes on all nodes."""
@@ -87,10 +90,13 @@ class Cluster(KubeadmCluster):
 
     def etcd_members(self) -> dict[int, str]:
         """Each member's own word on its version, by its id."""
-        pki = "/etc/kubernetes/pki/etcd"
-        client = (f"--cacert={pki}/ca.crt", f"--cert={pki}/peer.crt", f"--key={pki}/peer.key", "--command-timeout=60s")
-        etcdctl = (self.layout.new_etcd / "etcdctl", *client, "--write-out=json")
-        endpoints = json.loads(self.control_planes[0].run(*etcdctl, "endpoint", "status", "--cluster"))
+        first, pki = self.control_planes[0], "/etc/kubernetes/pki/etcd"
+        words = ("--command-timeout=60s", "--write-out=json", "endpoint", "status", "--cluster")
+        if self.layout.external_etcd:
+            endpoints = json.loads(external_etcd.etcdctl(first, *words))
+        else:
+            client = (f"--cacert={pki}/ca.crt", f"--cert={pki}/peer.crt", f"--key={pki}/peer.key")
+            endpoints = json.loads(first.run(self.layout.new_etcd / "etcdctl", *client, *words))
         return {each["Status"]["header"]["member_id"]: each["Status"]["version"] for each in endpoints}
 
     def _start_hosts(self) -> None:
@@ -112,7 +118,7 @@ class Cluster(KubeadmCluster):
             config["controlPlane"] = self._as_control_plane(host)
         self._kubeadm(host, ["join"], [config])
 
-    def _init_config(self, host: Host) -> list[Json]:
+    def _init_config(self, host: Host, etcd: Json) -> list[Json]:
         init = _for_node("InitConfiguration") | self._as_control_plane(host)
         cluster = {
             "apiVersion": API_VERSION,
@@ -121,6 +127,7 @@ class Cluster(KubeadmCluster):
             "controlPlaneEndpoint": ENDPOINT,
             "encryptionAlgorithm": "ECDSA-P256",
             "apiServer": {"certSANs": ["127.0.0.1"]},
+            "etcd": etcd,
         }
         return [init | {"bootstrapTokens": [{"token": self._token}]}, cluster]
 

@@ -20,7 +20,7 @@ from lab.settings import Fleet
 from resources.errors import BadInput
 
 SOURCE = Path(__file__).parents[2]
-_DEBIAN_PACKAGE_OF = {"ip": "iproute2", "nsenter": "util-linux", "pgrep": "procps"}
+_DEBIAN_PACKAGE_OF = {"ip": "iproute2", "nsenter": "util-linux", "openssl": "openssl", "pgrep": "procps"}
 _ETCD = ("etcd-server", "etcd-client")
 
 
@@ -37,7 +37,14 @@ def obstacle() -> str:
     return ""
 
 
-def prepare(first_version: str, control_planes: int, workers: int, debian_mirror: str | None = None) -> Layout:
+def prepare(
+    first_version: str,
+    control_planes: int,
+    workers: int,
+    debian_mirror: str | None = None,
+    *,
+    external_etcd: bool = False,
+) -> Layout:
     if first_version not in RELEASES:
         raise BadInput(f"--from: the lab has no {first_version}. Choose from: {', '.join(RELEASES)}")
     if reason := obstacle():
@@ -47,6 +54,7 @@ def prepare(first_version: str, control_planes: int, workers: int, debian_mirror
         control_planes=fleet.control_plane_names,
         workers=fleet.worker_names,
         releases={version: install_release(version) for version in RELEASES[RELEASES.index(first_version) :]},
+        external_etcd=external_etcd,
         old_etcd=unpack(_ETCD, suite="trixie", mirror=debian_mirror),
         new_etcd=unpack(_ETCD, suite="sid", mirror=debian_mirror),
         tools=install(),

@@ -12,6 +12,7 @@ SUBNET = "198.51.100"
 """Reserved for documentation, so that it is nobody's."""
 HUB = f"{SUBNET}.1"
 API_PORT = 6443
+ETCD_PORT = 2379
 MIRROR_PORT = 8080
 
 # These exist only in the lab's sandboxes.
@@ -22,6 +23,7 @@ LOGS = HOME / "state/logs"
 # And these only on its nodes.
 CONTROL_SOCKET = "/run/lab/control.sock"
 CRI_SOCKET = "/run/containerd/containerd.sock"
+ETCD_PROGRAM, ETCD_ENVIRONMENT = "/usr/local/bin/etcd", "/etc/etcd.env"
 BROKEN_IMAGES = "/run/lab/broken-images"
 """While this file lists an image, no container of it can be created."""
 
@@ -31,6 +33,7 @@ class Layout(BaseModel):
     workers: list[str]
     releases: dict[str, Path]
     """Each release's programs, from the one that the cluster starts at."""
+    external_etcd: bool = False
     old_etcd: Path
     new_etcd: Path
     tools: Path

@@ -19,7 +19,7 @@ _SCHEDULER = f"{MANIFESTS}/kube-scheduler.yaml"
 
 
 def preflight(cluster: Cluster) -> None:
-    """It finds two edits that kubeadm would discard, and etcd's rule for 3.6, and stops before any change."""
+    """It finds two edits that kubeadm would discard, and stops before any change."""
     control_plane, node = cluster.control_planes[-1], cluster.hosts[cluster.layout.nodes[-1]]
     manifest, config = control_plane.path(_SCHEDULER).read_text(), node.path(CONFIG).read_text()
     control_plane.write(
@@ -27,7 +27,7 @@ def preflight(cluster: Cluster) -> None:
     )
     node.write(CONFIG, f"{config}maxPods: 250\n")
     began = time.time()
-    slipway(cluster, *cluster.upgrade_command(_NAME, accepting=()), "--wait", exits=1)
+    slipway(cluster, *cluster.upgrade_command(_NAME), "--wait", exits=1)
 
     def has_ended_everywhere() -> bool:
         statuses = [task.get("status", {}) for task in cluster.get("runtimetasks")["items"] if _is_of(_NAME, task)]
@@ -35,7 +35,7 @@ def preflight(cluster: Cluster) -> None:
 
     wait_for("every node's preflight", has_ended_everywhere)
     edits = {f"hand-edits/{control_plane.name}/kube-scheduler", f"hand-edits/{node.name}/kubelet"}
-    expect("findings", findings(cluster, _NAME), {*edits, "etcd-version/3.6"})
+    expect("findings", findings(cluster, _NAME), edits)
     slipway(cluster, "cancel", f"operation/{_NAME}", "--wait")
     expect("runs of kubeadm upgrade", cluster.kubeadm_upgrades(began), [])
     control_plane.write(_SCHEDULER, manifest)

@@ -87,11 +87,11 @@ def _restore(cluster: Cluster) -> None:
     hosts = cluster.control_planes
     for host in hosts:
         _paste(host, stop)
-    (snapshot,) = hosts[0].path(BACKUPS).glob("*/etcd.db")
+    (snapshot,) = hosts[0].path(BACKUPS).glob("*-before-v*/etcd.db")
     members = ",".join(f"{host.name}=https://{host.address}:2380" for host in hosts)
     own_settings = {}
     for host in hosts:
-        backup = next(host.path(BACKUPS).glob("*"), host.path(f"{BACKUPS}/copy"))
+        backup = next(host.path(BACKUPS).glob("*-before-v*"), host.path(f"{BACKUPS}/copy"))
         backup.mkdir(parents=True, exist_ok=True)
         (backup / snapshot.name).write_bytes(snapshot.read_bytes())
         host.run("install", cluster.layout.old_etcd / "etcdutl", "/usr/bin")
@@ -109,7 +109,7 @@ def _restore(cluster: Cluster) -> None:
 
 def _expect_the_snapshots_writes(first: Host, writer: Writer, began: float) -> None:
     """It was taken after the time in its folder's name, and before kubeadm first ran."""
-    (backup,) = first.path(BACKUPS).iterdir()
+    (backup,) = first.path(BACKUPS).glob("*-before-v*")
     earliest = datetime.fromisoformat(backup.name.partition("-")[0]).timestamp()
     latest = next(event.time for event in first.events(began) if "upgrade apply" in event.subject)
     lost = set(writer.lost())

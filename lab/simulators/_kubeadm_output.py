@@ -3,7 +3,7 @@
 import yaml
 
 from lab.machines.machine import Machine
-from lab.simulators import certificates, static_pods
+from lab.simulators import certificates, etcd, static_pods
 from lab.versions import Version, parse_version
 from resources.kinds import DAEMON_SET, DEPLOYMENT, POD, Kind
 from resources.model import Json
@@ -20,9 +20,7 @@ _SECTIONS = {
 }
 # By the minor from which each is used.
 _COREDNS = {0: "v1.11.3", 33: "v1.12.0", 34: "v1.12.1", 35: "v1.13.1", 36: "v1.14.2", 37: "v1.14.6"}
-_ETCD = {0: "3.5.21-0", 34: "3.6.5-0", 36: "3.6.11-0", 37: "3.7.0-0"}
-_PREPARED_ETCD = "3.5.26-0"
-"""A fleet starts as etcd's guide asks its administrator to leave it before 3.6."""
+_ETCD = {0: "3.5.15-0", 32: "3.5.16-0", 33: "3.5.21-0", 34: "3.6.5-0", 35: "3.6.6-0", 36: "3.6.8-0", 37: "3.7.0-0"}
 
 
 def images_of(version: Version) -> dict[str, str]:
@@ -49,11 +47,16 @@ def cluster_configuration(before: Json, version: Version) -> str:
 def manifests(machine: Machine, version: Version, cluster: Json) -> dict[str, str]:
     """They follow the configuration's extraArgs, and no patch."""
     found, images = {}, images_of(version)
-    images["etcd"] = max(images["etcd"], _etcd_image(machine), key=_tag)  # kubeadm never downgrades etcd.
+    images["etcd"] = _etcd_image(machine, images["etcd"], cluster)
+    external = dig(cluster, "etcd", "external", "endpoints")
+    own = {
+        "etcd": [f"--advertise-client-urls={etcd.url_of(machine)}", "--data-dir=/var/lib/etcd"],
+        "kube-apiserver": [f"--etcd-servers={','.join(external or [etcd.url_of(machine)])}"],
+    }
     for component in static_pods.COMPONENTS if machine.control_plane else ():
-        # Every control plane stands for a member of the lab's one real etcd.
-        etcd = f"--advertise-client-urls=http://127.0.0.1:{machine.world.home.settings.ports.etcd}"
-        command = [component, *([etcd, "--data-dir=/var/lib/etcd"] if component == "etcd" else [])]
+        if component == "etcd" and external:
+            continue
+        command = [component, *own.get(component, [])]
         extra = dig(cluster, *_SECTIONS[component], "extraArgs", default=[])
         command += [f"--{each['name']}={each['value']}" for each in extra]
         container = {"name": component, "image": images[component], "command": command}
@@ -66,11 +69,11 @@ def manifests(machine: Machine, version: Version, cluster: Json) -> dict[str, st
     return found
 
 
-def _etcd_image(machine: Machine) -> str:
-    file = machine.path(f"{static_pods.MANIFESTS}/etcd.yaml")
-    if not file.exists():
-        return f"{_REPOSITORY}/etcd:{_PREPARED_ETCD}"
-    return str(yaml.safe_load(file.read_text())["spec"]["containers"][0]["image"])
+def _etcd_image(machine: Machine, default: str, cluster: Json) -> str:
+    """kubeadm never downgrades etcd."""
+    pinned, file = dig(cluster, "etcd", "local", "imageTag"), machine.path(f"{static_pods.MANIFESTS}/etcd.yaml")
+    present = [str(yaml.safe_load(file.read_text())["spec"]["containers"][0]["image"])] if file.exists() else []
+    return max([f"{_REPOSITORY}/etcd:{pinned}" if pinned else default, *present], key=_tag)
 
 
 def _tag(image: str) -> Version:

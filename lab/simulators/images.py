@@ -5,6 +5,8 @@ from lab.machines.machine import Call, Exit, Machine
 from lab.machines.registry import Registry
 from lab.machines.world import World
 from lab.simulators._kubeadm_output import images_of
+from resources.model import Json
+from resources.objects import dig
 
 ORDER = 0
 
@@ -13,7 +15,9 @@ def register(registry: Registry) -> None:
     registry.programs |= {"crictl": _crictl, "ctr": _ctr}
     registry.probes += ["crictl", "ctr", "kubeadm config images"]
     registry.actions["remove_images"] = remove_images
-    registry.fault_kinds["missing-image"] = "the registry lacks an image; --step has its name, such as pause"
+    registry.fault_kinds["missing-image"] = (
+        "the registry lacks an image; --step has its name, such as pause, or its tag"
+    )
 
 
 async def remove_images(world: World, node: str, names: list[str]) -> None:
@@ -30,13 +34,17 @@ def _name(image: str) -> str:
 
 
 def _pull(machine: Machine, image: str) -> None:
-    if fault := machine.world.faults.take("missing-image", machine.name, [_name(image)]):
+    if fault := machine.world.faults.take("missing-image", machine.name, [_name(image), image.rpartition(":")[2]]):
         raise Exit(f'failed to pull and unpack image "{image}": {fault.output or "not found"}')
     _absent(machine).discard(_name(image))
+    machine.state.setdefault("known-images", set()).add(image)
 
 
-def kubeadm_images(call: Call, verb: str) -> None:
-    for image in images_of(call.version or call.machine.first_version).values():
+def kubeadm_images(call: Call, verb: str, cluster: Json) -> None:
+    images = images_of(call.version or call.machine.first_version)
+    if tag := dig(cluster, "etcd", "local", "imageTag"):
+        images["etcd"] = f"{images['etcd'].rpartition(':')[0]}:{tag}"
+    for image in images.values():
         call.machine.state.setdefault("known-images", set()).add(image)
         if verb == "pull":
             _pull(call.machine, image)

@@ -10,7 +10,7 @@ from lab.machines.machine import Call, Exit, Machine
 from lab.machines.registry import Registry
 from lab.machines.world import World
 from lab.simulators import _kubeadm_output as output
-from lab.simulators import certificates, images, kubelet, static_pods
+from lab.simulators import certificates, etcd, images, kubelet, static_pods
 from lab.simulators.utilities import ENVIRONMENT
 from lab.versions import Version, parse_version
 from resources.kinds import CONFIG_MAP, NODE
@@ -53,6 +53,8 @@ def register(registry: Registry) -> None:
     registry.files.append(_write_files)
     registry.on_populate.append(_initialise)
     registry.fault_kinds["addons-fail"] = "kubeadm upgrade fails at the addons, after it has uploaded its configuration"
+    registry.fault_kinds["kubeadm-warns"] = "kubeadm's checks of a node pass, but warn with --output"
+    registry.actions["external_etcd"] = external_etcd
 
 
 def _write_files(machine: Machine) -> None:
@@ -88,6 +90,16 @@ async def set_version(machine: Machine, version: Version) -> None:
     await _upload(world, "kubeadm-config", "ClusterConfiguration", output.cluster_configuration(cluster, max(versions)))
     for name in output.ADDONS:
         await _install_addon(world, name, min(versions))
+
+
+async def external_etcd(world: World) -> None:
+    """As if etcd had been installed under systemd on the control planes. It still goes down with its machine."""
+    version, endpoints = parse_version(world.fleet.version), list(map(etcd.url_of, world.control_planes))
+    cluster = await _cluster(world) | {"etcd": {"external": {"endpoints": endpoints}}}
+    await _upload(world, "kubeadm-config", "ClusterConfiguration", output.cluster_configuration(cluster, version))
+    for machine in world.control_planes:
+        machine.path(f"{static_pods.MANIFESTS}/etcd.yaml").unlink()
+        await static_pods.move_to(machine, version, output.manifests(machine, version, cluster))
 
 
 async def _upload(world: World, name: str, key: str, text: str) -> None:
@@ -137,27 +149,35 @@ async def _kubeadm(call: Call) -> None:
                 await _upgrade_addon(call, "kube-proxy", await _configured_version(call))
         case ["upgrade", "node", "phase", "preflight", *rest]:
             _check_inputs(call, parse_flags(rest, options=[*_COMMON, "--ignore-preflight-errors"]), set())
+            if fault := call.world.faults.take("kubeadm-warns", call.machine.name):
+                call.print(f"\t[WARNING SystemVerification]: {fault.output}")
         case ["upgrade", "plan", *rest]:
             flags = parse_flags(rest, options=[*_COMMON, "--ignore-preflight-errors"])
             await _check_health(call, flags)
         case ["init", "phase", "control-plane" | "etcd" as phase, "all" | "local", "--dry-run", *rest]:
-            _render(call, parse_flags(rest, options=_COMMON), etcd=phase == "etcd")
+            _render(call, parse_flags(rest, options=_COMMON), of_etcd=phase == "etcd")
         case ["upgrade", "node", *rest]:
             await _node(call, parse_flags(rest, switches=_UPGRADE_SWITCHES, options=_UPGRADE_OPTIONS))
         case ["config", "images", "list" | "pull" as verb, *rest]:
-            _check_inputs(call, parse_flags(rest, options=_COMMON), set())
-            images.kubeadm_images(call, verb)
+            flags = parse_flags(rest, options=_COMMON)
+            _check_inputs(call, flags, set())
+            images.kubeadm_images(call, verb, _document(call, flags, "ClusterConfiguration"))
         case ["certs", *rest]:
             await certificates.kubeadm_certs(call, rest)
         case _:
             raise Exit(f'error: unknown command "{" ".join(call.args)}" for "kubeadm"')
 
 
-def _render(call: Call, flags: Flags, *, etcd: bool) -> None:
-    _, cluster = yaml.safe_load_all(call.machine.path(flags.value("--config")).read_text())
+def _document(call: Call, flags: Flags, kind: str) -> Json:
+    text = call.machine.path(flags.value("--config")).read_text() if flags.value("--config") else ""
+    return next((each for each in yaml.safe_load_all(text) if dig(each, "kind") == kind), {})
+
+
+def _render(call: Call, flags: Flags, *, of_etcd: bool) -> None:
+    cluster = _document(call, flags, "ClusterConfiguration")
     folder = ENVIRONMENT.get({}).get("KUBEADM_INIT_DRYRUN_DIR", "/etc/kubernetes/tmp")
     for component, text in output.manifests(call.machine, parse_version(cluster["kubernetesVersion"]), cluster).items():
-        if (component == "etcd") == etcd:
+        if (component == "etcd") == of_etcd:
             call.machine.write(f"{folder}/{component}.yaml", text)
 
 
@@ -237,9 +257,8 @@ async def _node(call: Call, flags: Flags) -> None:
 
 async def _upgrade(call: Call, flags: Flags, target: Version, *, upload: bool) -> None:
     machine, cluster = call.machine, await _cluster(call.world)
-    config = call.machine.path(flags.value("--config")).read_text() if flags.value("--config") else "{}"
-    configured = dig(next(yaml.safe_load_all(config)), "apply" if upload else "node", "skipPhases", default=[])
-    skipped = set(flags.items("--skip-phases") or configured)
+    configured = dig(_document(call, flags, "UpgradeConfiguration"), "apply" if upload else "node", default={})
+    skipped = set(flags.items("--skip-phases") or configured.get("skipPhases", []))
     await call.world.pause()
     if flags.on("--dry-run"):
         call.print("[upgrade/successful] Finished dryrunning successfully!")
@@ -248,9 +267,12 @@ async def _upgrade(call: Call, flags: Flags, target: Version, *, upload: bool) -
         call.print(f'[upgrade/control-plane] Upgrading your static Pod-hosted control plane to version "{target}"')
         if not machine.kubelet_up.is_set() and kubelet.service_of(machine).state != "active":
             raise Exit("error: static Pod hash for component kube-apiserver did not change after 5m0s")
-        if flags.value("--certificate-renewal") != "false":
+        if flags.value("--certificate-renewal") != "false" and configured.get("certificateRenewal", True):
             certificates.renew(machine, certificates.NAMES)
-        await static_pods.move_to(machine, target, output.manifests(machine, target, cluster))
+        manifests = output.manifests(machine, target, cluster)
+        if not configured.get("etcdUpgrade", True):
+            manifests.pop("etcd", None)
+        await static_pods.move_to(machine, target, manifests)
     if upload and not skipped & {"upload-config", "upload-config/kubeadm"}:
         await _upload(
             call.world, "kubeadm-config", "ClusterConfiguration", output.cluster_configuration(cluster, target)

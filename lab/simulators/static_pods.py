@@ -9,6 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import yaml
 
@@ -35,6 +36,11 @@ class _StaticPod:
     text: str
     container_ids: dict[str, str] = field(default_factory=dict)
     mirror: Json | None = None
+    crashing: bool = False
+
+    @cached_property
+    def container(self) -> Json:
+        return dict(yaml.safe_load(self.text)["spec"]["containers"][0])
 
 
 @dataclass
@@ -52,6 +58,7 @@ def register(registry: Registry) -> None:
     registry.fault_kinds |= {
         "static-pod-down": "a control plane's --step (etcd by default) stops now, while its Node stays Ready",
         "static-pod-stuck": "a control plane's --step (etcd by default) stays down after a reboot, until cleared",
+        "image-crashes": "a static pod crashes for as long as its manifest names the image; --step has NAME TAG",
     }
     registry.on_fault["static-pod-down"] = _take_down
 
@@ -70,11 +77,20 @@ def is_running(machine: Machine, component: str) -> bool:
     return not _folder(machine).stopped[component]
 
 
+def running_image(machine: Machine, component: str) -> str:
+    """Of the manifest that the kubelet has taken up."""
+    pod = _folder(machine).pods.get(f"{component}.yaml")
+    return str(pod.container["image"]) if pod else ""
+
+
+def has_quorum(world: World) -> bool:
+    return 2 * sum(is_running(machine, "etcd") for machine in world.control_planes) > len(world.control_planes)
+
+
 def is_serving(world: World) -> bool:
     """Whether the simulated control plane could answer: it has an API server, and most of its etcd members."""
-    members = sum(is_running(machine, "etcd") for machine in world.control_planes)
-    servers = [machine for machine in world.control_planes if is_running(machine, "kube-apiserver")]
-    return not world.control_planes or (bool(servers) and 2 * members > len(world.control_planes))
+    has_server = any(is_running(machine, "kube-apiserver") for machine in world.control_planes)
+    return not world.control_planes or (has_server and has_quorum(world))
 
 
 def stop(machine: Machine, components: Iterable[str], cause: str) -> None:
@@ -154,14 +170,26 @@ async def sync(machine: Machine) -> None:
         except FileNotFoundError:
             continue
     async with folder.lock:
-        for file, pod in list(folder.pods.items()):
-            if texts.get(file) != pod.text:
-                del folder.pods[file]
-                if pod.mirror:
-                    await remove(machine.world, pod.mirror)
-        started = {file: _StaticPod(text) for file, text in texts.items() if file not in folder.pods}
-        folder.pods |= started
+        ended = {file: pod for file, pod in folder.pods.items() if texts.get(file) != pod.text}
+        started = {file: _StaticPod(text) for file, text in texts.items() if file in ended or file not in folder.pods}
+        folder.pods = {file: pod for file, pod in folder.pods.items() if file not in ended} | started
+        for file, pod in ended.items():
+            _replace(machine, pod, started.get(file))
+        for pod in ended.values():
+            if pod.mirror:
+                await remove(machine.world, pod.mirror)
         await asyncio.gather(*(_mirror(machine, pod) for pod in started.values()))
+
+
+def _replace(machine: Machine, old: _StaticPod, new: _StaticPod | None) -> None:
+    if old.crashing:
+        start(machine, [old.container["name"]], "fault")
+    if new:
+        name, _, tag = new.container["image"].rpartition("/")[2].partition(":")
+        machine.world.note("static-pod", node=machine.name, name=f"{name}:{tag}")
+        if machine.world.faults.take("image-crashes", machine.name, [name, tag]):
+            new.crashing = True
+            stop(machine, [new.container["name"]], "fault")
 
 
 async def restore_mirror(machine: Machine, uid: str) -> None:

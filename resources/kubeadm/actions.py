@@ -3,13 +3,15 @@
 from datetime import timedelta
 from typing import Annotated, ClassVar
 
-from resources.kubeadm.certificates import DEFAULT_FOLDER
+from resources.kubeadm.certificates import DEFAULT_FOLDER, DEFAULT_HOURS
 from resources.kubeadm.cluster import upgrade_configuration
 from resources.kubeadm.images import Images
+from resources.kubeadm.rules import Trait, has
 from resources.model import Json, stored_as
 from resources.node_task import Action
 from resources.objects import dig
 from resources.text import Duration
+from resources.versions import Version
 
 RELEASED = ("kubeadm", "kubelet", "kubectl")
 
@@ -30,6 +32,20 @@ class FromMirror(WithBinaries):
     use_packages: bool = False
     """Where apt or dnf installed the kubelet, it installs the new one too."""
     package_repository: str = ""
+
+
+class WithCertificates(WithBinaries):
+    certificates_dir: str = DEFAULT_FOLDER
+    validity_hours: int = DEFAULT_HOURS
+
+    @property
+    def validity(self) -> timedelta:
+        """How long kubeadm makes a certificate last."""
+        return timedelta(hours=self.validity_hours)
+
+    def renewal(self, certificate: str) -> list[str]:
+        elsewhere = [] if self.certificates_dir == DEFAULT_FOLDER else [f"--cert-dir={self.certificates_dir}"]
+        return [self.binary("kubeadm"), "certs", "renew", certificate, *elsewhere]
 
 
 class WithKubeadmOptions(WithBinaries):
@@ -56,6 +72,8 @@ class Preflight(FromMirror, WithKubeadmOptions):
     """The steps that the plan has for this node's agent."""
     next_version: str = ""
     """The release that the stages after this preflight install. The plans of Slipway's first release name none."""
+    etcd_patches: dict[str, str] = {}
+    """By release: the tag to which the plan brings etcd just before it."""
     applies: bool = False
     """This node will run `kubeadm upgrade apply`."""
     cluster_config: Json = {}
@@ -65,16 +83,18 @@ class Preflight(FromMirror, WithKubeadmOptions):
     def describe(self) -> str:
         return "preflight"
 
-    def kubeadm_checks(self, kubeadm: str, config_file: str) -> list[str]:
-        """Both run the checks that the upgrade begins with, and stop there."""
-        ignored = {*self.ignore_preflight_errors}
-        ignored |= {*self.configured("apply" if self.applies else "node", "ignorePreflightErrors")}
-        if self.applies:
-            words = ["plan", self.next_version]
-        else:
-            words = ["node", "phase", "preflight", *([f"--config={config_file}"] if self.config else [])]
-        flags = [f"--ignore-preflight-errors={','.join(sorted(ignored))}"] if ignored else []
-        return [kubeadm, "upgrade", *words, *flags]
+    @property
+    def ignored_errors(self) -> set[str]:
+        configured = self.configured("apply" if self.applies else "node", "ignorePreflightErrors")
+        return {*self.ignore_preflight_errors, *configured}
+
+    def kubeadm_checks(self, kubeadm: str, config_file: str) -> list[list[str]]:
+        """They run the checks that the upgrade begins with, and stop there. `plan` leaves out those of the node."""
+        commands = [["plan", self.next_version]] if self.applies else []
+        if has(Version.parse(self.next_version), Trait.VERIFIES_SYSTEM):
+            commands.append(["node", "phase", "preflight", *([f"--config={config_file}"] if self.config else [])])
+        flags = [f"--ignore-preflight-errors={','.join(sorted(self.ignored_errors))}"] if self.ignored_errors else []
+        return [[kubeadm, "upgrade", *words, *flags] for words in commands]
 
 
 class BackUp(Action):
@@ -87,6 +107,23 @@ class BackUp(Action):
 
     def describe(self) -> str:
         return f"back up {'etcd, ' if self.etcd else ''}the PKI and the manifests"
+
+
+class UpgradeEtcd(Action):
+    name: ClassVar[str] = "upgrade-etcd"
+
+    tag: str
+    certificates_dir: str = DEFAULT_FOLDER
+    pull: bool = True
+    patience: Duration = timedelta(minutes=5)
+    """How long the new member may take to come up before the old one is put back. This is also kubeadm's."""
+    excused: list[str] = []
+    """The members that a person has agreed to do without."""
+    without_image: bool = False
+    """A person has agreed that the image need not be on the node beforehand."""
+
+    def describe(self) -> str:
+        return f"upgrade etcd to {self.tag}"
 
 
 class Install(FromMirror):
@@ -129,7 +166,7 @@ class RestoreKubelet(WithBinaries):
         return f"put back the kept kubelet {self.version}"
 
 
-class KubeadmUpgrade(WithKubeadmOptions):
+class KubeadmUpgrade(WithKubeadmOptions, WithCertificates):
     name: ClassVar[str] = "kubeadm-upgrade"
 
     apply: str = ""
@@ -140,6 +177,15 @@ class KubeadmUpgrade(WithKubeadmOptions):
     """Those of the addons that this cluster does without."""
     dry_run: bool = False
 
+    @property
+    def section(self) -> str:
+        """Of the UpgradeConfiguration."""
+        return "apply" if self.apply else "node"
+
+    @property
+    def renews(self) -> bool:
+        return dig(upgrade_configuration(self.config), self.section, "certificateRenewal") is not False
+
     def words(self) -> list[str]:
         if self.only_kube_proxy:
             return ["upgrade", "node", "phase", "addon", "kube-proxy"]
@@ -148,17 +194,18 @@ class KubeadmUpgrade(WithKubeadmOptions):
     def describe(self) -> str:
         return " ".join(["kubeadm", *self.words()])
 
-    def argv(self, config_file: str, patches_dir: str) -> list[str]:
-        """kubeadm refuses --patches beside --config, so a config must name the patches folder itself."""
+    def argv(self, config_file: str, patches_dir: str, *, renewal: bool = True) -> list[str]:
+        """kubeadm refuses --patches and --certificate-renewal beside --config, so a config must say those itself."""
         whole = not self.only_kube_proxy
         ours = [*self.skip_phases, *(["addon/kube-proxy"] if self.skip_kube_proxy else [])]
         # The flag replaces the config's list.
-        skipped = dict.fromkeys([*self.configured("apply" if self.apply else "node", "skipPhases"), *ours])
+        skipped = dict.fromkeys([*self.configured(self.section, "skipPhases"), *ours])
         flags = {
             "--yes": self.apply,
             "--dry-run": self.dry_run,
             f"--skip-phases={','.join(skipped)}": ours,
             f"--config={config_file}": self.config,
+            "--certificate-renewal=false": not renewal and not self.config,
             f"--patches={patches_dir}": whole and self.patches and not self.config,
             f"--ignore-preflight-errors={','.join(self.ignore_preflight_errors)}": whole
             and self.ignore_preflight_errors,
@@ -166,18 +213,13 @@ class KubeadmUpgrade(WithKubeadmOptions):
         return [self.binary("kubeadm"), *self.words(), *(flag for flag, wanted in flags.items() if wanted)]
 
 
-class RenewCertificate(WithBinaries):
+class RenewCertificate(WithCertificates):
     name: ClassVar[str] = "renew-certificates"
 
     certificates: list[str]
-    certificates_dir: str = DEFAULT_FOLDER
 
     def describe(self) -> str:
         return f"kubeadm certs renew {', '.join(self.certificates)}"
-
-    def argv(self, certificate: str) -> list[str]:
-        elsewhere = [] if self.certificates_dir == DEFAULT_FOLDER else [f"--cert-dir={self.certificates_dir}"]
-        return [self.binary("kubeadm"), "certs", "renew", certificate, *elsewhere]
 
 
 class ReadCertificates(Action):

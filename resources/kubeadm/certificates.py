@@ -1,7 +1,8 @@
 """The certificates that kubeadm manages, who signs each, and who must restart to use a new one."""
 
+import re
 from collections.abc import Iterable, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from resources.model import Json, Model
@@ -11,6 +12,7 @@ MANIFESTS = "/etc/kubernetes/manifests"
 DEFAULT_FOLDER = "/etc/kubernetes/pki"
 RESTARTED = "slipway.dev/certificates"
 """An annotation in a static pod's manifest, which changes with the certificates."""
+DEFAULT_HOURS = 8760
 
 
 class Leaf(NamedTuple):
@@ -43,6 +45,17 @@ class Certificate(Model):
     authority: str
     external: bool = False
     """The authority's key is not on the node, so kubeadm cannot renew it."""
+
+    def outlives(self, moment: datetime) -> bool:
+        """By more than clocks, and kubeadm's backdating, can account for."""
+        return self.expires > moment + timedelta(days=1)
+
+
+def validity_hours(cluster: Json) -> int:
+    """How long kubeadm makes a certificate last. It stores a duration as Go prints it, as in 8760h0m0s."""
+    period = str(cluster.get("certificateValidityPeriod") or f"{DEFAULT_HOURS}h")
+    hours = {"h": 1, "m": 1 / 60, "s": 1 / 3600}
+    return int(sum(float(amount) * hours[unit] for amount, unit in re.findall(r"(\d+(?:\.\d+)?)([hms])", period)))
 
 
 def container_ids(pods: Iterable[Json]) -> list[str]:

@@ -1,7 +1,7 @@
 """Which versions a cluster really runs, read from its control-plane pods and its kubelets."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import yaml
@@ -13,6 +13,8 @@ from resources.versions import Version
 COMPONENTS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
 CONTROL_PLANE_PODS = f"component in ({','.join(COMPONENTS)})"
 STATIC_PODS = f"component in (etcd,{','.join(COMPONENTS)})"
+Running = tuple[Version, bool]
+"""A static pod's version, and whether it is ready."""
 
 
 def mapping_in(text: str) -> Json:
@@ -37,24 +39,51 @@ def image_version(image: str) -> Version | None:
     return Version.find(image.partition("@")[0].rpartition("/")[2].partition(":")[2])
 
 
+def flags_of(pod: Json) -> dict[str, list[str]]:
+    container, flags = pod["spec"]["containers"][0], dict[str, list[str]]()
+    name = ""
+    for word in map(str, (*container.get("command", ()), *container.get("args", ()))):
+        if word.startswith("-"):
+            name, _, word = word.partition("=")
+        if name:
+            flags.setdefault(name, []).append(word)
+    return flags
+
+
+def with_tag(image: str, tag: str) -> str:
+    """Without its digest, which would overrule the tag."""
+    repository, slash, name = image.partition("@")[0].rpartition("/")
+    return f"{repository}{slash}{name.partition(':')[0]}:{tag}"
+
+
 def pod_version(pod: Json) -> Version | None:
     return image_version(pod["spec"]["containers"][0]["image"])
 
 
 @dataclass(frozen=True)
 class ControlPlane:
-    pods: dict[str, dict[str, tuple[Version, bool]]]
-    """By node and component: the version, and whether the pod is ready."""
+    pods: dict[str, dict[str, Running]]
+    """By node and component."""
     configured: Version | None
     """What `kubeadm upgrade apply` last wrote to kubeadm-config. `upgrade node` goes by it."""
+    etcd: dict[str, Running] = field(default_factory=dict)
+    """By node. Empty for an external etcd."""
 
     @classmethod
     def read(cls, pods: Iterable[Json], kubeadm_config: Json | None) -> Self:
-        found: dict[str, dict[str, tuple[Version, bool]]] = {}
+        found: dict[str, dict[str, Running]] = {}
+        etcd = {}
         for pod in pods:
             if (version := pod_version(pod)) and (node := pod["spec"].get("nodeName")):
-                found.setdefault(node, {})[labels_of(pod)["component"]] = version, is_true(pod, "Ready")
-        return cls(found, Version.find(str(cluster_configuration(kubeadm_config).get("kubernetesVersion"))))
+                if (component := labels_of(pod)["component"]) == "etcd":
+                    etcd[node] = version, is_true(pod, "Ready")
+                else:
+                    found.setdefault(node, {})[component] = version, is_true(pod, "Ready")
+        return cls(found, Version.find(str(cluster_configuration(kubeadm_config).get("kubernetesVersion"))), etcd)
+
+    @property
+    def oldest_etcd(self) -> Version | None:
+        return min((version for version, _ in self.etcd.values()), default=None)
 
     def version_on(self, node: str) -> Version | None:
         """A node counts as upgraded only when all its components are."""

@@ -7,7 +7,8 @@ from resources.errors import BadInput
 from resources.kubeadm import actions
 from resources.kubeadm.actions import KubeadmUpgrade
 from resources.kubeadm.addons import Addon
-from resources.kubeadm.certificates import DEFAULT_FOLDER
+from resources.kubeadm.certificates import DEFAULT_FOLDER, validity_hours
+from resources.kubeadm.etcd import chosen_tag
 from resources.kubeadm.images import Images
 from resources.kubeadm.mirror import UPSTREAM_RELEASES
 from resources.kubeadm.models import AtVersion, Command, GroupSpec
@@ -23,6 +24,8 @@ from resources.versions import Version
 CHECK_VERSIONS, CONTROL_PLANE_READY = "check-versions", "control-plane-ready"
 NOTE_CONTAINERS, NEW_CONTAINERS = "note-containers", "new-containers"
 PREFLIGHT, BACK_UP, VERIFY = "preflight", "back-up", "verify"
+_UPGRADE_ETCD = "upgrade-etcd"
+CHECK_ETCD, SNAPSHOT, ETCD_READY = "check-etcd", "snapshot", "etcd-ready"
 KUBELET_BEFORE = "kubeletBefore"
 """In a node's progress: the version that `slipway rollback` returns it to."""
 
@@ -74,6 +77,10 @@ class KubeadmEnvironment:
     def certificates_dir(self) -> str:
         return str(self.cluster.get("certificatesDir") or DEFAULT_FOLDER)
 
+    @property
+    def _certificates(self) -> Json:
+        return {"certificates_dir": self.certificates_dir, "validity_hours": validity_hours(self.cluster)}
+
     def stage(
         self, order: str, step: str, spec: GroupSpec, nodes: Sequence[Json], *, extra: "PrePostSteps | None" = None
     ) -> Stage:
@@ -103,12 +110,22 @@ class KubeadmEnvironment:
         kubelets = [each.upgrade_kubelet_and_kubeactl for each in commands if self.options.purpose == ROLL_BACK]
         return [OnNode.doing(actions.FindKeptKubelet(version=each.kubernetes_version)) for each in kubelets if each]
 
-    def preflight(self, version: Version, staged: Sequence[Version], nodes: list[str], *, local: bool) -> Stage:
+    def preflight(
+        self,
+        version: Version,
+        staged: Sequence[Version],
+        nodes: list[str],
+        etcd: Mapping[Version, Version],
+        *,
+        local: bool,
+    ) -> Stage:
+        """`etcd` has the patch that etcd needs before a release."""
         action = actions.Preflight(
             **self._source(local),
             versions=list(map(str, staged)),
             next_version=str(version),
             images=self.images,
+            etcd_patches={str(each): self.etcd_tag(etcd[each]) for each in staged if each in etcd},
             certificates_dir=self.certificates_dir,
         )
         step = ApiStep(title="preflight", name=PREFLIGHT, arguments={"version": str(version), "action": action.wire()})
@@ -117,14 +134,32 @@ class KubeadmEnvironment:
         waves = [Wave(name="nodes", nodes=nodes)]
         return Stage(name=preflight_name(version), steps=[step], waves=waves, non_disruptive=True, detail=detail.wire())
 
-    def back_up(self, version: Version, *, etcd: bool) -> Step:
-        action = actions.BackUp(
-            version=str(version),
-            etcd=etcd,
-            certificates_dir=self.certificates_dir,
-            copy_to=self.options.backup_copy_dir,
+    def etcd_tag(self, patch: Version) -> str:
+        return chosen_tag(self.images.etcd_tag(patch), self.options.etcd_tag)
+
+    def upgrade_etcd(self, version: Version, patch: Version, spec: GroupSpec, nodes: Sequence[Json]) -> Stage:
+        action = actions.UpgradeEtcd(
+            tag=self.etcd_tag(patch), certificates_dir=self.certificates_dir, pull=self.images.pull
         )
+        at = {"version": str(version), "patch": str(patch)}
+        steps: list[Step] = [
+            ApiStep(title="check etcd's version", name=CHECK_ETCD, arguments=at),
+            ApiStep(
+                title="snapshot etcd, once", name=SNAPSHOT, arguments=self._back_up(f"etcd-{action.tag}", True).wire()
+            ),
+            OnNode.doing(action),
+            ApiStep(title="wait for the pod of etcd", name=ETCD_READY, arguments=at),
+        ]
+        detail = GroupDetail(order=f"{version}-00", step=_UPGRADE_ETCD, spec=spec, commands=[1] * len(steps))
+        return Stage(name=etcd_name(version), steps=steps, waves=arrange(nodes, self.options), detail=detail.wire())
+
+    def back_up(self, version: Version, *, etcd: bool) -> Step:
+        action = self._back_up(str(version), etcd)
         return ApiStep(title=action.describe(), name=BACK_UP, arguments=action.wire()) if etcd else OnNode.doing(action)
+
+    def _back_up(self, before: str, etcd: bool) -> actions.BackUp:
+        copy_to = self.options.backup_copy_dir
+        return actions.BackUp(version=before, etcd=etcd, certificates_dir=self.certificates_dir, copy_to=copy_to)
 
     def _source(self, local: bool) -> Json:
         mirror = {"release_url": self.release_url, "release_ca": self.release_ca, "use_packages": self.uses_packages}
@@ -165,7 +200,7 @@ class KubeadmEnvironment:
             return self._kubeadm(only_kube_proxy=True)
         if renew := command.kubeadm_renew_certificates:
             names = list(dict.fromkeys(renew.commands)) or ["all"]
-            return actions.RenewCertificate(**self._folder, certificates=names, certificates_dir=self.certificates_dir)
+            return actions.RenewCertificate(**self._folder, **self._certificates, certificates=names)
         if command.preflight and self.options.purpose == REPORT_CERTIFICATES:
             return actions.ReadCertificates(certificates_dir=self.certificates_dir)
         if command.preflight:
@@ -175,6 +210,7 @@ class KubeadmEnvironment:
     def _kubeadm(self, **particulars: object) -> KubeadmUpgrade:
         shared = {
             **self._folder,
+            **self._certificates,
             "config": self.config,
             "patches": self.patches,
             "ignore_preflight_errors": self.options.ignore_preflight_errors,
@@ -199,6 +235,14 @@ def _has_phases(command: AtVersion) -> bool:
 
 def apply_name(version: Version) -> str:
     return f"{version}-01-upgrade-apply"
+
+
+def etcd_name(version: Version) -> str:
+    return f"{version}-00-{_UPGRADE_ETCD}"
+
+
+def moves_control_plane(stages: Sequence[Stage], version: Version) -> bool:
+    return any(stage.name in (apply_name(version), f"{version}-02-upgrade-cp") for stage in stages)
 
 
 def preflight_name(version: Version) -> str:

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from decimal import Decimal
 
-from resources.kubeadm.rules import ETCD_BEFORE, most_minors_behind
+from resources.kubeadm.rules import most_minors_behind
 from resources.model import Json, Model
 from resources.nodes import is_control_plane, is_down, kubelet_version
 from resources.objects import controller_of, dig, full_name, is_true, name_of
@@ -13,9 +13,9 @@ from resources.text import some
 from resources.versions import Version
 
 CHECKS = (
-    *("addons", "budgets", "capacity", "certificates", "cgroups", "disk", "etcd", "etcd-version", "hand-edits"),
-    *("images", "install", "kubeadm", "kubelet-flags", "manifests", "readiness", "release", "removed-apis"),
-    *("removed-settings", "runtime", "skew"),
+    *("addons", "backup", "budgets", "capacity", "certificates", "cgroups", "disk", "etcd", "etcd-version"),
+    *("hand-edits", "images", "install", "kubeadm", "kubelet-flags", "manifests", "readiness", "release"),
+    *("removed-apis", "removed-settings", "runtime", "skew"),
 )
 _RESOURCES = ("cpu", "memory")
 _SUFFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0}
@@ -88,39 +88,6 @@ def check_budgets(budgets: Iterable[Json]) -> list[Finding]:
         for budget in budgets
         if 0 < (pods := dig(budget, "status", "expectedPods", default=0)) <= budget["status"].get("desiredHealthy", 0)
     ]
-
-
-def check_etcd_pods(pods: Sequence[Json]) -> list[Finding]:
-    if not pods:
-        text = "etcd is not a static pod here, so Slipway neither checks nor snapshots it. Do both yourself."
-        return [Finding(check="etcd", subject="external", text=text, blocking=False)]
-    found = [
-        Finding(check="etcd", subject=name_of(pod), text=f"The pod {full_name(pod)} is not ready. Repair it first.")
-        for pod in pods
-        if not is_true(pod, "Ready")
-    ]
-    if len(pods) == 2:
-        text = "etcd has two members, so it loses its quorum while either restarts. Add a third."
-        found.append(Finding(check="etcd", subject="quorum", text=text, blocking=False))
-    return found
-
-
-def check_etcd_path(running: Version, path: Iterable[tuple[Version, Version | None]]) -> list[Finding]:
-    """`path` has each release with the etcd that it brings. kubeadm leaves alone an etcd that is newer than that."""
-    found = []
-    for release, brought in path:
-        if brought is None or brought <= running:
-            continue
-        line, least = f"{brought.major}.{brought.minor}", ETCD_BEFORE.get(brought[:2])
-        if least and running < least:
-            text = (
-                f"{release} moves etcd from {running} to {line}, which is safe only from {least} or a later patch: "
-                "the cluster may not come back. First change the image's tag in /etc/kubernetes/manifests/etcd.yaml, "
-                "on one control plane at a time, and wait until each member is healthy."
-            )
-            found.append(Finding(check="etcd-version", subject=line, text=text))
-        running = brought
-    return found
 
 
 def quantity(text: object) -> float:

@@ -1,11 +1,13 @@
 """What people changed in the files that `kubeadm upgrade` writes anew. Values may be secret, so only names are told."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import yaml
 
 from resources.kubeadm.certificates import RESTARTED
+from resources.kubeadm.cluster import flags_of
 from resources.kubeadm.findings import Finding
 from resources.model import Json
 from resources.objects import dig
@@ -19,30 +21,35 @@ _SECTIONS = {
 }
 _ONLY_AT_JOIN = ("--initial-cluster", "--initial-cluster-state")
 _KUBEADMS_CHOICE = (
-    *("livenessProbe", "readinessProbe", "startupProbe", "ports"),
+    *("livenessProbe", "readinessProbe", "startupProbe", "ports", "the volume flexvolume-dir"),
     *("--experimental-initial-corrupt-check", "--experimental-watch-progress-notify-interval"),
 )
 """These differ between releases of kubeadm, so only the one that wrote a manifest can judge them."""
+_CA_FOLDERS = ("the volume etc-ca-", "the volume etc-pki", "the volume usr-")
+"""kubeadm mounts those that the node has at the time."""
+_ALWAYS_WRITTEN = (
+    *("authentication", "authorization", "cgroupDriver", "clusterDNS", "clusterDomain", "healthzBindAddress"),
+    *("healthzPort", "rotateCertificates", "staticPodPath"),
+)
+"""kubeadm gives every kubelet these, so a node that lacks one has had it removed."""
 _SET_FOR_EACH_NODE = ("apiVersion", "kind", "containerRuntimeEndpoint")
 _SYSTEMD_RESOLVED = "/run/systemd/resolve/resolv.conf"
 _MOST_NAMED = 20
+_PATCHES = "slipway.dev/kubeadm-patches"
 
 Settings = dict[tuple[str, str], object]
 """By the ClusterConfiguration's field that can hold a setting (none if it takes a patch), and the setting's name."""
 
 
-def flags_of(pod: Json) -> dict[str, list[str]]:
-    container, flags = pod["spec"]["containers"][0], dict[str, list[str]]()
-    name = ""
-    for word in map(str, (*container.get("command", ()), *container.get("args", ()))):
-        if word.startswith("-"):
-            name, _, word = word.partition("=")
-        if name:
-            flags.setdefault(name, []).append(word)
-    return flags
+def requested_for(component: str, cluster: Json, patches: Mapping[str, str]) -> set[str]:
+    """The words of the user's own settings for a component. What they name is no default of kubeadm's."""
+    texts = [text for name, text in patches.items() if name.startswith(component)]
+    return set(re.findall(r"\w[\w.-]*", " ".join([str(dig(cluster, *_SECTIONS[component].split("."))), *texts])))
 
 
-def check_manifest(node: str, component: str, actual: Json, rendered: Json, *, same_kubeadm: bool) -> Iterator[Finding]:
+def check_manifest(
+    node: str, component: str, actual: Json, rendered: Json, *, same_kubeadm: bool, requested: Collection[str] = ()
+) -> Iterator[Finding]:
     """`rendered` is what kubeadm writes from the cluster's configuration and the Operation's patches."""
     have, want = _settings(component, actual), _settings(component, rendered)
     same_kubeadm = same_kubeadm and _image(actual) == _image(rendered)
@@ -52,15 +59,23 @@ def check_manifest(node: str, component: str, actual: Json, rendered: Json, *, s
     for field in sorted({field for field, _ in lost}):
         names = some((name for each, name in lost if each == field), _MOST_NAMED)
         place = f"{field} in the ConfigMap kube-system/kubeadm-config"
-        fixes.append(
-            f"{names}: set in {place if field else f'a patch {component}.yaml in slipway.dev/kubeadm-patches'}"
-        )
+        fixes.append(f"{names}: set in {place if field else f'a patch {component}.yaml in {_PATCHES}'}")
+    added = {name for _, name in want.keys() - have.keys() if not name.startswith(_CA_FOLDERS)} - ignored
+    # Only the kubeadm that wrote the manifest can tell that one of its defaults was taken out.
+    removed = {name for name in added if same_kubeadm and _word(name) not in requested}
+    if removed:
+        fixes.append(f"{some(removed, _MOST_NAMED)} out: remove in a patch {component}_json.yaml in {_PATCHES}")
     if fixes:
         text = f"kubeadm will discard edits to {component}.yaml on {node}. To keep {'; to keep '.join(fixes)}."
         yield Finding(check="hand-edits", subject=subject, text=text)
-    if added := {name for _, name in want.keys() - have.keys() if name.startswith("-")} - ignored:
-        text = f"kubeadm will add {some(added, _MOST_NAMED)} to {component} on {node}, which runs without."
+    if added - removed:
+        text = f"kubeadm will add {some(added - removed, _MOST_NAMED)} to {component} on {node}, which runs without."
         yield Finding(check="hand-edits", subject=subject, text=text, blocking=False)
+
+
+def _word(name: str) -> str:
+    """A setting's name as a configuration or a patch spells it."""
+    return re.split("[ /]", name)[-1].lstrip("-").removeprefix("spec.")
 
 
 def _image(pod: Json) -> str:
@@ -108,13 +123,26 @@ def check_kubelet_config(node: str, actual: Json, shared: Json, patched: Iterabl
     if actual.get("resolvConf") == _SYSTEMD_RESOLVED:
         own.add("resolvConf")
     lost = [key for key, value in actual.items() if key not in own and _differs(value, shared.get(key))]
+    absent = [key for key, value in shared.items() if key not in own and _is_missing(value, actual.get(key))]
+    lost += [key for key in absent if key in _ALWAYS_WRITTEN and key not in lost]
+    where, subject = f"/var/lib/kubelet/config.yaml on {node}", f"{node}/kubelet"
     if lost:
         text = (
-            f"kubeadm will replace {some(lost, _MOST_NAMED)} in /var/lib/kubelet/config.yaml on {node} by what the "
-            "ConfigMap kube-system/kubelet-config says. To keep that, set it there, or in a patch "
-            "kubeletconfiguration.yaml in slipway.dev/kubeadm-patches."
+            f"kubeadm will replace {some(lost, _MOST_NAMED)} in {where} by what the ConfigMap "
+            f"kube-system/kubelet-config says. To keep that, set it there, or in a patch kubeletconfiguration.yaml in "
+            f"{_PATCHES}."
         )
-        yield Finding(check="hand-edits", subject=f"{node}/kubelet", text=text)
+        yield Finding(check="hand-edits", subject=subject, text=text)
+    # Someone may have taken these out of the node's file, or put them into the ConfigMap for this upgrade to apply.
+    if added := set(absent) - set(lost):
+        text = f"kubeadm will add {some(added, _MOST_NAMED)} to {where}, from the ConfigMap kube-system/kubelet-config."
+        yield Finding(check="hand-edits", subject=subject, text=text, blocking=False)
+
+
+def _is_missing(shared: Any, actual: Any) -> bool:
+    if isinstance(shared, dict):
+        return any(_is_missing(value, dig(actual, key)) for key, value in shared.items())
+    return actual is None and _differs(shared, None)
 
 
 def _differs(actual: Any, shared: Any) -> bool:

@@ -46,9 +46,21 @@ class Images(Model):
         return yaml.safe_dump_all([{"apiVersion": cluster["apiVersion"], **init}, cluster])
 
     def etcd_of(self, release: Version) -> Version | None:
-        """The newest etcd that kubeadm may install for a release of that minor."""
-        pinned = Version.find(str(dig(self.configuration, "etcd", "local", "imageTag")))
-        return None if "etcd" in self.unused else pinned or rules_of(release.minor).etcd
+        """The oldest etcd that kubeadm may install for a release of that minor."""
+        return None if "etcd" in self.unused else Version.find(self._pinned_etcd) or rules_of(release.minor).etcd
+
+    def etcd_tag(self, version: Version) -> str:
+        """Kubernetes' registry spells it 3.5.32-0, and etcd's own spell it v3.5.32."""
+        return str(version) if self._pinned_etcd.startswith("v") else f"{str(version)[1:]}-0"
+
+    def with_etcd(self, image: str) -> Self:
+        repository, _, name = image.rpartition("/")
+        local = {"imageRepository": repository, "imageTag": name.partition(":")[2]}
+        return self.but(configuration=self.configuration | {"etcd": {"local": local}})
+
+    @property
+    def _pinned_etcd(self) -> str:
+        return str(dig(self.configuration, "etcd", "local", "imageTag", default=""))
 
     @staticmethod
     def argv(kubeadm: str, verb: str, config_file: str) -> list[str]:
@@ -60,7 +72,7 @@ class Images(Model):
         lines = (line for line in listing.splitlines() if " " not in line)
         return [line for line in lines if line.rpartition("/")[2].partition(":")[0] in wanted]
 
-    def describe(self, version: str) -> list[str]:
+    def describe(self, version: str, etcd_patch: str = "") -> list[str]:
         """Only a release's own kubeadm knows the tags of the images that are versioned apart."""
         places = {"coredns": self.configuration["dns"], "etcd": self.configuration["etcd"]["local"]}
         lines = []
@@ -71,4 +83,6 @@ class Images(Model):
             tag = version if name.startswith("kube-") else own.get("imageTag")
             image = f"{repository}/{name}" + (f":{tag}" if tag else f", at the tag that kubeadm {version} names")
             lines.append(image if name in _EVERYWHERE else f"{image} (control planes)")
+            if name == "etcd" and etcd_patch:
+                lines.append(f"{repository}/etcd:{etcd_patch}, which etcd needs first (control planes)")
         return lines

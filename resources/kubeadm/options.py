@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 from pydantic import AfterValidator, Field
 
 from resources.errors import did_you_mean
+from resources.kubeadm.etcd import check_tags
 from resources.kubeadm.findings import CHECKS
 from resources.kubeadm.models import one_of
 from resources.rollout.policy import Options, Url
@@ -55,6 +56,8 @@ class KubeadmOptions(Options):
     """A ConfigMap in Slipway's namespace, holding the certificates of the CA that signed the mirror's."""
     backup_copy_dir: str = Field(default="", pattern=r"^(/[\w.-]+)*$")
     """A folder on the control planes, such as a mounted share, that gets a copy of each backup."""
+    etcd_tag: Annotated[Names, AfterValidator(check_tags)] = []
+    """The image tags of the patches that etcd needs before its next minors."""
     ignore_findings: Annotated[Names, AfterValidator(_findings)] = []
     taking_snapshot: str = ""
     restored: bool = False

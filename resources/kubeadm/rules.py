@@ -23,6 +23,8 @@ class Trait(Enum):
     """`kubeadm upgrade` checks each node's kernel and cgroups."""
     REFUSES_CGROUP_V1 = auto()
     """The kubelet does not start on cgroup v1, unless failCgroupV1 is false."""
+    NEEDS_ETCD_3_6 = auto()
+    """kubeadm gives etcd the flags of 3.6, whatever its tag."""
 
 
 class Defect(Enum):
@@ -37,9 +39,8 @@ class Minor:
     default_patch: int = 0
     """Where upstream's controller crosses this minor. It serves when the mirror names no latest patch."""
     etcd: Version | None = None
-    """The newest that any of its kubeadm releases installs."""
     coredns: Version | None = None
-    """None of its kubeadm releases installs an older one."""
+    """None of its kubeadm releases installs an older etcd or CoreDNS than these."""
     removed_gates: tuple[str, ...] = ()
     """kubeadm's own feature gates, which it refuses from here on."""
     cleaned_flags: tuple[str, ...] = ()
@@ -64,25 +65,30 @@ MINORS = {
     ),
     33: Minor(
         begins=(Trait.VERIFIES_SYSTEM,),
-        etcd=Version(3, 5, 24),
+        etcd=Version(3, 5, 21),
         coredns=Version(1, 12, 0),
         removed_gates=("EtcdLearnerMode",),
     ),
-    34: Minor(etcd=Version(3, 6, 11), coredns=Version(1, 12, 1)),
+    34: Minor(etcd=Version(3, 6, 4), coredns=Version(1, 12, 1)),
     35: Minor(
         begins=(Trait.REFUSES_CGROUP_V1,),
-        etcd=Version(3, 6, 11),
+        etcd=Version(3, 6, 6),
         coredns=Version(1, 12, 4),
         removed_gates=("WaitForAllControlPlaneComponents",),
         cleaned_flags=("--pod-infra-container-image",),
         defects=((0, Defect.NEEDS_A_KUBELET_FLAG),),
     ),
-    36: Minor(etcd=Version(3, 6, 11), coredns=Version(1, 14, 2), removed_gates=("ControlPlaneKubeletLocalMode",)),
+    36: Minor(
+        begins=(Trait.NEEDS_ETCD_3_6,),
+        etcd=Version(3, 6, 8),
+        coredns=Version(1, 14, 2),
+        removed_gates=("ControlPlaneKubeletLocalMode",),
+    ),
     37: Minor(
         etcd=Version(3, 7, 0), coredns=Version(1, 14, 6), removed_gates=("NodeLocalCRISocket", "PublicKeysECDSA")
     ),
 }
-ETCD_BEFORE = {(3, 6): Version(3, 5, 26), (3, 7): Version(3, 6, 11)}
+ETCD_BEFORE = {(3, 6): Version(3, 5, 32), (3, 7): Version(3, 6, 11)}
 """What every member must run before it moves to that minor of etcd."""
 
 

@@ -11,8 +11,11 @@ from resources.kubeadm.commands import (
     PrePostSteps,
     check_versions,
     control_plane_ready,
+    moves_control_plane,
     verify,
 )
+from resources.kubeadm.etcd import finding_for, moves
+from resources.kubeadm.findings import is_ignored
 from resources.kubeadm.hops import MOST_MINORS, choose_hops, choose_target, fewest_kubelets
 from resources.kubeadm.models import GroupSpec, Upgrade
 from resources.kubeadm.rules import Trait, has, most_minors_behind
@@ -72,6 +75,9 @@ class UpgradePlanner:
             self._warnings.append("Before v1.32 kubeadm cannot put off kube-proxy, and upgrades it when it sees fit.")
         stops = self._kubelet_stops(hops)
         work = {version: stages for version in hops if (stages := self._hop(version, stops))}
+        etcd = self._etcd_patches([version for version, stages in work.items() if moves_control_plane(stages, version)])
+        for version, patch in etcd.items():
+            work[version].insert(0, self._etcd_stage(version, patch))
         involved = {node for stages in work.values() for stage in stages for node in stage.nodes}
         masters = [name for name in self._components if name in involved]
         everyone = [*masters, *sorted(involved - set(masters))]
@@ -79,9 +85,27 @@ class UpgradePlanner:
         for version, stages in work.items():
             # The first preflight fetches every minor's files. Later ones look again at what the control planes need.
             staged, nodes = ([version], masters or everyone) if result else (list(work), everyone)
-            result += [self._environment.preflight(version, staged, nodes, local=self._upgrade.local), *stages]
-            self.notes[f"Files and images for {version}, fetched before the first cordon"] = self._files(version)
+            result += [self._environment.preflight(version, staged, nodes, etcd, local=self._upgrade.local), *stages]
+            files = self._files(version, etcd.get(version))
+            self.notes[f"Files and images for {version}, fetched before the first cordon"] = files
         return result
+
+    def _etcd_patches(self, hops: Sequence[Version]) -> dict[Version, Version]:
+        """The hops that move etcd to a minor for which it needs a later patch first, each with that patch."""
+        running, environment = self._control_plane.oldest_etcd, self._environment
+        path = [(hop, environment.images.etcd_of(hop)) for hop in hops]
+        return {
+            move.release: move.patch
+            for move in (moves(running, path) if running else ())
+            if move.patch and not is_ignored(finding_for(move.patch), environment.options.ignore_findings)
+        }
+
+    def _etcd_stage(self, version: Version, patch: Version) -> Stage:
+        behind = {node for node, (running, _) in self._control_plane.etcd.items() if running < patch}
+        # Upstream has no command for this work, so its tasks show the one that stands for nothing.
+        group = group_by_role([{"pass": {}}], control_plane=True)
+        nodes = [node for node in self._masters if name_of(node) in behind]
+        return self._environment.upgrade_etcd(version, patch, group, nodes)
 
     def _kubelet_stops(self, hops: Sequence[Version]) -> dict[str, list[Version]]:
         """For each worker, the hops at which it is drained and gets a new kubelet."""
@@ -112,7 +136,7 @@ class UpgradePlanner:
                 f"Slipway counts {some(same)} as {self.target} already. Use a later patch to move on."
             )
 
-    def _files(self, version: Version) -> list[str]:
+    def _files(self, version: Version, etcd: Version | None) -> list[str]:
         environment = self._environment
         if self._upgrade.local:
             files = [f"{name}, already on each node" for name in RELEASED]
@@ -123,7 +147,7 @@ class UpgradePlanner:
             if environment.uses_packages:
                 source = environment.options.package_repository or "the node's own repository"
                 files.append(f"instead, where apt or dnf installed the kubelet: those three packages, from {source}")
-        return [*files, *environment.images.describe(str(version))]
+        return [*files, *environment.images.describe(str(version), environment.etcd_tag(etcd) if etcd else "")]
 
     def _refuse_the_impossible(self) -> None:
         field, target, options = "spec.upgrade.kubernetesVersion", self.target, self._environment.options

@@ -26,11 +26,20 @@ class ControlPlanes:
             by_node.get(dig(pod, "spec", "nodeName"), {})[labels_of(pod)["component"]] = pod
         return cls(by_name, by_node)
 
+    @property
+    def has_external_etcd(self) -> bool:
+        """No control plane has a pod of etcd, and an API server names its servers."""
+        specs = [(component, pod["spec"]) for pods in self.pods.values() for component, pod in pods.items()]
+        words = (
+            word for _, spec in specs for key in ("command", "args") for word in spec["containers"][0].get(key, ())
+        )
+        return all(component != "etcd" for component, _ in specs) and any("--etcd-servers" in word for word in words)
+
     def containers(self, node: str) -> dict[str, str]:
         return {component: _container_id(pod) for component, pod in self.pods.get(node, {}).items()}
 
     def ailment(self, node: str, before: NodeBaseline | None = None) -> str:
-        """What one control plane runs, all should. So an external etcd is not missed, and a stopped member is."""
+        """What one control plane runs, all should. So a stopped member is missed, and an external etcd is not."""
         if not is_true(self.nodes[node], "Ready"):
             return "is not Ready"
         before = before or NodeBaseline()

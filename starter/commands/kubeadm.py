@@ -22,6 +22,7 @@ _UPGRADE = {
     "binary_dir": text("PATH", "Where nodes keep the binaries. Default: where systemd runs the kubelet."),
     "kubeadm_config": text("CONFIGMAP", "Holds an UpgradeConfiguration; in Slipway's namespace."),
     "kubeadm_patches": text("CONFIGMAP", "Holds kubeadm's patch files; in Slipway's namespace."),
+    "etcd_tag": several("TAG,...", "The patch of etcd to use before its next minor, such as 3.5.32-0."),
     "ignore_preflight_errors": several("CHECK,...", "Passed to kubeadm."),
     "ignore_findings": several("NAME,...", "Findings of Slipway's preflight to accept."),
     "release_ca": text("CONFIGMAP", "Holds the mirror's CA; in Slipway's namespace."),

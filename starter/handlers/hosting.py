@@ -155,6 +155,7 @@ class Host:
                 lines += ["It will install these, and `slipway uninstall` removes them:", *listing(missing)]
                 lines.append(f"Agents run as privileged pods in {self._context.namespace}, while there is work.")
             if server.needs_download(self._settings):
+                server.require_a_build()
                 lines.append(f"It will download {server.PACKAGE} from {self._settings.conda_channel}.")
             if others:
                 lines.append(f"It will also go on with {some(others)}.")

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import platform
 import socket
 import subprocess
 from collections.abc import AsyncIterator
@@ -28,6 +29,7 @@ PACKAGE = f"temporalio-cli={VERSION}"
 _DATABASE = f"temporal-{VERSION}.db"
 """The server never migrates its file, so each version has its own."""
 _PATIENCE = 120
+_OWN_COPY = f"SLIPWAY_TEMPORAL_BINARY to your own copy of the temporal command, version {VERSION}."
 
 
 class ServerEnded(BadInput): ...
@@ -50,16 +52,21 @@ def needs_download(settings: BuiltInSettings) -> bool:
     return not (settings.temporal_binary or programs.is_complete(programs.prefix_of([PACKAGE], settings.conda_channel)))
 
 
+def require_a_build() -> None:
+    if (platform.system(), platform.machine()) == ("Darwin", "x86_64"):
+        raise BadInput(f"conda-forge has no Temporal for Intel Macs, and no node was touched. Set {_OWN_COPY}")
+
+
 async def find_program(settings: BuiltInSettings) -> Path:
     if settings.temporal_binary:
         return settings.temporal_binary.absolute()
+    require_a_build()
     try:
         return await programs.install([PACKAGE], settings.conda_channel) / "temporal"
     except (programs.NotInstalled, OSError) as error:
         raise BadInput(
             f"The download of Temporal failed, and no node was touched. {error}\n"
-            "Check the network and HTTPS_PROXY. Or set SLIPWAY_CONDA_CHANNEL to a mirror of conda-forge, "
-            f"or SLIPWAY_TEMPORAL_BINARY to your own copy of the temporal command, version {VERSION}."
+            f"Check the network and HTTPS_PROXY. Or set SLIPWAY_CONDA_CHANNEL to a mirror of conda-forge, or {_OWN_COPY}"
         ) from None
 
 

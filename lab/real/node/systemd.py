@@ -1,14 +1,16 @@
-"""systemd-run, systemctl and journalctl, for kubelet.service and for transient units, which run real programs."""
+"""systemd-run, systemctl and journalctl, for the kubelet, an external etcd, and transient units of real programs."""
 
 import asyncio
 import os
 import shlex
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
 from lab.machines.flags import Flags, parse_flags
 from lab.machines.machine import Exit, Outcome
 from lab.real import events, sandbox
+from lab.real.layout import ETCD_ENVIRONMENT, ETCD_PROGRAM
 from lab.real.node.service import KubeletService
 from lab.simulators.systemd import Unit
 
@@ -18,6 +20,7 @@ _UNKNOWN = [("LoadState", "not-found"), ("ActiveState", "inactive"), ("SubState"
 class Systemd:
     def __init__(self, kubelet: KubeletService) -> None:
         self._kubelet = kubelet
+        self._etcd: asyncio.subprocess.Process | None = None
         self._units: dict[str, Unit] = {}
 
     async def run(self, args: list[str]) -> str:
@@ -60,6 +63,14 @@ class Systemd:
                     await self._kubelet.stop()
                 if verb != "stop":
                     self._kubelet.start()
+            case ["start", "etcd"] if not self._etcd:
+                settings = dict(line.split("=", 1) for line in Path(ETCD_ENVIRONMENT).read_text().splitlines())  # noqa: ASYNC240
+                with open("/var/log/etcd.log", "ab") as log:  # noqa: ASYNC230
+                    self._etcd = await asyncio.create_subprocess_exec(ETCD_PROGRAM, env=settings, stderr=log)
+            case ["stop", "etcd"] if self._etcd:
+                self._etcd.terminate()
+                await self._etcd.wait()
+                self._etcd = None
             case ["stop" | "reset-failed", name] if name in self._units and self._units[name].run.done():
                 del self._units[name]
             case [_, name] if name != "kubelet" and name not in self._units:
