@@ -2,13 +2,13 @@
 
 import re
 
-from agent import kubelet
+from agent import kubelet, kubelet_unit
+from agent.checks.removals import check_settings
 from agent.host import Host
 from resources.kubeadm.actions import Preflight
 from resources.kubeadm.findings import Finding
 from resources.kubeadm.hand_edits import patched_kubelet_fields
 from resources.kubeadm.rules import Defect, Trait, has, rules_of, suffers
-from resources.text import last_lines
 from resources.versions import Version
 
 
@@ -27,9 +27,11 @@ def check_cgroups(action: Preflight, host: Host) -> list[Finding]:
 
 
 async def check_flags(action: Preflight, host: Host, new_kubelet: str, version: str) -> list[Finding]:
-    """Asks the new kubelet itself, which parses every flag before it acts on --version."""
-    found, flags, release = [], kubelet.flags_by_file(host), Version.parse(version)
-    if suffers(release, Defect.NEEDS_A_KUBELET_FLAG) and not flags[kubelet.KUBEADM_FLAGS]:
+    """Asks the new kubelet itself, which parses every flag before it acts on --version, but looks at no gate."""
+    flags, release = kubelet_unit.flags_by_file(host), Version.parse(version)
+    found = check_settings(action, host, flags) if version == action.versions[0] else []
+    holds_a_flag = any(map(str.strip, kubelet_unit.variables_in(host, kubelet.KUBEADM_FLAGS).values()))
+    if suffers(release, Defect.NEEDS_A_KUBELET_FLAG) and not holds_a_flag:
         text = (
             f"kubeadm {version} fails halfway when {kubelet.KUBEADM_FLAGS} holds no flag, as on {action.node}. "
             "Use a later patch, or put a harmless flag there, such as --v=0."
@@ -37,17 +39,25 @@ async def check_flags(action: Preflight, host: Host, new_kubelet: str, version: 
         found.append(Finding(check="release", subject=f"{version}/{action.node}", text=text))
     passed = [each for each in map(Version.parse, action.versions) if each <= release]
     cleaned = {flag for each in passed for flag in rules_of(each.minor).cleaned_flags}
-    flags[kubelet.KUBEADM_FLAGS] = [w for w in flags[kubelet.KUBEADM_FLAGS] if w.partition("=")[0] not in cleaned]
     for file, words in flags.items():
-        while words:
-            code, output = await host.execute([new_kubelet, "--version", *words, "--version"])
-            if not code and Version.find(output):
-                break
-            unknown = re.search(r"unknown flag: (--[\w.-]+)", output)
-            what = unknown[1] if unknown else f"the flags ({last_lines(output, 1, 300)})"
+        kept = [word for word in words if file != kubelet.KUBEADM_FLAGS or word.partition("=")[0] not in cleaned]
+        for what in await _rejected(host, new_kubelet, kept):
             text = f"The kubelet {version} rejects {what} in {file} on {action.node}. Correct that file."
             found.append(Finding(check="kubelet-flags", subject=action.node, text=text))
-            rest = [word for word in words if word.partition("=")[0] != what]
-            # Only a flag that holds its own value can be dropped to look for the next.
-            words = rest if rest != words and what not in words else []
+    return found
+
+
+async def _rejected(host: Host, new_kubelet: str, words: list[str]) -> list[str]:
+    """Only names are taken from the kubelet's answer, because it quotes values, which may be secret."""
+    found = []
+    while words:
+        code, output = await host.execute([new_kubelet, "--version", *words, "--version"])
+        if not code and Version.find(output):
+            break
+        named = re.search(r'(?:unknown flag: |" for \\?"(?:-\w, )?)(--[\w.-]+)', output)
+        what = named[1] if named else "the flags"
+        found.append(what)
+        rest = [word for word in words if word.partition("=")[0] != what]
+        # Only a flag that holds its own value can be dropped to look for the next.
+        words = rest if rest != words and what not in words else []
     return found

@@ -2,6 +2,7 @@
 
 import http.server
 import os
+import random
 import ssl
 import subprocess
 import threading
@@ -10,12 +11,13 @@ from functools import partial
 import pytest
 
 from activities.kubeadm.mirror import latest_patches
-from agent import kubelet
+from agent import kubelet, kubelet_unit
 from agent.checks import images
 from agent.checks.kubelet import check_cgroups, check_flags
 from agent.host import Finished, Host
 from agent.installation import located
 from agent.work import Work
+from lab.driver.releases import install_release
 from resources.kubeadm.actions import CheckKubeadm, Preflight
 from resources.versions import Version
 
@@ -75,6 +77,112 @@ async def test_a_flag_blocks_unless_a_kubeadm_on_the_way_removes_it(tmp_path, fi
     host.write(file, b'KUBELET_ARGS="--pod-infra-container-image=pause"\n')
     found = await check_flags(Preflight(node="n", versions=versions), host, "kubelet", versions[-1])
     assert [each.name for each in found] == names
+
+
+UNIT = "/usr/lib/systemd/system/kubelet.service"
+PACKAGED, OWN = f"{UNIT}.d/10-kubeadm.conf", "/etc/systemd/system/kubelet.service.d/20-own.conf"
+DEFAULTS = "/etc/default/kubelet"
+STOCK = {
+    UNIT: "[Service]\nExecStart=/usr/bin/kubelet\n",
+    PACKAGED: f"""[Service]
+Environment="KUBELET_CONFIG_ARGS=--config={kubelet.CONFIG}"
+EnvironmentFile=-{kubelet.KUBEADM_FLAGS}
+EnvironmentFile=-{DEFAULTS}
+ExecStart=
+ExecStart=/usr/bin/kubelet $KUBELET_CONFIG_ARGS $KUBELET_KUBEADM_ARGS $KUBELET_EXTRA_ARGS
+""",
+}
+CONFIGURED = {PACKAGED: [f"--config={kubelet.CONFIG}"]}
+
+
+def stock_host(root, files, execute=None):
+    host = Host(root, execute) if execute else host_saying(root, 0, "Kubernetes v1.37.0")
+    for file, text in (STOCK | files).items():
+        host.write(file, text.encode())
+    return host
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, CONFIGURED),
+        ({OWN: 'Environment=A=1 "KUBELET_EXTRA_ARGS=--a \\\n# --b\n--c=1"'}, CONFIGURED | {OWN: ["--a", "--c=1"]}),
+        # An EnvironmentFile overrules Environment, whatever their order.
+        ({OWN: "Environment=KUBELET_EXTRA_ARGS=--a", DEFAULTS: "KUBELET_EXTRA_ARGS="}, CONFIGURED),
+        ({DEFAULTS: "UNUSED_ARGS=--a\n#KUBELET_EXTRA_ARGS=--b"}, CONFIGURED),
+        ({DEFAULTS: "KUBELET_EXTRA_ARGS=--a='b c' --d"}, CONFIGURED | {DEFAULTS: ["--a=b c", "--d"]}),
+        ({"/etc/systemd/system/kubelet.service.d/10-kubeadm.conf": ""}, {}),
+        (
+            {
+                OWN: "EnvironmentFile=/k.env\nExecStart=\nExecStart=/opt/kubelet \\\n $MORE --ip $IP --n=${IP}",
+                "/k.env": 'IP=192.0.2.1\nMORE="--a=1 \\\n--b\n"',
+            },
+            {"/k.env": ["--a=1", "--b"], OWN: ["--ip", "192.0.2.1", "--n=192.0.2.1"]},
+        ),
+        (
+            {OWN: "ExecStart=\nExecStart=/opt/run --dir /var/lib/kubelet --a", DEFAULTS: "KUBELET_EXTRA_ARGS=--b"},
+            CONFIGURED | {DEFAULTS: ["--b"]},
+        ),
+    ],
+)
+def test_the_kubelets_flags_are_those_that_systemd_would_pass(tmp_path, files, expected):
+    assert kubelet_unit.flags_by_file(stock_host(tmp_path, files)) == expected
+
+
+def test_flags_survive_any_layout_of_their_file_and_no_text_crashes_the_reading(tmp_path):
+    chance, host = random.Random(1), stock_host(tmp_path, {OWN: "", DEFAULTS: ""})
+    pieces = [*"\"'\\\n#= $\0\xff", "\nExecStart=", "\nEnvironment=", "\nEnvironmentFile=", "kubelet ", "${A}", "--a"]
+    for _ in range(100):
+        words = [f"--f{n}={chance.choice(['', 'a=b,c<5%', '#;'])}" for n in range(chance.randint(1, 4))]
+        quote, gap = chance.choice(["", '"', "'"]), chance.choice([" ", " \t", " \\\n  "])
+        host.path(OWN).write_text("")
+        host.path(DEFAULTS).write_text(f"# it's\nKUBELET_EXTRA_ARGS={quote}{gap.join(words)}{quote}\nB=--b\n")
+        assert kubelet_unit.flags_by_file(host)[DEFAULTS] == words
+        for file in (OWN, DEFAULTS):
+            host.path(file).write_text("".join(chance.choices(pieces, k=20)), encoding="latin-1")
+        kubelet_unit.flags_by_file(host)
+
+
+async def test_a_refused_gate_is_found_once_wherever_the_new_kubelet_would_read_it(tmp_path):
+    files = {
+        OWN: 'Environment="KUBELET_EXTRA_ARGS=--feature-gates SidecarContainers=true --config-dir=/etc/k.d/"',
+        "/etc/k.d/site/10.conf": "featureGates: {NodeSwap: false, ImageVolume: true}",
+        "/etc/k.d/20.conf": "{broken",
+        "/etc/k.d/30.conf.bak": "featureGates: {KMSv2: true}",
+        kubelet.CONFIG: "featureGates: {AppArmor: true}",  # kubeadm replaces this file first.
+        "/own.yaml": "featureGates: {CPUManager: true}",
+    }
+    patches = {"kubeletconfiguration.yaml": "featureGates: {WinDSR: false}"}
+    patches["etcd.yaml"] = "spec: {containers: [args: [--experimental-a]]}"
+    action = Preflight(node="n", versions=["v1.36.1", "v1.37.0"], patches=patches)
+
+    async def found(action, files):
+        host = stock_host(tmp_path, files)
+        return {f.subject: f.text for each in action.versions for f in await check_flags(action, host, "kubelet", each)}
+
+    texts = await found(action, files)
+    assert list(texts) == ["kubelet/WinDSR", "n/SidecarContainers", "n/NodeSwap"]
+    assert texts["n/SidecarContainers"] == (
+        f"kubelet v1.37.0 does not start with the feature gate SidecarContainers in {OWN} on n. Remove it there."
+    )
+    assert "/etc/k.d/site/10.conf" in texts["n/NodeSwap"]
+    texts = await found(action.but(control_plane=True), {DEFAULTS: "KUBELET_EXTRA_ARGS=--config=/own.yaml"})
+    assert list(texts) == ["etcd/experimental-a", "kubelet/WinDSR", "n/CPUManager"]
+
+
+async def test_the_real_kubelet_rejects_flags_in_a_drop_in_and_no_value_is_told(tmp_path):
+    async def execute(argv):
+        assert argv[1] == "--version"
+        done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        return Finished(done.returncode, done.stdout)
+
+    drop_in = 'Environment="KUBELET_EXTRA_ARGS=--cloud-config=/secret --max-pods=secret --v=2"'
+    host, program = stock_host(tmp_path, {OWN: drop_in}, execute), install_release("v1.34.3") / "kubelet"
+    found = await check_flags(Preflight(node="n", versions=["v1.34.3"]), host, str(program), "v1.34.3")
+    assert [each.text for each in found] == [
+        f"The kubelet v1.34.3 rejects {flag} in {OWN} on n. Correct that file."
+        for flag in ("--cloud-config", "--max-pods")
+    ]
 
 
 @pytest.mark.parametrize(

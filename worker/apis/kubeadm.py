@@ -5,6 +5,7 @@ from activities.rollout.records import owner_of_record
 from kube.client import Kube
 from resources.kinds import CONFIG_MAP, Ref
 from resources.kubeadm.models import OPERATION, TASK, TASK_GROUP, crds, spec_of
+from resources.kubeadm.runtimes import CSI_DRIVER
 from resources.model import Json
 from resources.objects import dig
 from resources.rbac import MANAGE, Grant, UrlGrant, status_of
@@ -44,6 +45,7 @@ API = Api(
         Grant(TASK, MANAGE),
         status_of(TASK),
         Grant(CONFIG_MAP, ("get",), names=("kubeadm-config", "kubelet-config", "coredns", "kube-proxy")),
+        Grant(CSI_DRIVER, ("list",)),  # They say whose volumes SELinuxMount affects.
         UrlGrant("/metrics"),  # It says which deprecated APIs are in use.
     ],
 )
