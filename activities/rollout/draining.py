@@ -19,6 +19,7 @@ from resources.objects import OWNER_UID, controller_of, full_name, is_true, labe
 from resources.rollout.commands import nodes_for
 from resources.rollout.drain import covering, daemon_set_of, describe_remaining, held_by, judge
 from resources.rollout.health import WORKLOAD_KINDS, Baseline, Workload, ready_daemon_sets, ready_replicas
+from resources.rollout.only_node import awaited
 from resources.rollout.progress import Outcome, progress_of
 from resources.rollout.steps import OnNode, Step
 
@@ -47,6 +48,17 @@ async def drain(run: NodeRun) -> Outcome:
     outcome = await _Drain(run, run.since).perform()
     times = {DRAINED_SINCE: run.since.isoformat(), DRAINED_AT: now().isoformat()}
     return outcome.but(data=times) if outcome.result == "done" else outcome
+
+
+async def keep_pods(run: NodeRun) -> Outcome:
+    async def observe() -> WaitReason | Outcome:
+        present = await _pods_but_agents(run)
+        if reasons := awaited(present, run.policy):
+            return WaitReason(describe_remaining(reasons), blocking=True)
+        await _note_baseline(run, present, [])
+        return Outcome()
+
+    return await run.wait(observe, pods_on(run.node), limit=lambda policy: policy.drain_timeout)
 
 
 def needs_proof_of_agent(run: NodeRun) -> bool:
@@ -97,9 +109,7 @@ class _Drain:
         run = self._run
         if not await self._cordon():
             return run.gone()
-        # Agents tolerate everything, and the pod of one whose DaemonSet has just gone is about to follow it.
-        listed = await run.cluster.kube.list(POD, fields=pods_on(run.node).fields)
-        present = [pod for pod in listed if not _is_agent(run, pod)]
+        present = await _pods_but_agents(run)
         known = await run.cluster.waits.marks(DAEMON_SETS) if any(map(daemon_set_of, present)) else {}
         judged = [(pod, judge(pod, run.policy, known, self._began)) for pod in present]
         leaving = [pod for pod, verdict in judged if verdict.action == "evict"]
@@ -133,8 +143,10 @@ class _Drain:
         return bool(node and await run.edit_node(nodes.cordon))
 
 
-def _is_agent(run: NodeRun, pod: Json) -> bool:
-    return pod["metadata"]["namespace"] == run.engine.context.namespace and OWNER_UID in labels_of(pod)
+async def _pods_but_agents(run: NodeRun) -> list[Json]:
+    """Agents tolerate everything, and the pod of one whose DaemonSet has just gone is about to follow it."""
+    listed, home = await run.cluster.kube.list(POD, fields=pods_on(run.node).fields), run.engine.context.namespace
+    return [pod for pod in listed if pod["metadata"]["namespace"] != home or OWNER_UID not in labels_of(pod)]
 
 
 async def _evict(run: NodeRun, pod: Json) -> str:

@@ -12,7 +12,7 @@ from activities.context import Context
 from activities.rollout.contract import AnyDriver
 from activities.rollout.health_checks import add_health_checks
 from activities.rollout.remembering import keep
-from activities.rollout.surroundings import add_hooks, foresee, spare_temporal
+from activities.rollout.surroundings import add_hooks, foresee, spare_pods
 from kube import events
 from kube.waits import Subject
 from resources.errors import BadInput
@@ -61,7 +61,7 @@ async def make_plan(driver: AnyDriver, kind: Kind, owner: Json) -> Plan:
     )
     if plan.stages:
         kube = (await driver.context.cluster(plan.cluster)).kube
-        plan = await add_hooks(kube, await spare_temporal(kube, plan))
+        plan = await add_hooks(kube, await spare_pods(kube, plan))
         plan = await add_health_checks(kube, plan)
         plan = await foresee(kube, plan, driver.context.namespace)
     plan.check_limits()

@@ -22,7 +22,7 @@ from resources.objects import dig
 from resources.rollout.health import NodeBaseline, problems_of
 from resources.rollout.plan import Stage
 from resources.rollout.progress import NodeProgress, NodeState, Outcome, State, progress_of
-from resources.rollout.steps import ApiStep, Drain, OnNode
+from resources.rollout.steps import ApiStep, Disturbing, Drain
 from resources.summary import Phase, summary_of
 
 
@@ -168,7 +168,7 @@ async def _lock(run: NodeRun, progress: NodeProgress) -> Outcome:
 def _is_undisturbed(stage: Stage, progress: NodeProgress) -> bool:
     """It has not begun, or was paused after only the checks that open its stage. Any other must be let finish."""
     behind, ahead = stage.steps[: progress.step], stage.steps[progress.step]
-    paused_in_time = progress.state == State.PAUSED and progress.attempt == 1 and isinstance(ahead, Drain | OnNode)
+    paused_in_time = progress.state == State.PAUSED and progress.attempt == 1 and isinstance(ahead, Disturbing)
     return not progress.holding or (paused_in_time and all(isinstance(step, ApiStep) for step in behind))
 
 

@@ -14,7 +14,7 @@ from activities.rollout.node_hooks import run_job, within_hook
 from activities.rollout.node_run import NodeRun, open_run
 from activities.rollout.payloads import STEP_FAILED, NodeCall
 from resources.rollout.progress import Outcome
-from resources.rollout.steps import ApiStep, AwaitHealthChecks, Drain, HealthGate, OnNode, RunJob, Uncordon
+from resources.rollout.steps import ApiStep, AwaitHealthChecks, Drain, HealthGate, KeepPods, OnNode, RunJob, Uncordon
 from resources.text import printable
 
 _LONGEST_MESSAGE = 4000
@@ -27,6 +27,10 @@ class StepActivities:
     @activity.defn(name=Drain.activity)
     async def drain(self, call: NodeCall) -> Outcome:
         return await self._perform(call, lambda run, _: draining.drain(run))
+
+    @activity.defn(name=KeepPods.activity)
+    async def keep_pods(self, call: NodeCall) -> Outcome:
+        return await self._perform(call, lambda run, _: draining.keep_pods(run))
 
     @activity.defn(name=OnNode.activity)
     async def run_on_node(self, call: NodeCall) -> Outcome:

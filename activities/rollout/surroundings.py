@@ -12,7 +12,7 @@ from resources.model import Json
 from resources.nodes import CONTROL_PLANE_LABELS, essentials
 from resources.objects import dig, full_name, labels_of, name_of
 from resources.rbac import Grant
-from resources.rollout import quorum, temporal_nodes
+from resources.rollout import only_node, quorum, temporal_nodes
 from resources.rollout.drain import stuck_budgets
 from resources.rollout.forecast import Forecaster
 from resources.rollout.hooks import NODE_HOOK, hooks_of, once_hooks, with_hooks
@@ -23,7 +23,8 @@ from resources.text import some
 
 CLAIM = Kind(api_version="v1", name="PersistentVolumeClaim", plural="persistentvolumeclaims")
 VOLUME = Kind(api_version="v1", name="PersistentVolume", plural="persistentvolumes", namespaced=False)
-LIVE_PODS = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+_LIVE = "status.phase!=Succeeded,status.phase!=Failed"
+LIVE_PODS = f"spec.nodeName!=,{_LIVE}"
 _POD_SECURITY = "pod-security.kubernetes.io/enforce"
 SURROUNDINGS_GRANTS = (Grant(NODE_HOOK, ("list",)), Grant(CLAIM, ("get",)), Grant(VOLUME, ("get",)))
 
@@ -96,7 +97,18 @@ async def read_control_planes(kube: Kube) -> ControlPlanes:
     return ControlPlanes.of([node for listed in nodes for node in listed], pods)
 
 
-async def spare_temporal(kube: Kube, plan: Plan) -> Plan:
+async def spare_pods(kube: Kube, plan: Plan) -> Plan:
+    """Keep the drains from stranding pods: all those of a cluster's only node, and otherwise Temporal's."""
+    if only_node.may_keep_pods(plan) and len([None async for _ in kube.each(NODE, metadata_only=True)]) == 1:
+        return only_node.without_drains(plan, await kube.list(POD, fields=live_pods_on(min(plan.nodes))))
+    return await _spare_temporal(kube, plan)
+
+
+def live_pods_on(node: str) -> str:
+    return f"spec.nodeName={node},{_LIVE}"
+
+
+async def _spare_temporal(kube: Kube, plan: Plan) -> Plan:
     pods = await _temporal_pods(kube)
     disturbed = {node for stage in plan.stages if not stage.non_disruptive for node in stage.nodes}
     carriers = disturbed & {pod["spec"]["nodeName"] for pod in pods}

@@ -9,7 +9,7 @@ from resources.kubeadm.commands import (
     KubeadmEnvironment,
 )
 from resources.kubeadm.models import Custom, OperationSpec, RenewCertificates
-from resources.kubeadm.options import KubeadmOptions
+from resources.kubeadm.options import ROLL_BACK, KubeadmOptions
 from resources.kubeadm.upgrade import UpgradePlanner, control_planes, group_by_role
 from resources.model import Json
 from resources.nodes import kubelet_version
@@ -51,6 +51,7 @@ def plan_operation(
         nodes=planned,
         stages=stages,
         dry_run=spec.execution_mode == "DryRun",
+        literal=bool(spec.custom) and environment.options.purpose != ROLL_BACK,
         warnings=warnings,
         detail=detail,
     )

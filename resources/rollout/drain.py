@@ -38,17 +38,23 @@ def judge(pod: Json, policy: Policy, daemon_sets: Collection[str], began: dateti
         return Verdict("wait", "is terminating" + (f", with finalizer {finalizers}" if finalizers else ""))
     if dig(pod, "status", "phase") in ("Succeeded", "Failed"):
         return Verdict("evict")
-    if policy.wait_for_pods and LabelSelector.parse(policy.wait_for_pods).matches(labels_of(pod)):
-        return Verdict("refuse", f"is protected by {PREFIX}wait-for-pods until it finishes")
-    if not policy.ignore_do_not_evict and (marks := _DO_NOT_EVICT.items() & annotations_of(pod).items()):
-        way = f"To evict it, set {PREFIX}ignore-do-not-evict=true"
-        return Verdict("refuse", f"is protected by {'='.join(min(marks))} until it finishes. {way}")
+    if protection := protection_of(pod, policy):
+        return Verdict("refuse", protection)
     if (controller_of(pod) is None or daemon_set_of(pod)) and not policy.drain_force:
         return Verdict("refuse", f"has no controller to recreate it. Move it, or set {PREFIX}drain-force=true")
     has_local_data = any("emptyDir" in volume for volume in dig(pod, "spec", "volumes", default=[]))
     if has_local_data and not policy.drain_delete_emptydir_data:
         return Verdict("refuse", f"has emptyDir data. To discard it, set {PREFIX}drain-delete-emptydir-data=true")
     return Verdict("evict")
+
+
+def protection_of(pod: Json, policy: Policy) -> str:
+    if policy.wait_for_pods and LabelSelector.parse(policy.wait_for_pods).matches(labels_of(pod)):
+        return f"is protected by {PREFIX}wait-for-pods until it finishes"
+    if not policy.ignore_do_not_evict and (marks := _DO_NOT_EVICT.items() & annotations_of(pod).items()):
+        way = f"To evict it, set {PREFIX}ignore-do-not-evict=true"
+        return f"is protected by {'='.join(min(marks))} until it finishes. {way}"
+    return ""
 
 
 def daemon_set_of(pod: Json) -> str:

@@ -11,7 +11,7 @@ from resources.model import Json, Model, parse
 from resources.objects import name_of
 from resources.rollout.commands import HookCommand, OnceHook
 from resources.rollout.plan import Stage
-from resources.rollout.steps import Drain, HookMark, OnNode, Step
+from resources.rollout.steps import Disturbing, HookMark, KeepPods, Step
 from resources.selectors import LabelSelector
 
 NODE_HOOK = Kind(api_version="slipway.dev/v1alpha1", name="NodeHook", plural="nodehooks", namespaced=False)
@@ -32,7 +32,9 @@ class NodeHookSpec(Model):
     only_when_draining: bool = Field(default=False, description="Leave out the stages that do not drain the node.")
 
     def nodes_in(self, stage: Stage, labels: Mapping[str, dict[str, str]]) -> list[str]:
-        if stage.non_disruptive or (self.only_when_draining and not stage.drains):
+        # Pods that are kept on the only node may still be interrupted, which is what such a hook prepares for.
+        touches_pods = stage.drains or any(isinstance(step, KeepPods) for step in stage.steps)
+        if stage.non_disruptive or (self.only_when_draining and not touches_pods):
             return []
         return [node for node in stage.nodes if self.node_selector.matches(labels.get(node, {}))]
 
@@ -60,7 +62,7 @@ def with_hooks(stage: Stage, hooks: Mapping[str, NodeHookSpec], labels: Mapping[
             marks = [HookMark(name=name, closes=left == 1) for left in range(len(hook.after), 0, -1)]
             after[:0] = [command.marked(mark, only_on) for command, mark in zip(hook.after, marks, strict=True)]
     # The checks that open a stage may find it needless, and then no hook would put the node back.
-    start = next((index for index, step in enumerate(stage.steps) if isinstance(step, Drain | OnNode)), 0)
+    start = next((index for index, step in enumerate(stage.steps) if isinstance(step, Disturbing)), 0)
     return stage.inserting(len(stage.steps), [] if stage.leaves_drained else after).inserting(start, before)
 
 

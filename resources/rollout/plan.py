@@ -92,6 +92,8 @@ class Blueprint(Model):
     stages: list[Stage]
     cluster: ClusterRef | None = None
     dry_run: bool = False
+    literal: bool = False
+    """A person listed its steps, so a drain among them runs even on a cluster's only node."""
     warnings: list[str] = []
     detail: Json = {}
 

@@ -38,6 +38,15 @@ class Drain(StepType):
     title: str = "drain"
 
 
+class KeepPods(StepType):
+    """In a drain's place on a cluster's only node. It notes what runs there, for the health gates to wait for."""
+
+    activity: ClassVar[str] = "keep-pods"
+
+    type: Literal["keep-pods"] = "keep-pods"
+    title: str = "keep the pods in place"
+
+
 class OnNode(StepType):
     """Have the node's agent perform an action."""
 
@@ -112,8 +121,10 @@ class ApiStep(StepType):
     arguments: Json = {}
 
 
-_AnyStep = Drain | OnNode | RunJob | HealthGate | Uncordon | AwaitHealthChecks | ApiStep
+_AnyStep = Drain | KeepPods | OnNode | RunJob | HealthGate | Uncordon | AwaitHealthChecks | ApiStep
 Step = Annotated[_AnyStep, Field(discriminator="type")]
+Disturbing = Drain | KeepPods | OnNode
+"""The first of these ends the checks that open a stage."""
 _TYPES: dict[str, type[StepType]] = {each.model_fields["type"].default: each for each in get_args(_AnyStep)}
 
 
