@@ -12,10 +12,10 @@ from activities.context import Cluster
 from activities.rollout.agents import NODE_PRESENCE
 from activities.rollout.draining import pods_on
 from activities.rollout.engine import Engine
+from activities.rollout.live_pods import LIVE_PODS
 from activities.rollout.node_run import now
 from activities.rollout.payloads import BudgetsCall, ChoiceCall
 from activities.rollout.remembering import keep
-from activities.rollout.surroundings import LIVE_PODS
 from kube.waits import Subject
 from resources.kinds import BUDGET, POD
 from resources.rollout.policy import Policy

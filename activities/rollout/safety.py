@@ -2,8 +2,8 @@
 
 from activities.rollout.checks import await_idle, await_quorum
 from activities.rollout.draining import keep_drained, pods_on, was_drained
+from activities.rollout.live_pods import volumes_of
 from activities.rollout.node_run import NodeRun, WaitReason
-from activities.rollout.surroundings import volumes_of
 from kube.waits import changes_to
 from resources.kinds import POD
 from resources.rollout.drain import attached_volumes

@@ -5,26 +5,25 @@ from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from activities.rollout.endless_drains import find_endless_drains
+from activities.rollout.live_pods import CLAIM, LIVE_PODS, VOLUME, live_pods_on, volumes_of
 from kube.client import Kube
 from kube.errors import KubeError
-from resources.kinds import BUDGET, NAMESPACE, NODE, POD, Kind
+from resources.kinds import BUDGET, NAMESPACE, NODE, POD
 from resources.model import Json
 from resources.nodes import CONTROL_PLANE_LABELS, essentials
-from resources.objects import dig, full_name, labels_of, name_of
+from resources.objects import full_name, labels_of, name_of
 from resources.rbac import Grant
 from resources.rollout import only_node, quorum, temporal_nodes
 from resources.rollout.drain import stuck_budgets
 from resources.rollout.forecast import Forecaster
 from resources.rollout.hooks import NODE_HOOK, hooks_of, once_hooks, with_hooks
+from resources.rollout.occupancy import offered
 from resources.rollout.plan import Plan
 from resources.rollout.quorum import ControlPlanes
 from resources.rollout.workloads import Budget
 from resources.text import some
 
-CLAIM = Kind(api_version="v1", name="PersistentVolumeClaim", plural="persistentvolumeclaims")
-VOLUME = Kind(api_version="v1", name="PersistentVolume", plural="persistentvolumes", namespaced=False)
-_LIVE = "status.phase!=Succeeded,status.phase!=Failed"
-LIVE_PODS = f"spec.nodeName!=,{_LIVE}"
 _POD_SECURITY = "pod-security.kubernetes.io/enforce"
 SURROUNDINGS_GRANTS = (Grant(NODE_HOOK, ("list",)), Grant(CLAIM, ("get",)), Grant(VOLUME, ("get",)))
 
@@ -49,6 +48,7 @@ async def foresee(kube: Kube, plan: Plan, namespace: str) -> Plan:
         async for pod in kube.each(POD, fields=LIVE_PODS):
             pods[pod["spec"]["nodeName"]] += 1
             forecaster.add(pod)
+    await find_endless_drains(kube, forecaster)
     found = [*await _hazards(kube, plan, namespace, pods), *forecaster.warnings()]
     warnings = [*found, *plan.warnings, *stuck_budgets(budgets)]
     return plan.but(warnings=warnings, forecast=forecaster.forecast() if drains else None)
@@ -86,8 +86,7 @@ async def _full_nodes(kube: Kube, among: frozenset[str], pods: Counter[str]) -> 
     return [
         name_of(node)
         async for node in kube.each(NODE)
-        if name_of(node) in among and (most := dig(node, "status", "allocatable", "pods"))
-        if pods[name_of(node)] >= int(most.replace("k", "000"))
+        if name_of(node) in among and 0 < offered(node, "pods") <= pods[name_of(node)]
     ]
 
 
@@ -102,10 +101,6 @@ async def spare_pods(kube: Kube, plan: Plan) -> Plan:
     if only_node.may_keep_pods(plan) and len([None async for _ in kube.each(NODE, metadata_only=True)]) == 1:
         return only_node.without_drains(plan, await kube.list(POD, fields=live_pods_on(min(plan.nodes))))
     return await _spare_temporal(kube, plan)
-
-
-def live_pods_on(node: str) -> str:
-    return f"spec.nodeName={node},{_LIVE}"
 
 
 async def _spare_temporal(kube: Kube, plan: Plan) -> Plan:
@@ -130,12 +125,3 @@ async def _temporal_pods(kube: Kube) -> list[Json]:
             pods += await kube.list(POD, namespace, labels=labels, fields=LIVE_PODS)
     pods += labelled
     return sorted({full_name(pod): pod for pod in pods}.values(), key=full_name)
-
-
-async def volumes_of(kube: Kube, pod: Json) -> list[Json]:
-    volumes = []
-    for mounted in pod["spec"].get("volumes", []):
-        if claim := dig(mounted, "persistentVolumeClaim", "claimName"):
-            bound = dig(await kube.get(CLAIM, claim, pod["metadata"]["namespace"]), "spec", "volumeName")
-            volumes.append(await kube.get(VOLUME, bound) if bound else None)
-    return [volume for volume in volumes if volume]

@@ -30,7 +30,7 @@ def judge(pod: Json, policy: Policy, daemon_sets: Collection[str], began: dateti
     """`daemon_sets` are those that exist, as namespace/name: the pod of a deleted one is as good as unmanaged."""
     if _MIRROR in annotations_of(pod) or daemon_set_of(pod) in daemon_sets:
         return Verdict("leave")
-    if pod["metadata"]["creationTimestamp"] > timestamp(began) and _tolerates_cordon(pod):
+    if pod["metadata"]["creationTimestamp"] > timestamp(began) and tolerates_cordon(pod):
         # It came because it may, and its replacement would too.
         return Verdict("leave")
     if is_deleting(pod):
@@ -62,7 +62,7 @@ def daemon_set_of(pod: Json) -> str:
     return f"{pod['metadata']['namespace']}/{controller['name']}" if controller.get("kind") == "DaemonSet" else ""
 
 
-def _tolerates_cordon(pod: Json) -> bool:
+def tolerates_cordon(pod: Json) -> bool:
     return any(
         toleration.get("key", UNSCHEDULABLE) == UNSCHEDULABLE and toleration.get("effect") in (None, "NoSchedule")
         for toleration in dig(pod, "spec", "tolerations", default=[])

@@ -5,19 +5,35 @@ from collections.abc import Sequence
 from resources.model import Json
 from resources.objects import dig, labels_of, name_of
 
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def may_run_on(pod: Json, node: Json, volumes: Sequence[Json]) -> bool:
-    spec = pod["spec"]
-    affinities = [dig(spec, "affinity", "nodeAffinity", _REQUIRED)]
-    affinities += [dig(volume, "spec", "nodeAffinity", "required") for volume in volumes]
+    return not objection(pod, node, volumes)
+
+
+def objection(pod: Json, node: Json, volumes: Sequence[Json]) -> str:
+    if not tolerates_taints(pod, node):
+        return "taints"
+    if not is_selected(pod, node):
+        return "node selector or affinity"
+    if not all(_allows(dig(volume, "spec", "nodeAffinity", "required"), node) for volume in volumes):
+        return "a volume's node affinity"
+    return ""
+
+
+def tolerates_taints(pod: Json, node: Json) -> bool:
     taints = [taint for taint in dig(node, "spec", "taints", default=[]) if taint["effect"] != "PreferNoSchedule"]
-    return (
-        spec.get("nodeSelector", {}).items() <= labels_of(node).items()
-        and all(any(_selects(term, node) for term in each["nodeSelectorTerms"]) for each in affinities if each)
-        and all(any(_tolerates(each, taint) for each in spec.get("tolerations", [])) for taint in taints)
-    )
+    return all(any(_tolerates(each, taint) for each in pod["spec"].get("tolerations", [])) for taint in taints)
+
+
+def is_selected(pod: Json, node: Json) -> bool:
+    labelled = pod["spec"].get("nodeSelector", {}).items() <= labels_of(node).items()
+    return labelled and _allows(dig(pod, "spec", "affinity", "nodeAffinity", REQUIRED), node)
+
+
+def _allows(affinity: Json | None, node: Json) -> bool:
+    return not affinity or any(_selects(term, node) for term in affinity["nodeSelectorTerms"])
 
 
 def _selects(term: Json, node: Json) -> bool:

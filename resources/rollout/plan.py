@@ -108,6 +108,8 @@ class Forecast(Model):
     """Each pod once for each drain of its node. One that lands on a node still to come moves again."""
     blocking: list[str] = []
     jobs: list[str] = []
+    endless: list[str] = []
+    """The drains that a budget will stop for good, since replacements have nowhere to run."""
 
 
 class Plan(Blueprint):
