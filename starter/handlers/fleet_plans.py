@@ -17,6 +17,7 @@ from resources.model import Json
 from resources.objects import dig
 from resources.rollout.plan import Plan
 from resources.text import first_line
+from starter.helm_releases import with_helm_warnings
 from starter.input.options import Format
 from starter.views.fleet_view import outline_lines
 from starter.views.plan_view import plan_lines
@@ -56,7 +57,8 @@ async def _plan(hub: Context, fleet: Json, spec: FleetSpec, member: Member, clus
     except (BadInput, NotYet) as error:
         return ClusterPlan(cluster, outage=first_line(str(error)))
     try:
-        return ClusterPlan(cluster, await make_plan(DRIVERS[kind](there), kind, manifest))
+        plan = await make_plan(DRIVERS[kind](there), kind, manifest)
+        return ClusterPlan(cluster, await with_helm_warnings(there, plan))
     except (BadInput, NotYet) as error:
         return ClusterPlan(cluster, refusal=str(error))
     except KubeError as error:

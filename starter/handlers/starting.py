@@ -17,6 +17,7 @@ from resources.text import first_line, some
 from starter.handlers import fleet_plans
 from starter.handlers.following import follow_all
 from starter.handlers.hosting import Host, host_for
+from starter.helm_releases import with_helm_warnings
 from starter.input.drafts import Draft, drafts_of, request_of
 from starter.input.manifests import Document
 from starter.input.options import Format, Launch
@@ -180,11 +181,12 @@ async def _plan(
         return None
     try:
         with as_flags(flags):
-            return await make_plan(draft.served.rollout(context), draft.kind, obj)
+            plan = await make_plan(draft.served.rollout(context), draft.kind, obj)
     except (BadInput, NotYet) as error:
         names = some(str(each.ref) for each in unwritten)
         advice = f"\nPlanning sees only the cluster. If it needs {names}, apply that with kubectl first."
         raise BadInput(f"{error}{advice if unwritten else ''}") from None
+    return await with_helm_warnings(context, plan)
 
 
 async def _require_temporal() -> None:

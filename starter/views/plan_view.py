@@ -9,6 +9,7 @@ from resources.kinds import Ref
 from resources.rollout.plan import Plan, Stage, Wave
 from resources.rollout.policy import WIDEST, Policy
 from resources.text import count
+from starter.helm_releases import with_helm_warnings
 from starter.input.options import Format
 from starter.targets import Target
 from starter.views import fleet_view
@@ -21,7 +22,7 @@ async def show_frozen(target: Target, output: Format) -> None:
     if target.ref.kind == FLEET_ROLLOUT:
         fleet_view.show_checked(target.obj, as_json=output == Format.JSON)
     else:
-        show([(target.ref, await frozen_plan(target))], output)
+        show([(target.ref, await with_helm_warnings(target.context, await frozen_plan(target)))], output)
 
 
 async def frozen_plan(target: Target) -> Plan:
