@@ -1,22 +1,18 @@
 """What the pods on each node take from others: its room, its host ports, and the company that they refuse."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
+from resources.kubeadm.findings import quantity
 from resources.model import Json
 from resources.objects import dig, labels_of
 from resources.rollout.placement import REQUIRED
 from resources.selectors import LabelSelector
 
 _HOST_PORT = "host port "
-_UNITS = {"n": Decimal("1e-9"), "u": Decimal("1e-6"), "m": Decimal("1e-3")}
-_UNITS |= {unit: Decimal(1000**power) for power, unit in enumerate("kMGTPE", 1)}
-_UNITS |= {f"{unit}i": Decimal(1024**power) for power, unit in enumerate("KMGTPE", 1)}
 
 
 class Term(NamedTuple):
@@ -111,10 +107,9 @@ def _amounts(quantities: Json | None) -> Counter[str]:
 
 
 @lru_cache(maxsize=4096)
-def _amount(resource: str, quantity: str) -> int:
+def _amount(resource: str, text: str) -> int:
     """CPU in thousandths, and anything else in whole units."""
-    number = re.sub("[A-Za-z]+$", "", quantity)
-    return int(Decimal(number) * _UNITS.get(quantity[len(number) :], 1) * (1000 if resource == "cpu" else 1))
+    return round(quantity(text) * (1000 if resource == "cpu" else 1))
 
 
 _selector = lru_cache(maxsize=4096)(LabelSelector.model_validate_json)

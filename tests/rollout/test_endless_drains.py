@@ -3,12 +3,10 @@
 import json
 import re
 
-import pytest
-
 from lab.admin import Rejected
-from resources.kinds import BUDGET, DEPLOYMENT, NODE, POD
+from resources.kinds import BUDGET, DEPLOYMENT, POD
 from resources.objects import condition_of, is_deleting, name_of
-from resources.rollout.occupancy import needs_of, offered
+from resources.rollout.occupancy import needs_of
 from tests.support import wait_until
 from tests.support.rollouts import custom
 
@@ -149,11 +147,6 @@ def test_a_hard_spread_and_nodes_that_stay_drained_leave_no_room(make_lab):
     pod, _ = lab.list("Pod", "default", labels="app=spread", fields="spec.nodeName=worker-1")
     assert evict(lab, pod)
     wait_until(lambda: any("topology spread" in str(each["status"]) for each in lab.list("Pod", "default")))
-
-
-@pytest.mark.parametrize(("quantity", "amount"), [("1k", 1000), ("1536Mi", 3 * 2**29), ("12e3", 12000), ("1E", 10**18)])
-def test_quantities(quantity, amount):
-    assert offered(NODE.new("n") | {"status": {"allocatable": {"memory": quantity}}}, "memory") == amount
 
 
 def test_a_pod_needs_its_sidecars_and_overhead_but_its_init_containers_only_if_they_are_larger():
