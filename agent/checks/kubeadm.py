@@ -45,5 +45,5 @@ def _warnings(action: Preflight, output: str) -> list[Finding]:
             blocking=False,
         )
         for name, text in (*_WARNING.findall(output), *_LOGGED_WARNING.findall(output))
-        if name.lower() not in ignored
+        if not {"all", name.lower()} & ignored
     ]

@@ -77,7 +77,8 @@ class Cluster(KubeadmCluster):
         wait_for("the nodes and the pods of kube-system", ready)
 
     def upgrade_command(self, name: str) -> list[str]:
-        return ["upgrade", "--to", TARGET, "--name", name]
+        """That check of kubeadm's looks for cgroups, and the nodes have none."""
+        return ["upgrade", "--to", TARGET, "--name", name, "--ignore-preflight-errors", "SystemVerification"]
 
     def kubeadm_upgrades(self, since: float) -> list[int]:
         """The exit codes on all nodes."""

@@ -48,7 +48,7 @@ def _write_files(machine: Machine) -> None:
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
         for stem in ("ca", "etcd/ca", "front-proxy-ca"):
-            machine.write(f"{FOLDER}/{stem}.crt", _issue(stem, days=3000))
+            machine.write(f"{FOLDER}/{stem}.crt", issue(stem, days=3000))
             machine.write(f"{FOLDER}/{stem}.key", key, 0o600)
 
 
@@ -88,7 +88,7 @@ async def _real_kubeadm(machine: Machine, *words: str, days: int) -> str:
     return output
 
 
-def _issue(name: str, *, days: int) -> bytes:
+def issue(name: str, *, days: int) -> bytes:
     subject, now = x509.Name.from_rfc4514_string(f"CN={name}"), datetime.now(UTC)
     builder = x509.CertificateBuilder(
         subject, subject, _KEY.public_key(), x509.random_serial_number(), now, now + timedelta(days=days)
@@ -98,7 +98,7 @@ def _issue(name: str, *, days: int) -> bytes:
 
 def renew(machine: Machine, names: Iterable[str], *, days: int = 365) -> None:
     for name in names:
-        content = _issue(name, days=days)
+        content = issue(name, days=days)
         if name in _KUBECONFIGS:
             user = {"name": name, "user": {"client-certificate-data": base64.b64encode(content).decode()}}
             content = json.dumps({"apiVersion": "v1", "kind": "Config", "users": [user]}).encode()

@@ -33,10 +33,15 @@ def _name(image: str) -> str:
     return image.rpartition("/")[2].partition(":")[0]
 
 
+def _names(image: str) -> set[str]:
+    """An image is taken away by its name, or by its name and tag."""
+    return {_name(image), image.rpartition("/")[2]}
+
+
 def _pull(machine: Machine, image: str) -> None:
     if fault := machine.world.faults.take("missing-image", machine.name, [_name(image), image.rpartition(":")[2]]):
         raise Exit(f'failed to pull and unpack image "{image}": {fault.output or "not found"}')
-    _absent(machine).discard(_name(image))
+    _absent(machine).difference_update(_names(image))
     machine.state.setdefault("known-images", set()).add(image)
 
 
@@ -54,7 +59,7 @@ def kubeadm_images(call: Call, verb: str, cluster: Json) -> None:
 async def _crictl(call: Call) -> None:
     match parse_flags(call.args, switches=["--quiet"]).words:
         case ["inspecti", image]:
-            if _name(image) in _absent(call.machine):
+            if _names(image) & _absent(call.machine):
                 raise Exit(f'no such image "{image}" present')
         case ["pull", image]:
             _pull(call.machine, image)
@@ -67,4 +72,4 @@ async def _ctr(call: Call) -> None:
     if flags.words != ["images", "list"] or flags.value("--namespace") != "k8s.io":
         raise Exit("the simulated ctr knows only: --namespace k8s.io images list")
     known = call.machine.state.get("known-images", ())
-    call.print("\n".join(sorted(image for image in known if _name(image) not in _absent(call.machine))))
+    call.print("\n".join(sorted(image for image in known if not _names(image) & _absent(call.machine))))

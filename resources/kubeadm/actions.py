@@ -85,16 +85,18 @@ class Preflight(FromMirror, WithKubeadmOptions):
 
     @property
     def ignored_errors(self) -> set[str]:
+        """Until `apply` has run, kubeadm pulls images for the old release, which the upgrade has no use for."""
         configured = self.configured("apply" if self.applies else "node", "ignorePreflightErrors")
-        return {*self.ignore_preflight_errors, *configured}
+        names = {*self.ignore_preflight_errors, *configured}
+        return {"all"} if "all" in map(str.lower, names) else names | {"ImagePull"}
 
     def kubeadm_checks(self, kubeadm: str, config_file: str) -> list[list[str]]:
         """They run the checks that the upgrade begins with, and stop there. `plan` leaves out those of the node."""
         commands = [["plan", self.next_version]] if self.applies else []
         if has(Version.parse(self.next_version), Trait.VERIFIES_SYSTEM):
             commands.append(["node", "phase", "preflight", *([f"--config={config_file}"] if self.config else [])])
-        flags = [f"--ignore-preflight-errors={','.join(sorted(self.ignored_errors))}"] if self.ignored_errors else []
-        return [[kubeadm, "upgrade", *words, *flags] for words in commands]
+        ignoring = f"--ignore-preflight-errors={','.join(sorted(self.ignored_errors))}"
+        return [[kubeadm, "upgrade", *words, ignoring] for words in commands]
 
 
 class BackUp(Action):

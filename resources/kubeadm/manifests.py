@@ -23,9 +23,8 @@ def _spliced(text: str, path: Path, value: str) -> str:
         node, rest = child, rest[1:]
     new = json.dumps(_set(None, rest, value))
     if not isinstance(node, yaml.MappingNode) or not node.value:
-        start, end = node.start_mark.index, node.end_mark.index
-        is_plain = not rest and not node.style
-        return text[:start] + " " * (start == end) + (value if is_plain else new) + text[end:]
+        start, end = int(node.start_mark.index), int(node.end_mark.index)
+        return text[:start] + " " * (start == end) + new + text[end:]
     first: yaml.Mark = node.value[0][0].start_mark
     line_end = "\r\n" if "\r\n" in text else "\n"
     gap = ", " if node.flow_style else line_end + " " * first.column

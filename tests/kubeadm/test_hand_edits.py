@@ -8,7 +8,7 @@ from agent.work import Work
 from lab.install import install
 from resources.kubeadm.actions import Preflight
 from resources.kubeadm.certificates import MANIFESTS, RESTARTED
-from resources.kubeadm.hand_edits import check_kubelet_config, patched_kubelet_fields
+from resources.kubeadm.hand_edits import check_kubelet_config, check_manifest, patched_kubelet_fields, requested_for
 from tests.kubeadm.scratch_node import ScratchNode, why_no_scratch_node
 
 API = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
@@ -52,6 +52,9 @@ async def test_exactly_the_edits_are_named_and_their_settings_keep_them(node):
     api_server["volumeMounts"].append({"name": "audit", "mountPath": "/var/log/audit"})
     pods["kube-apiserver"]["spec"]["volumes"].append({"name": "audit", "hostPath": {"path": "/audit", "type": ""}})
     etcd["resources"]["requests"]["cpu"] = "2"
+    manager = pods["kube-controller-manager"]["spec"]["containers"][0]
+    manager["command"].remove("--leader-elect=true")
+    del manager["livenessProbe"]
     # None of these is an edit that gets lost.
     etcd["command"].append("--initial-cluster-state=existing")
     etcd["image"] = "registry.k8s.io/etcd:3.6.11-0"
@@ -61,7 +64,8 @@ async def test_exactly_the_edits_are_named_and_their_settings_keep_them(node):
     before = {name: file.read_text() for name, file in files.items()}
 
     found = await findings()
-    assert found.keys() == {"hand-edits/cp/kube-apiserver", "hand-edits/cp/etcd"}
+    assert found.keys() == {f"hand-edits/cp/{name}" for name in ("kube-apiserver", "kube-controller-manager", "etcd")}
+    assert "To keep --leader-elect, livenessProbe out: remove" in found["hand-edits/cp/kube-controller-manager"]
     for words in (
         "--audit-log-path: set in apiServer.extraArgs",
         "keep HTTPS_PROXY: set in apiServer.extraEnvs",
@@ -77,7 +81,10 @@ async def test_exactly_the_edits_are_named_and_their_settings_keep_them(node):
         "extraVolumes": [{"name": "audit", "hostPath": "/audit", "mountPath": "/var/log/audit"}],
     }
     patch = "spec: {containers: [{name: etcd, resources: {requests: {cpu: '2'}}}]}"
-    assert await findings(CLUSTER | {"apiServer": settings}, {"etcd.yaml": patch}) == {}
+    removal = [{"op": "remove", "path": "/spec/containers/0/livenessProbe"}]
+    removal += [{"op": "replace", "path": "/spec/containers/0/command", "value": manager["command"]}]
+    patches = {"etcd.yaml": patch, "kube-controller-manager+json.yaml": yaml.safe_dump(removal)}
+    assert await findings(CLUSTER | {"apiServer": settings}, patches) == {}
     assert {name: file.read_text() for name, file in files.items()} == before
     assert [file for file in node.host.path("/var/lib/slipway").rglob("*") if file.is_file()] == []
 
@@ -97,3 +104,36 @@ def test_a_kubelets_configuration_differs_only_where_a_person_changed_it(on_node
     shared = {"healthzPort": 10248}
     found = check_kubelet_config("n", shared | on_node, shared, patched_kubelet_fields(patches))
     assert [each.text.split(" in /var")[0] for each in found] == [f"kubeadm will replace {lost}"] * bool(lost)
+
+
+def test_a_field_that_a_node_lacks_blocks_only_if_kubeadm_always_writes_it():
+    shared = {"staticPodPath": "/etc/kubernetes/manifests", "failCgroupV1": False, "syncFrequency": "0s"}
+    removed, added = check_kubelet_config("n", {}, shared, [])
+    assert (removed.blocking, added.blocking) == (True, False)
+    assert "replace staticPodPath in" in removed.text
+    assert "add failCgroupV1 to" in added.text
+
+
+def manager(*flags, volumes=()):
+    container = {"image": "registry/kube-controller-manager:v1.35.1", "command": ["kube-controller-manager", *flags]}
+    mounted = [{"name": name, "hostPath": {"path": f"/{name}"}} for name in volumes]
+    return {"spec": {"containers": [container], "volumes": mounted}}
+
+
+@pytest.mark.parametrize(
+    ("actual", "rendered", "same_kubeadm", "blocking"),
+    [
+        (manager(volumes=["flexvolume-dir"]), manager(), False, []),
+        (manager(volumes=["flexvolume-dir"]), manager(), True, [True]),
+        (manager(), manager(volumes=["usr-local-share-ca-certificates"]), True, []),
+        (manager(), manager("--a-default=1"), True, [True]),
+        (manager(), manager("--a-default=1"), False, [False]),
+        (manager(), manager("--profiling=false"), True, [False]),
+    ],
+)
+def test_kubeadms_own_choices_and_new_settings_are_not_edits(actual, rendered, same_kubeadm, blocking):
+    name, cluster = "kube-controller-manager", {"controllerManager": {"extraArgs": [{"name": "profiling"}]}}
+    found = check_manifest(
+        "n", name, actual, rendered, same_kubeadm=same_kubeadm, requested=requested_for(name, cluster, {})
+    )
+    assert [each.blocking for each in found] == blocking

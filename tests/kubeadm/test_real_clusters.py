@@ -8,6 +8,7 @@ from tests.support import wait_until
 from tests.support.rollouts import TARGET, assert_nothing_left, kubelets, operation, reasons, upgrade
 
 MANIFESTS, FLAG = "etc/kubernetes/manifests", "encryption-provider-config"
+COMMENT = "# Managed by Ansible\n"
 
 
 def edit(file, old, new):
@@ -25,8 +26,12 @@ def add_kube_vip(root):
     volume = {"name": "kubeconfig", "hostPath": {"path": "/etc/kubernetes/admin.conf"}}
     spec = {"containers": [{"name": "kube-vip", "image": "kube-vip"}], "volumes": [volume]}
     manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "kube-vip", "namespace": "kube-system"}}
-    (root / "vip.yaml").write_text(yaml.safe_dump(manifest | {"spec": spec}))
+    (root / "vip.yaml").write_text(COMMENT + yaml.safe_dump(manifest | {"spec": spec}))
     (root / "vip.yaml").rename(root / MANIFESTS / "vip.yaml")
+
+
+def kube_vip(lab):
+    return container_ids(pod for pod in lab.list("Pod", "kube-system") if name_of(pod) == "kube-vip-cp-1")
 
 
 def tag_of(lab, kind, name):
@@ -38,8 +43,12 @@ def test_a_stock_cluster_goes_to_the_latest_1_35_with_no_finding_though_var_is_n
     flags = lab.root("worker-1") / "var/lib/kubelet/kubeadm-flags.env"
     assert "--pod-infra-container-image" in flags.read_text()
     lab.fault("fail", "worker-1", "kubeadm version", probe=True, exit_code=126)
+    add_kube_vip(lab.root("cp-1"))
+    before = wait_until(lambda: kube_vip(lab))
     assert upgrade(lab, "v1.35").until("Succeeded").message.count("\n") == 0
 
+    assert kube_vip(lab) not in ([], before)
+    assert (lab.root("cp-1") / MANIFESTS / "vip.yaml").read_text().startswith(COMMENT)
     assert set(kubelets(lab).values()) == {"v1.35.1"}
     assert (tag_of(lab, "DaemonSet", "kube-proxy"), tag_of(lab, "Deployment", "coredns")) == ("v1.35.1", "v1.13.1")
     assert not {"PlanWarning", "PreflightWarning"} & reasons(lab, "up").keys()
@@ -69,7 +78,8 @@ def test_what_would_be_lost_or_refused_is_found_first_and_mended_without_a_cance
     assert "/secret" not in message
 
     configure(lab, apiServer={"extraArgs": [{"name": FLAG, "value": "/secret"}]})
-    edit(root / MANIFESTS / "etcd.yaml", "3.5.26", "3.5.21")
+    stray = root / MANIFESTS / "kube-scheduler.yaml.bak"
+    stray.write_bytes(stray.with_suffix("").read_bytes())
     up.set(kubeadm_patches="absent", ignore_preflight_errors="CreateJob", ignore_findings="hand-edits/coredns")
     up.answer("retry")
     up.until("Failed", "the ConfigMap slipway-system/absent is missing")
@@ -77,14 +87,14 @@ def test_what_would_be_lost_or_refused_is_found_first_and_mended_without_a_cance
     lab.kubectl("create", "configmap", "absent", "-n", "slipway-system", patch)
     up.answer("retry")
     message = up.until("Failed").message
-    assert f"[etcd-version/3.6] {TARGET} moves etcd from v3.5.21 to 3.6, which is safe only from v3.5.26" in message
+    assert f"[manifests/cp-1] On cp-1, /{MANIFESTS}/{stray.name} defines the same pod as" in message
     assert message.count("\n[") + message.count(" [") == 1
     assert lab.ledger() == []
 
-    edit(root / MANIFESTS / "etcd.yaml", "3.5.21", "3.5.32")
-    wait_until(lambda: "3.5.32" in str((lab.find("Pod", "etcd-cp-1", "kube-system") or {}).get("status")))
+    stray.unlink()
+    lab.fault("kubeadm-warns", output="this runtime is old")
     up.answer("retry")
-    up.until("Succeeded")
+    assert f"Preflight on cp-1: kubeadm {TARGET} warns: this runtime is old" in up.until("Succeeded").message
     (apply,) = lab.ledger("upgrade apply")
     assert [word.partition("=")[0] for word in apply.argv[-2:]] == ["--patches", "--ignore-preflight-errors"]
     assert f"--{FLAG}=/secret" in api_server.read_text()
@@ -104,12 +114,9 @@ def test_addons_that_kubeadm_left_fail_the_check_and_a_new_operation_finishes_th
     lab.delete("ConfigMap", "kube-proxy", "kube-system")
     lab.patch("Deployment", "coredns", {"metadata": {"managedFields": [{}]}}, "kube-system")
     lab.kubectl("set", "image", "deployment/coredns", "-n", "kube-system", "coredns=coredns:v1.11.1")
-    add_kube_vip(lab.root("cp-1"))
     lab.fault("addons-fail")
     first = upgrade(lab, "v1.32.0", name="first")
     first.until("Failed", "addon/coredns")
-    (warning,) = lab.list("Event", fields="reason=PreflightWarning")
-    assert "kube-vip on cp-1 keeps the old one" in warning["message"]
     first.answer("skip")
     first.until("Failed", "kubeadm has run for v1.32.0, but coredns is v1.11.1")
     first.set(cancel="true")
@@ -129,11 +136,7 @@ def test_a_renewal_restarts_kube_vip_and_leaves_out_what_an_external_etcd_signs(
     for file in (f"{MANIFESTS}/etcd.yaml", "etc/kubernetes/pki/etcd/ca.key"):
         (root / file).unlink()
     add_kube_vip(root)
-
-    def vip():
-        return container_ids(pod for pod in lab.list("Pod", "kube-system") if name_of(pod) == "kube-vip-cp-1")
-
-    before = wait_until(vip)
+    before = wait_until(lambda: kube_vip(lab))
     operation(lab, "renew", {"renewCertificates": {}}).until("Succeeded")
-    assert vip() not in ([], before)
+    assert kube_vip(lab) not in ([], before)
     assert "apiserver-etcd-client was not renewed" in str(lab.list("RuntimeTask"))

@@ -23,6 +23,17 @@ def test_three_control_planes_cross_one_minor_and_lose_no_write(tmp_path, capfd)
     assert "Passed upgrade" in capfd.readouterr().out
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    ("control_planes", "external_etcd", "checks"),
+    [(3, True, ["external-quorum", "upgrade", "renew-certs"]), (1, False, ["etcd-revert", "upgrade"])],
+)
+def test_an_external_etcd_and_a_member_that_does_not_come_back(tmp_path, control_planes, external_etcd, checks):
+    layout = launch.prepare(RELEASES[-2], control_planes, workers=1, external_etcd=external_etcd)
+    assert launch.run_cluster(layout, tmp_path, "check", *checks) == 0, f"Logs are in {tmp_path}"
+
+
 def test_the_hub_has_only_loopback_and_can_write_only_its_logs(tmp_path):
     look = f"""
 import os, sys

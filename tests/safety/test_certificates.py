@@ -2,12 +2,14 @@
 
 from datetime import UTC, datetime
 
+import pytest
 from cryptography import x509
 
-from resources.kubeadm.certificates import container_ids
+from lab.simulators.certificates import issue
+from resources.kubeadm.certificates import container_ids, validity_hours
 from resources.objects import name_of
 from tests.support import wait_until
-from tests.support.rollouts import assert_nothing_left, operation
+from tests.support.rollouts import assert_nothing_left, operation, upgrade
 
 PKI, MANIFESTS = "etc/kubernetes/pki", "etc/kubernetes/manifests"
 
@@ -67,3 +69,27 @@ def test_an_external_ca_is_refused_and_only_a_certificates_readers_restart(make_
 
     operation(lab, "peer", {"renewCertificates": {"commands": ["etcd-peer"]}}).until("Succeeded")
     assert [pod for pod, ids in containers(lab, "cp-1").items() if ids != before[pod]] == ["etcd-cp-1"]
+
+
+def test_neither_a_renewal_nor_an_upgrade_shortens_a_long_lived_certificate(make_lab):
+    lab = make_lab(workers=1, version="v1.34.1")
+    (lab.root("cp-1") / PKI / "etcd/peer.crt").write_bytes(issue("peer", days=3650))
+    named = operation(lab, "named", {"renewCertificates": {"commands": ["apiserver", "etcd-peer"]}})
+    assert "a renewal would shorten etcd-peer" in named.until("Failed").message
+    assert lab.ledger() == []
+    named.set(cancel="true")
+
+    before = containers(lab, "cp-1")
+    upgrade(lab, control_plane_only="true").until("Succeeded")
+    assert lab.ledger("upgrade apply --certificate-renewal=false")
+    assert [days_left(lab, "cp-1", stem) for stem in ("apiserver", "etcd/server", "etcd/peer")] == [365, 365, 3650]
+    assert not [pod for pod, ids in containers(lab, "cp-1").items() if ids == before.get(pod)]
+
+    operation(lab, "all", {"renewCertificates": {}}).until("Succeeded")
+    assert (len(lab.ledger("certs renew apiserver-etcd-client")), days_left(lab, "cp-1", "etcd/peer")) == (2, 3650)
+    assert "etcd-peer was left alone" in str(lab.get("RuntimeTask", "all-01-renew-cp-1"))
+
+
+@pytest.mark.parametrize(("period", "hours"), [(None, 8760), ("87600h0m0s", 87600), ("1.5h30m", 2)])
+def test_kubeadms_validity_period(period, hours):
+    assert validity_hours({"certificateValidityPeriod": period}) == hours

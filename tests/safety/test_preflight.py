@@ -46,8 +46,8 @@ def test_each_finding_names_its_object_and_only_its_name_overrides_it(make_lab):
     lab.call("remove_images", node="worker-1", names=["pause", "kube-proxy", "etcd"])
     lab.fault("missing-image", step="pause", count=0)
     manifest = lab.root("cp-1") / "etc/kubernetes/manifests/etcd.yaml"
-    healthy, ports = manifest.read_text(), lab.home.settings.ports
-    manifest.write_text(healthy.replace(f":{ports.etcd}", f":{ports.machines}"))
+    healthy = manifest.read_text()
+    manifest.write_text(healthy.replace("/etcd/cp-1", "/nothing"))
 
     plan = lab.slipway("upgrade", "--to", TARGET, "--plan").output
     assert f"{lab.home.release_url}/{TARGET}/bin/linux/amd64/kubelet and its .sha256" in plan
@@ -99,7 +99,7 @@ def test_every_minor_is_staged_first_and_the_disk_is_checked_again_before_each(m
     up.answer("retry")
     up.until("Succeeded")
     backups = sorted(each.name.partition("-")[2] for each in (lab.root("cp-1") / "var/lib/slipway/backups").iterdir())
-    assert backups == ["before-v1.33.5", f"before-{TARGET}"]
+    assert backups == ["before-etcd-3.5.32-0", "before-v1.33.5", f"before-{TARGET}"]
 
 
 @pytest.fixture

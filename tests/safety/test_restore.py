@@ -33,7 +33,9 @@ def test_the_runbook_restores_the_cluster_and_slipway_stops(lab):
     lab.apply(CONFIG_MAP.new("after", "default"))
     manifest = root / "etc/kubernetes/manifests/kube-apiserver.yaml"
     assert TARGET in manifest.read_text()
-    (backup,), (copy,) = (root / "var/lib/slipway/backups").iterdir(), (root / "mnt/share").iterdir()
+    (backup,), (copy,) = (
+        root.glob(f"{folder}/*-before-{TARGET}*") for folder in ("var/lib/slipway/backups", "mnt/share")
+    )
     assert (backup / "SHA256SUMS").read_text() == (copy / "SHA256SUMS").read_text()
     assert not any(file.stat().st_mode & 0o077 for file in (backup, copy, *backup.iterdir(), *copy.iterdir()))
     ran = len(lab.ledger())

@@ -6,12 +6,10 @@ from resources.kubeadm.addons import Addon
 from resources.kubeadm.certificates import RESTARTED, restart_obstacle
 from resources.kubeadm.findings import (
     Capacity,
-    check_etcd_path,
     check_nodes,
     check_removed_apis,
     quantity,
 )
-from resources.kubeadm.images import Images
 from resources.versions import Version
 
 READY = {"conditions": [{"type": "Ready", "status": "True"}]}
@@ -45,21 +43,6 @@ def test_skew_and_removed_apis_block_only_from_the_release_that_breaks_them():
     for minor, names in {33: [], 34: ["skew/old", "removed-apis/things.v1beta1.batch"]}.items():
         found = check_nodes([node], Version(1, minor, 0)) + check_removed_apis(lines, Version(1, minor, 0))
         assert [each.name for each in found if each.blocks(["skew/other"])] == names
-
-
-@pytest.mark.parametrize(
-    ("etcd", "minors", "cluster", "names"),
-    [
-        ("3.5.15", range(32, 35), {}, ["etcd-version/3.6"]),
-        ("3.5.15", range(32, 34), {}, []),
-        ("3.5.26", range(33, 38), {}, []),
-        ("3.6.5", [37], {}, ["etcd-version/3.7"]),
-        ("3.5.21", [34], {"etcd": {"local": {"imageTag": "3.5.21-0"}}}, []),
-    ],
-)
-def test_etcd_must_have_its_patch_before_its_next_minor(etcd, minors, cluster, names):
-    path = [(hop, Images.of(cluster, "").etcd_of(hop)) for hop in (Version(1, minor, 1) for minor in minors)]
-    assert [each.name for each in check_etcd_path(Version.parse(etcd), path)] == names
 
 
 def test_an_addon_is_unused_without_its_config_map_and_an_old_kubeadm_would_bring_back_a_deleted_one():

@@ -66,7 +66,8 @@ async def find_program(settings: BuiltInSettings) -> Path:
     except (programs.NotInstalled, OSError) as error:
         raise BadInput(
             f"The download of Temporal failed, and no node was touched. {error}\n"
-            f"Check the network and HTTPS_PROXY. Or set SLIPWAY_CONDA_CHANNEL to a mirror of conda-forge, or {_OWN_COPY}"
+            "Check the network and HTTPS_PROXY. "
+            f"Or set SLIPWAY_CONDA_CHANNEL to a mirror of conda-forge, or {_OWN_COPY}"
         ) from None
 
 
