@@ -16,10 +16,11 @@ _MOST_NAMED = 100
 
 
 def may_keep_pods(plan: Plan) -> bool:
-    """Ask before hooks are added. A person's own steps may need an empty node, so their drain stays."""
+    """Ask before hooks are added. A drain stays if a person's own steps, or the agent's pod, may need an empty node."""
     steps = [step for stage in plan.stages for step in stage.steps]
     own = plan.literal or any(isinstance(step, OnNode) and step.action == RunCommand.name for step in steps)
-    return len(plan.nodes) == 1 and any(step.cordons for step in steps) and not own
+    makes_room = any(f"agent/{node}" in plan.policy.override for node in plan.nodes)
+    return len(plan.nodes) == 1 and any(step.cordons for step in steps) and not (own or makes_room)
 
 
 def without_drains(plan: Plan, pods: Sequence[Json]) -> Plan:

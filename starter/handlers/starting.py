@@ -46,7 +46,8 @@ async def _show_plans(context: Context, drafts: Sequence[Draft], flags: Mapping[
             if draft.kind == FLEET_ROLLOUT:
                 await fleet_plans.show(context, draft.manifest, output)
             else:
-                plans.append((draft.ref, await _plan(context, draft, draft.manifest, flags, companions)))
+                plan = await _plan(context, draft, draft.manifest, flags, companions)
+                plans.append((draft.ref, plan and await with_helm_warnings(context, plan)))
     if plans:
         plan_view.show(plans, output)
 
@@ -168,8 +169,9 @@ async def _rehearse(
             raise
         warn(f"warning: only the worker can plan {ref}: {first_line(str(error))}")
     else:
-        for warning in (plan.warnings if plan else of_members) if warns else []:
-            warn(f"warning: {warning}")
+        if warns:
+            for warning in (await with_helm_warnings(context, plan)).warnings if plan else of_members:
+                warn(f"warning: {warning}")
     return "configured" if before else "created"
 
 
@@ -181,12 +183,11 @@ async def _plan(
         return None
     try:
         with as_flags(flags):
-            plan = await make_plan(draft.served.rollout(context), draft.kind, obj)
+            return await make_plan(draft.served.rollout(context), draft.kind, obj)
     except (BadInput, NotYet) as error:
         names = some(str(each.ref) for each in unwritten)
         advice = f"\nPlanning sees only the cluster. If it needs {names}, apply that with kubectl first."
         raise BadInput(f"{error}{advice if unwritten else ''}") from None
-    return await with_helm_warnings(context, plan)
 
 
 async def _require_temporal() -> None:

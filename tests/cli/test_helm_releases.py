@@ -15,7 +15,7 @@ from resources.kinds import SECRET
 from resources.versions import Version
 from tests.deploy.helm import TOOLS
 from tests.support import wait_until
-from tests.support.rollouts import TARGET, upgrade
+from tests.support.rollouts import TARGET
 
 PASSWORD = "hunter2"
 CHART = {"apiVersion": "v2", "name": "c", "version": "1.0.0"}
@@ -109,7 +109,7 @@ def test_every_plan_names_a_deployed_release_that_rules_the_target_out_and_nothi
     assert of_helm("upgrade", "--to", TARGET, "--plan") == [broken.replace(target, TARGET)]
     assert of_helm("reboot", "--plan") == []
 
-    upgrade(lab, target, via=TARGET, paused="true")
+    assert behind in slipway(*planning[:-1], "--name", "up", "--gates", "start").stderr
     wait_until(lambda: lab.list("ConfigMap", "slipway-system", labels="slipway.dev/owner-uid"))
     assert of_helm("plan", "up") == [behind, broken]
     (unchecked,) = of_helm(*planning, KUBECONFIG=lab.home.kubeconfig("worker"))

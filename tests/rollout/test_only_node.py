@@ -1,7 +1,5 @@
 """A cluster's only node keeps its pods through an upgrade, a rollback and a reboot."""
 
-import json
-
 from resources.kinds import DEPLOYMENT
 from resources.objects import annotate, name_of
 from resources.rollout.health_checks import HEALTH_CHECK
@@ -70,8 +68,11 @@ def test_a_reboot_lets_a_protected_pod_finish_and_waits_for_the_workloads_but_on
     assert boot_ids(lab) != booted and not lab.timeline("cordon", "eviction")
     assert_nothing_left(lab)
 
-    scripted = node_rollout(lab, "scripted", steps=[echo("wipe")], policy={"gates": ["start"]})
-    listed = custom(lab, "kubectlDrain", "kubectlUncordon", name="listed", selector={}, gates="start")
-    for name, each in (("scripted", scripted), ("listed", listed)):
-        wait_until(lambda each=each: each.summary.questions)
-        assert json.loads(lab.slipway("plan", name, "-o", "json").stdout)["forecast"]["drains"] == 1
+    node_rollout(lab, "scripted", steps=[echo("wipe")], policy={"gates": ["start"]})
+    custom(lab, "kubectlDrain", "kubectlUncordon", name="listed", selector={}, gates="start")
+
+    def warned():
+        events = lab.list("Event", fields="reason=PlanWarning")
+        return {each["involvedObject"]["name"] for each in events if "can never finish" in each["message"]}
+
+    wait_until(lambda: warned() == {"scripted", "listed"})
