@@ -1,6 +1,6 @@
 """Finds the drains that would spend a budget on pods whose replacements have nowhere to run."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 
 from activities.rollout.live_pods import LIVE_PODS, live_pods_on, volumes_of
 from kube.client import Kube
@@ -16,10 +16,10 @@ from resources.rollout.replacements import Replacements, terms_of
 
 async def find_endless_drains(kube: Kube, forecaster: Forecaster) -> None:
     """Call it when the forecaster has seen every pod. Only the nodes that it suspects have theirs read again."""
-    nodes: dict[str, Json] = {}
+    nodes = OrderedDict[str, Json]()
     census: dict[Term, Counter[str]] = {}
     for closed, budgets in forecaster.suspects():
-        nodes = nodes or {name_of(node): _with_room(node) async for node in kube.each(NODE)}
+        nodes = nodes or OrderedDict({name_of(node): _with_room(node) async for node in kube.each(NODE)})
         replacements = {budget: Replacements(nodes, closed, forecaster.occupancy) for budget in budgets}
         for node in sorted(closed):
             async for pod in kube.each(POD, fields=live_pods_on(node)):

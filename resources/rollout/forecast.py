@@ -50,6 +50,8 @@ class Forecaster:
         together = [self._plan.but(stages=stages[:end]).left_cordoned() for end in ends]
         alone = sorted(self._spending.keys() - set().union(*together))
         for closed in (*({node} for node in alone), *together):
+            if len(self._endless) >= _MOST_LISTED:  # Each one takes a search of every node.
+                return
             spent = Counter[str]()
             for node in closed:
                 spent.update(self._spending[node])

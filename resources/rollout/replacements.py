@@ -1,6 +1,6 @@
 """Foresees whether the scheduler will find a node for the replacement of each pod that a drain evicts."""
 
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from resources.model import Json
@@ -25,7 +25,7 @@ class Replacements:
     The other pods that leave are not placed, so there is never less room here than the drain will really find.
     """
 
-    def __init__(self, nodes: Mapping[str, Json], closed: Collection[str], occupancy: Occupancy) -> None:
+    def __init__(self, nodes: OrderedDict[str, Json], closed: Collection[str], occupancy: Occupancy) -> None:
         self._nodes, self._closed, self._occupancy = nodes, closed, occupancy
         self._placed = Occupancy()
         self._moves: list[tuple[Json, str, str]] = []
@@ -40,6 +40,8 @@ class Replacements:
         self._moves.append((identity, pod["spec"]["nodeName"], node))
         if node:
             self._placed.add(pod, node)
+            # A node that takes one pod tends to take the next, which saves most searches of a large cluster.
+            self._nodes.move_to_end(node, last=False)
         else:
             self.stranded += 1
             self.reasons |= reasons
