@@ -1,6 +1,7 @@
 """Has kubeadm write this node's manifests into a scratch folder, and compares them with those that run."""
 
 import shutil
+from functools import partial
 
 import yaml
 
@@ -11,6 +12,7 @@ from resources.kubeadm.actions import Preflight
 from resources.kubeadm.certificates import LEAVES, MANIFESTS
 from resources.kubeadm.cluster import COMPONENTS, mapping_in, pod_version
 from resources.kubeadm.findings import Finding
+from resources.kubeadm.removals import is_refused
 from resources.model import Json
 from resources.objects import dig
 from resources.text import last_lines
@@ -26,7 +28,7 @@ def check_kubelet_config(action: Preflight, work: Work) -> list[Finding]:
         return []
     patched = hand_edits.patched_kubelet_fields(action.patches)
     actual = mapping_in(file.read_text())
-    return list(hand_edits.check_kubelet_config(action.node, actual, action.kubelet_config, patched))
+    return list(hand_edits.check_kubelet_config(action.node, actual, action.kubelet_config, patched, _refusal(action)))
 
 
 def check_folder(action: Preflight, work: Work) -> list[Finding]:
@@ -64,9 +66,13 @@ async def check_manifests(action: Preflight, work: Work) -> list[Finding]:
         same = bool(own and own.minor == running.minor)
         requested = hand_edits.requested_for(name, action.cluster_config, action.patches)
         found += hand_edits.check_manifest(
-            action.node, name, pod, rendered[name], same_kubeadm=same, requested=requested
+            action.node, name, pod, rendered[name], same_kubeadm=same, requested=requested, is_refused=_refusal(action)
         )
     return found
+
+
+def _refusal(action: Preflight) -> hand_edits.IsRefused:
+    return partial(is_refused, [*map(Version.parse, action.versions)], action.images)
 
 
 async def _render(action: Preflight, work: Work, actual: dict[str, Json], running: Version) -> dict[str, Json]:

@@ -1,24 +1,17 @@
 """What people changed in the files that `kubeadm upgrade` writes anew. Values may be secret, so only names are told."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
-
-import yaml
 
 from resources.kubeadm.certificates import RESTARTED
 from resources.kubeadm.cluster import flags_of
 from resources.kubeadm.findings import Finding
+from resources.kubeadm.settings import FLAG, KUBELET, SECTIONS, Setting, in_configuration, in_words, patches_in
 from resources.model import Json
 from resources.objects import dig
 from resources.text import some
 
-_SECTIONS = {
-    "kube-apiserver": "apiServer",
-    "kube-controller-manager": "controllerManager",
-    "kube-scheduler": "scheduler",
-    "etcd": "etcd.local",
-}
 _ONLY_AT_JOIN = ("--initial-cluster", "--initial-cluster-state")
 _KUBEADMS_CHOICE = (
     *("livenessProbe", "readinessProbe", "startupProbe", "ports", "the volume flexvolume-dir"),
@@ -39,16 +32,25 @@ _PATCHES = "slipway.dev/kubeadm-patches"
 
 Settings = dict[tuple[str, str], object]
 """By the ClusterConfiguration's field that can hold a setting (none if it takes a patch), and the setting's name."""
+IsRefused = Callable[[Setting], bool]
+"""Whether a release on the way does not start with it. Nobody can keep such a setting, so its loss only warns."""
 
 
 def requested_for(component: str, cluster: Json, patches: Mapping[str, str]) -> set[str]:
     """The words of the user's own settings for a component. What they name is no default of kubeadm's."""
     texts = [text for name, text in patches.items() if name.startswith(component)]
-    return set(re.findall(r"\w[\w.-]*", " ".join([str(dig(cluster, *_SECTIONS[component].split("."))), *texts])))
+    return set(re.findall(r"\w[\w.-]*", " ".join([str(dig(cluster, *SECTIONS[component].split("."))), *texts])))
 
 
 def check_manifest(
-    node: str, component: str, actual: Json, rendered: Json, *, same_kubeadm: bool, requested: Collection[str] = ()
+    node: str,
+    component: str,
+    actual: Json,
+    rendered: Json,
+    *,
+    same_kubeadm: bool,
+    requested: Collection[str] = (),
+    is_refused: IsRefused = lambda _: False,
 ) -> Iterator[Finding]:
     """`rendered` is what kubeadm writes from the cluster's configuration and the Operation's patches."""
     have, want = _settings(component, actual), _settings(component, rendered)
@@ -56,6 +58,9 @@ def check_manifest(
     ignored = {*_ONLY_AT_JOIN, *(() if same_kubeadm else _KUBEADMS_CHOICE)}
     lost = [key for key, value in have.items() if value != want.get(key) and key[1] not in ignored]
     subject, fixes = f"{node}/{component}", []
+    if refused := [key for key in lost if _loses_only(is_refused, component, key[1], have[key], want.get(key))]:
+        lost = [key for key in lost if key not in refused]
+        yield _dropping(subject, [name for _, name in refused], f"{component} on {node}")
     for field in sorted({field for field, _ in lost}):
         names = some((name for each, name in lost if each == field), _MOST_NAMED)
         place = f"{field} in the ConfigMap kube-system/kubeadm-config"
@@ -73,6 +78,20 @@ def check_manifest(
         yield Finding(check="hand-edits", subject=subject, text=text, blocking=False)
 
 
+def _loses_only(is_refused: IsRefused, component: str, flag: str, have: Any, want: Any) -> bool:
+    if not flag.startswith("-"):
+        return False
+    before, after = ({*in_words(component, "", [f"{flag}={each}" for each in values or ()])} for values in (have, want))
+    # A flag that holds a list, as --feature-gates does, goes with the last of its items.
+    gone = {each for each in before - after if each.kind != FLAG} or before - after
+    return bool(gone) and all(map(is_refused, gone))
+
+
+def _dropping(subject: str, names: Iterable[str], where: str) -> Finding:
+    text = f"kubeadm will take out of {where} what the new release refuses, in {some(names, _MOST_NAMED)}."
+    return Finding(check="hand-edits", subject=subject, text=text, blocking=False)
+
+
 def _word(name: str) -> str:
     """A setting's name as a configuration or a patch spells it."""
     return re.split("[ /]", name)[-1].lstrip("-").removeprefix("spec.")
@@ -83,7 +102,7 @@ def _image(pod: Json) -> str:
 
 
 def _settings(component: str, pod: Json) -> Settings:
-    section, spec = _SECTIONS[component], dict(pod["spec"])
+    section, spec = SECTIONS[component], dict(pod["spec"])
     first, *sidecars = spec.pop("containers")
     container = {key: value for key, value in first.items() if key not in ("command", "args", "image")}
     found: Settings = {(f"{section}.extraArgs", name): values for name, values in flags_of(pod).items()}
@@ -109,23 +128,29 @@ def patched_kubelet_fields(patches: Mapping[str, str]) -> Json:
     """The top-level fields of the KubeletConfiguration that patches touch, with the values given for them."""
     found: Json = {}
     for name, text in sorted(patches.items()):
-        for patch in yaml.safe_load_all(text) if name.startswith("kubeletconfiguration") else ():
+        for patch in patches_in(text) if name.startswith("kubeletconfiguration") else ():
             if isinstance(patch, list):
-                found |= {each["path"].split("/")[1]: each.get("value") for each in patch}
-            elif patch:
+                found |= {f"{dig(each, 'path')}/".split("/")[1]: dig(each, "value") for each in patch}
+            elif isinstance(patch, dict):
                 found |= patch
     return found
 
 
-def check_kubelet_config(node: str, actual: Json, shared: Json, patched: Iterable[str]) -> Iterator[Finding]:
+def check_kubelet_config(
+    node: str, actual: Json, shared: Json, patched: Iterable[str], is_refused: IsRefused = lambda _: False
+) -> Iterator[Finding]:
     """`shared` is the ConfigMap's. kubeadm writes out unset fields as zeros, and adds more of them in each release."""
     own = {*_SET_FOR_EACH_NODE, *patched}
     if actual.get("resolvConf") == _SYSTEMD_RESOLVED:
         own.add("resolvConf")
+    where, subject = f"/var/lib/kubelet/config.yaml on {node}", f"{node}/kubelet"
+    gone = {*in_configuration(KUBELET, "", actual)} - {*in_configuration(KUBELET, "", shared)}
+    if "featureGates" not in own and gone and all(map(is_refused, gone)):
+        own.add("featureGates")
+        yield _dropping(subject, ["featureGates"], where)
     lost = [key for key, value in actual.items() if key not in own and _differs(value, shared.get(key))]
     absent = [key for key, value in shared.items() if key not in own and _is_missing(value, actual.get(key))]
     lost += [key for key in absent if key in _ALWAYS_WRITTEN and key not in lost]
-    where, subject = f"/var/lib/kubelet/config.yaml on {node}", f"{node}/kubelet"
     if lost:
         text = (
             f"kubeadm will replace {some(lost, _MOST_NAMED)} in {where} by what the ConfigMap "

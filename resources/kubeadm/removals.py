@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from resources.kubeadm.addons import KUBE_PROXY
 from resources.kubeadm.findings import Finding
 from resources.kubeadm.images import Images
 from resources.kubeadm.refused import ETCD_FLAGS, REFUSED, Refused
@@ -53,11 +52,14 @@ def check_settings(
         # An etcd flag may stay until its own hop, since an earlier etcd may not know its successor.
         blocking = not is_etcd or hop == hops[0]
         text += " Remove or replace it" if is_etcd else " Remove it"
-        text += " there" if blocking else f" there when the upgrade stops for it, before {hop}"
-        text += "." if node or setting.component == KUBE_PROXY else ", and then accept the hand-edits finding about it."
+        text += " there." if blocking else f" there when the upgrade stops for it, before {hop}."
         subject = f"{node or setting.component}/{setting.name}"
         found.append(Finding(check="removed-settings", subject=subject, text=text, blocking=blocking))
     return found
+
+
+def is_refused(hops: Sequence[Version], images: Images, setting: Setting) -> bool:
+    return any(_refuses(hop, setting, images) for hop in hops)
 
 
 def _refuses(release: Version, setting: Setting, images: Images) -> bool:

@@ -12,13 +12,13 @@ from resources.objects import dig
 
 FLAG, GATE, PLUGIN, API = "flag", "feature gate", "admission plugin", "API version"
 KUBELET = "kubelet"
-_SECTIONS = {
+SECTIONS = {
     "kube-apiserver": "apiServer",
     "kube-controller-manager": "controllerManager",
     "kube-scheduler": "scheduler",
     "etcd": "etcd.local",
 }
-_PATCH_TARGETS = {name: name for name in _SECTIONS} | {
+_PATCH_TARGETS = {name: name for name in SECTIONS} | {
     "kubeletconfiguration": KUBELET,
     "kubeproxydaemonset": "kube-proxy",
 }
@@ -70,7 +70,7 @@ def in_file(component: str, place: str, text: str) -> Iterator[Setting]:
 
 
 def in_cluster_configuration(cluster: Json) -> Iterator[Setting]:
-    for component, section in _SECTIONS.items():
+    for component, section in SECTIONS.items():
         given = dig(cluster, *section.split("."), "extraArgs")
         # v1beta3 has a map, and v1beta4 a list.
         pairs = given.items() if isinstance(given, dict) else [(dig(e, "name"), dig(e, "value")) for e in _list(given)]
@@ -89,13 +89,17 @@ def in_patches(patches: Mapping[str, str]) -> Iterator[Setting]:
             yield from in_words(component, place, words)
 
 
+def patches_in(text: str) -> list[object]:
+    """Empty if the file is not YAML or JSON, which kubeadm has its own words for."""
+    try:
+        return list(yaml.safe_load_all(text.expandtabs()))  # JSON may be indented with tabs, and YAML may not.
+    except (yaml.YAMLError, ValueError):  # The second is for what only looks like a date.
+        return []
+
+
 def _additions(text: str) -> Iterator[object]:
     """What a file's patches put in, each in the shape of a merge patch."""
-    try:
-        documents = list(yaml.safe_load_all(text.expandtabs()))  # JSON may be indented with tabs, and YAML may not.
-    except (yaml.YAMLError, ValueError):  # The second is for what only looks like a date.
-        return
-    for document in documents:
+    for document in patches_in(text):
         if isinstance(document, dict):
             yield document
         for operation in _list(document):

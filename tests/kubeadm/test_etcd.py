@@ -79,7 +79,7 @@ def test_an_external_etcd_is_backed_up_and_no_control_plane_goes_down_while_anot
     lab = make_lab(control_planes=3, workers=0, version="v1.34.1")
     lab.call("external_etcd")
     lab.fault("static-pod-down", "cp-3")
-    reboot = node_rollout(lab, "reboot", {"reboot": "Always"})
+    reboot = node_rollout(lab, "reboot", reboot="Always")
     waiting = reboot.until(saying="the external etcd to be healthy: cp-3: ")
     assert "control-plane/cp-3" in waiting.message
     assert (lab.ledger(), lab.timeline("cordon")) == ([], [])

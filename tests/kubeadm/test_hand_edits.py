@@ -1,5 +1,7 @@
 """The real kubeadm writes a control plane's manifests in a scratch root, and judges what was changed in them."""
 
+from functools import partial
+
 import pytest
 import yaml
 
@@ -9,6 +11,9 @@ from lab.install import install
 from resources.kubeadm.actions import Preflight
 from resources.kubeadm.certificates import MANIFESTS, RESTARTED
 from resources.kubeadm.hand_edits import check_kubelet_config, check_manifest, patched_kubelet_fields, requested_for
+from resources.kubeadm.images import Images
+from resources.kubeadm.removals import is_refused
+from resources.versions import Version
 from tests.kubeadm.scratch_node import ScratchNode, why_no_scratch_node
 
 API = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
@@ -137,3 +142,26 @@ def test_kubeadms_own_choices_and_new_settings_are_not_edits(actual, rendered, s
         "n", name, actual, rendered, same_kubeadm=same_kubeadm, requested=requested_for(name, cluster, {})
     )
     assert [each.blocking for each in found] == blocking
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "blocking"),
+    [
+        ("--concurrent-service-syncs=2", "--v=1", False),
+        ("--feature-gates=SidecarContainers=true,Ours=true", "--feature-gates=Ours=true", False),
+        ("--feature-gates=SidecarContainers=true,Ours=true", "--v=1", True),
+        ("--v=2", "--v=1", True),
+    ],
+)
+def test_taking_out_what_the_target_refuses_is_not_an_edit(before, after, blocking):
+    refusal = partial(is_refused, [Version(1, 37, 0)], Images())
+    pods = manager(before), manager(after)
+    found = check_manifest("n", "kube-controller-manager", *pods, same_kubeadm=False, is_refused=refusal)
+    assert any(each.blocking for each in found) == blocking
+    (warning,) = check_kubelet_config("n", {"featureGates": {"SidecarContainers": True}}, {}, [], refusal)
+    assert not warning.blocking
+
+
+@pytest.mark.parametrize("text", ["{", "just words", "[1, {op: add}]", "[{path: ''}]"])
+def test_a_malformed_patch_sets_no_field(text):
+    assert not any(patched_kubelet_fields({"kubeletconfiguration.yaml": text}))

@@ -1,0 +1,18 @@
+"""Where the built-in Temporal can be downloaded."""
+
+import platform
+
+import pytest
+
+from resources.errors import BadInput
+from worker.built_in import server
+from worker.built_in.settings import BuiltInSettings
+
+
+async def test_an_intel_mac_is_told_to_bring_its_own_temporal(monkeypatch, tmp_path):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    settings = BuiltInSettings().model_copy(update={"temporal_binary": None})
+    with pytest.raises(BadInput, match=r"no Temporal for Intel Macs.*SLIPWAY_TEMPORAL_BINARY"):
+        await server.find_program(settings)
+    assert await server.find_program(settings.model_copy(update={"temporal_binary": tmp_path})) == tmp_path
