@@ -23,17 +23,37 @@ from resources.kubeadm.mirror import trusting
 _TRIES = 4
 _SILENCE = 120
 _ENVIRONMENT = "/etc/environment"
-_PROXY_LINE = re.compile(r"""^\s*(?:export\s+)?(\w+_proxy)=["']?([^"'\n]*)""", re.MULTILINE | re.IGNORECASE)
+_ASSIGNMENT = re.compile(r"""^\s*(?:export\s+)?(\w+)=(?:"([^"\n]*)|'([^'\n]*)|(\S*))""", re.MULTILINE)
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
+
+
+def node_variables(host: Host) -> dict[str, str]:
+    file = host.path(_ENVIRONMENT)
+    text = file.read_text(errors="replace") if file.is_file() else ""
+    return {name: "".join(value) for name, *value in _ASSIGNMENT.findall(text)}
+
+
+def proxy_variables(host: Host) -> dict[str, str]:
+    """The node's own, unless the pod was given some. The names are in lower case, which is all that apt reads."""
+    variables = node_variables(host) | dict(os.environ)
+    found = {name: variables.get(name.upper()) or variables.get(name, "") for name in _PROXY_VARIABLES}
+    return {name: value for name, value in found.items() if value}
 
 
 def proxy_for(url: str, host: Host) -> str:
-    """By the node's own variables, unless the pod was given some."""
-    file = host.path(_ENVIRONMENT)
-    variables = dict(_PROXY_LINE.findall(file.read_text(errors="replace"))) if file.is_file() else {}
     try:
-        return proxy_from_environment(url, variables | os.environ)
+        return proxy_from_environment(url, proxy_variables(host))
     except BadInput as error:
         raise ActionFailed(f"{_ENVIRONMENT}: {error}") from None
+
+
+async def read(url: str, ca: str, proxy: str) -> bytes:
+    """A small file that has no checksum, in one try."""
+    mirror = _Mirror(url, "", ca, proxy)
+    try:
+        return await in_thread(mirror.read)
+    except (HTTPError, *UNREACHABLE) as error:
+        raise ActionFailed(f"cannot download {mirror.url}: {cause_of(error)}") from None
 
 
 async def download(url: str, into: Path, algorithm: str, ca: str, proxy: str) -> None:
@@ -76,6 +96,10 @@ class _Mirror:
             request.HTTPErrorProcessor(),
         ):
             self._opener.add_handler(handler)
+
+    def read(self) -> bytes:
+        with self._open(self.url) as response:
+            return response.read(1 << 20)
 
     def fetch(self, into: Path) -> None:
         expected, checksum = self._published(), hashlib.new(self._algorithm)

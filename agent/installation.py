@@ -35,15 +35,13 @@ async def located(action: A, host: Host) -> A:
 async def kubelet_owner(action: WithBinaries, host: Host) -> Owner | None:
     # A package lists the file by its real path, not by way of /bin.
     file = f"/{host.path(action.binary('kubelet')).relative_to(host.root)}"
-    manager: PackageManager
-    if host.path("/var/lib/dpkg/status").exists():
-        manager, program = Apt(host), "/usr/bin/apt-get"
-    elif any(host.path(database).is_dir() for database in ("/var/lib/rpm", "/usr/lib/sysimage/rpm")):
-        manager, program = Dnf(host), "/usr/bin/dnf"
-    else:
-        return None
-    package = await manager.owner_of(file)
-    return Owner(manager, package, package == "kubelet" and host.path(program).exists()) if package else None
+    managers: list[PackageManager] = [Apt(host)] if host.path("/var/lib/dpkg/status").exists() else []
+    if any(host.path(database).is_dir() for database in ("/var/lib/rpm", "/usr/lib/sysimage/rpm")):
+        managers.append(Dnf(host))
+    for manager in managers:
+        if package := await manager.owner_of(file):
+            return Owner(manager, package, package == "kubelet" and bool(manager.program))
+    return None
 
 
 async def package_manager(action: FromMirror, host: Host) -> PackageManager | None:

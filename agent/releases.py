@@ -16,7 +16,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 async def install(action: Install, work: Work, *names: str, command: str = "install") -> None:
     """All are fetched and verified before the first is replaced. `command` names a package manager's in the journal."""
     if packages := await package_manager(action, work.host):
-        await packages.stage(action.version, action.package_repository)
+        await packages.stage(action.version, action.package_repository, work.tell)
         await packages.install(work, command, action.version, names[0])
     elif action.release_url:
         fetched = {

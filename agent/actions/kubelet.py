@@ -6,6 +6,7 @@ from agent import kubelet
 from agent.host import Host
 from agent.installation import kubelet_owner, located
 from agent.kubelet import REWRITTEN_BY_KUBEADM, Kept
+from agent.packages.edits import bring_back_programs
 from agent.releases import expect_version, install
 from agent.work import ActionFailed, Work
 from resources.kubeadm.actions import FindKeptKubelet, RestoreKubelet, UpgradeKubelet
@@ -74,9 +75,10 @@ async def _put_back(action: UpgradeKubelet | RestoreKubelet, work: Work, kept: K
     if owner and owner.manager.is_staged(kept.version):
         try:
             await owner.manager.install(work, command, kept.version, "kubelet")
-        except ActionFailed as error:
+        except (ActionFailed, OSError) as error:
             trouble = f". Its package could not be installed again: {error}"
     await asyncio.to_thread(kept.put_back)
+    await asyncio.to_thread(bring_back_programs, work.host, kept.version)
     return trouble
 
 

@@ -9,6 +9,9 @@ from tests.kubeadm.scratch_node import program
 
 NAMES = ("kubeadm", "kubelet", "kubectl")
 RELEASES = {"v1.33": ["1.33.5"], "v1.34": ["1.34.3", "1.34.30"]}
+UNIT, DROP_IN = "/usr/lib/systemd/system/kubelet.service", "/usr/lib/kubeadm/10-kubeadm.conf"
+SETTINGS, README = "/etc/default/kubelet", "/usr/share/doc/kubelet/README"
+LOOPBACK, TAP = "/opt/cni/bin/loopback", "/opt/cni/bin/tap"
 _RESTARTS = "systemctl restart kubelet"
 
 
@@ -19,6 +22,24 @@ def _packages(minor):
     return [*ours, ("kubernetes-cni", cni, "")]
 
 
+def _files(name, version):
+    """Every file differs from one version to the next. Only the newer CNI package has the plugin tap."""
+    others = {
+        "kubeadm": [DROP_IN],
+        "kubelet": [UNIT, SETTINGS, README],
+        "kubernetes-cni": [LOOPBACK] if version == "1.6.0" else [LOOPBACK, TAP],
+    }
+    return {f"/usr/bin/{name}": program(name, version)} | dict.fromkeys(others.get(name, ()), f"# {version}\n")
+
+
+def _write(tree, files):
+    for path, text in files.items():
+        file = tree / path.lstrip("/")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        file.chmod(0o755)
+
+
 class _Repositories:
     def __init__(self, folder, gnupg):
         self.folder, self._home = folder, {"GNUPGHOME": str(gnupg), "HOME": str(folder), "PATH": os.environ["PATH"]}
@@ -26,6 +47,10 @@ class _Repositories:
             served = folder / "core:/stable:" / minor / self.format
             served.mkdir(parents=True)
             self._build(minor, served)
+            (served / self.key_file).write_bytes(self._run("gpg", "--export", "--armor"))
+
+    def key_path(self, minor):
+        return f"/core:/stable:/{minor}/{self.format}/{self.key_file}"
 
     def _run(self, *argv, cwd=None):
         return subprocess.run(argv, cwd=cwd, env=self._home, check=True, capture_output=True).stdout
@@ -34,6 +59,7 @@ class _Repositories:
 class Debs(_Repositories):
     format, programs = "deb", ("apt-get", "dpkg-scanpackages", "gpg")
     source_file = "/etc/apt/sources.list.d/kubernetes.list"
+    key_file, hold_file = "Release.key", "/etc/apt/preferences.d/kubernetes"
 
     def _build(self, minor, served):
         for name, version, cni in _packages(minor):
@@ -42,14 +68,11 @@ class Debs(_Repositories):
             files = {
                 "DEBIAN/control": control + (f"Depends: kubernetes-cni (>= {cni})\n" if cni else ""),
                 "DEBIAN/postinst": f"#!/bin/sh\n{_RESTARTS}\n",
-                f"usr/bin/{name}": program(name, version),
+                **_files(name, version),
             }
             if name == "kubelet":
-                files |= {"etc/default/kubelet": f"# {version}\n", "DEBIAN/conffiles": "/etc/default/kubelet\n"}
-            for path, text in files.items():
-                (tree / path).parent.mkdir(parents=True, exist_ok=True)
-                (tree / path).write_text(text)
-                (tree / path).chmod(0o755)
+                files["DEBIAN/conffiles"] = f"{SETTINGS}\n"
+            _write(tree, files)
             self._run("dpkg-deb", "-Zgzip", "--build", tree, served)
         index = self._run("dpkg-scanpackages", "--multiversion", ".", cwd=served)
         (served / "Packages").write_bytes(index)
@@ -82,25 +105,49 @@ class Debs(_Repositories):
         node.run("apt-get", "update")
         assert "0 upgraded" in node.run("apt-get", "upgrade", "--simulate")
 
-    def forget_key(self, node):
-        node.host.write("/etc/apt/keyrings/kubernetes.gpg", b"", 0o644)
+    def trust_only(self, node, key):
+        """In a keyring that is named after the minor, as many install scripts name it."""
+        keyring, sources = "/etc/apt/keyrings/kubernetes-v1.33.gpg", node.host.path(self.source_file)
+        node.host.write(keyring, key.binary, 0o644)
+        sources.write_text(sources.read_text().replace("/etc/apt/keyrings/kubernetes.gpg", keyring))
+        return keyring
+
+    def pin(self, node):
+        node.run("apt-mark", "unhold", *NAMES, "kubernetes-cni")
+        node.host.write(self.hold_file, self.pins("1.33.5", "1.6").encode(), 0o644)
+
+    def pins(self, version, cni):
+        stanzas = [(" ".join(NAMES), f"{version}-*"), ("kubernetes-cni", f"{cni}.*")]
+        return "\n".join(f"Package: {names}\nPin: version {pin}\nPin-Priority: 1000\n" for names, pin in stanzas)
+
+    def holds(self, node):
+        return node.host.path(self.hold_file).read_text()
+
+    def assert_works_and_is_pinned(self, node):
+        node.run("apt-get", "update", "--error-on=any")
+        assert "Inst " not in node.run("apt-get", "dist-upgrade", "--simulate")
+
+    def lock_file(self, node):
+        return "/var/lib/dpkg/lock-frontend"
 
 
 class Rpms(_Repositories):
     format, programs = "rpm", ("dnf", "rpmbuild", "rpmsign", "createrepo_c", "gpg")
     source_file = "/etc/yum.repos.d/kubernetes.repo"
-    _LOCKS = "/etc/dnf/plugins/versionlock.list"
+    key_file = "repodata/repomd.xml.key"
+    _LOCKS, _LOCKS_OF_DNF5 = "/etc/dnf/plugins/versionlock.list", "/etc/dnf/versionlock.toml"
 
     def _build(self, minor, served):
         shared = ["Release: 150500.1.1", "Summary: -", "License: MIT", "BuildArch: noarch"]
         specs = []
         for name, version, cni in _packages(minor):
-            source = self.folder / f"{name}-{version}"
-            source.write_text(program(name, version))
+            tree, files = self.folder / "build" / f"{name}-{version}", _files(name, version)
+            _write(tree, files)
             spec = [f"Name: {name}", f"Version: {version}", *shared, "AutoReqProv: no"]
             spec += [f"Requires: kubernetes-cni >= {cni}"] if cni else []
-            spec += ["%description", "%install", f"install -D {source} %{{buildroot}}/usr/bin/{name}"]
-            spec += ["%post -p <lua>", f'os.execute("{_RESTARTS}")', "%files", f"/usr/bin/{name}"]
+            spec += ["%description", "%install", f"cp -a {tree}/. %{{buildroot}}"]
+            spec += ["%post -p <lua>", f'os.execute("{_RESTARTS}")', "%files"]
+            spec += [f"%config {path}" if path == SETTINGS else path for path in files]
             specs.append(self.folder / f"{name}-{version}.spec")
             specs[-1].write_text("\n".join(spec))
         self._run("rpmbuild", "-bb", f"--define=_rpmdir {served}", "--define=__os_install_post %nil", *specs)
@@ -108,7 +155,7 @@ class Rpms(_Repositories):
             "rpmsign", "--addsign", "--define=_gpg_name packages", "--define=__gpg /usr/bin/gpg", *served.rglob("*.rpm")
         )
         self._run("createrepo_c", "--no-database", served)
-        (served / "repodata/repomd.xml.key").write_bytes(self._run("gpg", "--export", "--armor"))
+        self._run("gpg", "--detach-sign", "--armor", served / "repodata/repomd.xml")
 
     def install_on(self, node, url):
         base = f"{url}/core:/stable:/v1.33/rpm/"
@@ -119,7 +166,7 @@ class Rpms(_Repositories):
         node.host.write("/etc/rpm/macros", b"%_dbpath /var/lib/rpm\n", 0o644)  # Debian's is in the home folder.
         node.host.write("/etc/dnf/plugins/versionlock.conf", f"[main]\nenabled=1\nlocklist={self._LOCKS}\n".encode())
         node.host.write(self._LOCKS, b"")
-        node.run("dnf", "--assumeyes", "install", "--disableexcludes=kubernetes", *NAMES)
+        node.run("dnf", "--assumeyes", "install", "--setopt=disable_excludes=kubernetes", *NAMES)
         node.host.write(self._LOCKS, b"kubelet-0:1.33.5-150500.1.1.*\nother-0:1-1.*\n", 0o644)
 
     def versions(self, node):
@@ -130,7 +177,29 @@ class Rpms(_Repositories):
         assert node.host.path(self._LOCKS).read_text() == locked
         assert "Nothing to do" in node.run("dnf", "--assumeno", "upgrade")
 
-    def forget_key(self, node):
+    def trust_only(self, node, key):
+        """An older rpm takes no notice of a key's expiry, but dnf does when it checks the repository's index."""
+        node.host.write("/tmp/key", key.armoured)
         node.run("rpm", "--erase", "gpg-pubkey")
-        file = node.host.path(self.source_file)
-        file.write_text(file.read_text().replace("repomd.xml.key", "repomd.xml"))
+        node.run("rpm", "--import", "/tmp/key")
+        with node.host.path(self.source_file).open("a") as file:
+            file.write("repo_gpgcheck=1\n")
+        return "rpm's"
+
+    def pin(self, node):
+        node.host.write(self._LOCKS_OF_DNF5, self.pins("1.33.5", "").partition("other-0:1-1.*\n")[2].encode(), 0o644)
+
+    def pins(self, version, cni):
+        condition = f'key = "evr"\ncomparator = "="\nvalue = "{version}-150500.1.1"\n'
+        table = f'version = "1.0"\n[[packages]]\nname = "kubelet" # Ours.\n[[packages.conditions]]\n{condition}'
+        return f"kubelet-0:{version}-150500.1.1.*\nother-0:1-1.*\n{table}"
+
+    def holds(self, node):
+        return node.host.path(self._LOCKS).read_text() + node.host.path(self._LOCKS_OF_DNF5).read_text()
+
+    def assert_works_and_is_pinned(self, node):
+        assert "Nothing to do" in node.run("dnf", "--assumeyes", "upgrade")
+        node.run("dnf", "--assumeyes", "--setopt=disable_excludes=kubernetes", "reinstall", "kubectl")
+
+    def lock_file(self, node):
+        return "/var/lib/rpm/.rpm.lock"
