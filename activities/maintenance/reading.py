@@ -45,8 +45,8 @@ async def read_situation(context: Context, policy: Json) -> Situation:
         retries=[token.strip() for token in user_annotations(policy).get("retry", "").split(",")],
         was_ready=is_ready(policy) and summary_of(policy).observed == fingerprint(policy),
     )
-    if (child := situation.in_hand) and child.work.is_check and child.summary.finished:
-        records = progress_of_all(kube, RECORD if child.work == Work.CHECK_REBOOTS else TASK, child.ref)
+    if (child := situation.in_hand) and child.work not in (Work.UPGRADE, Work.RENEW) and child.summary.finished:
+        records = progress_of_all(kube, TASK if child.work == Work.CHECK_CERTIFICATES else RECORD, child.ref)
         situation = replace(situation, reports={progress.node: progress.data async for _, progress in records})
     try:
         return replace(situation, intent=Intent.of(policy, context.default_options))

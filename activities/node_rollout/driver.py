@@ -2,10 +2,13 @@
 
 from activities.rollout.driver import RolloutDriver
 from activities.rollout.node_run import NodeRun, WaitReason, now
+from activities.rollout.records import progress_of_all
 from activities.rollout.tasks import run_on_node
+from kube import events
 from kube.waits import changes_to
 from resources.admission import ADMISSION_KINDS, COMMANDS_POLICY
 from resources.errors import BadInput
+from resources.events import Event
 from resources.kinds import NODE, Ref
 from resources.model import Json
 from resources.node_rollout import status
@@ -13,7 +16,8 @@ from resources.node_rollout.actions import BOOT_ID, REQUIRED, CheckReboot
 from resources.node_rollout.models import NODE_ROLLOUT, RECORD, RecordSpec, options_of, spec_of
 from resources.node_rollout.planner import CHECK_REBOOT, plan_rollout
 from resources.nodes import essentials
-from resources.objects import dig, digest, fit
+from resources.notifications import ROUTINE
+from resources.objects import dig, digest, fit, labels_of
 from resources.rollout.overview import Overview
 from resources.rollout.plan import Blueprint, Plan, Stage
 from resources.rollout.policy import Options
@@ -70,11 +74,21 @@ class NodeRolloutDriver(RolloutDriver):
     async def perform(self, run: NodeRun, step: ApiStep) -> Outcome:
         return await (_check_reboot if step.name == CHECK_REBOOT.name else _confirm_boot)(run)
 
+    async def complete(self, owner: Json, plan: Plan) -> list[str]:
+        records = progress_of_all(self.kube, RECORD, plan.owner)
+        warnings = status.reboot_warnings({progress.node: progress.data async for _, progress in records})
+        if warnings and ROUTINE not in labels_of(owner):  # A policy warns for its own checks.
+            event = Event(reason="RebootWarning", message="\n".join(warnings), warning=True)
+            await events.record(self.kube, plan.owner, event)
+        return [f"Warning: {each}" for each in warnings]
+
 
 async def _check_reboot(run: NodeRun) -> Outcome:
     outcome = await run_on_node(run, OnNode.doing(CheckReboot()))
-    needless = outcome.result == "done" and not outcome.data.get(REQUIRED)
-    return Outcome(result="needless", message="no reboot was required") if needless else outcome
+    if outcome.result != "done" or outcome.data.get(REQUIRED):
+        return outcome
+    message = " ".join(status.doubts({run.node: outcome.data})) or "no reboot was required"
+    return Outcome(result="needless", message=message, data=outcome.data)
 
 
 async def _confirm_boot(run: NodeRun) -> Outcome:

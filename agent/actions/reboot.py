@@ -2,26 +2,29 @@
 
 import asyncio
 
+from agent.reboot_need import Need, need_of
 from agent.work import ActionFailed, Work
 from resources.model import Json
-from resources.node_rollout.actions import BOOT_ID, REQUIRED, CheckReboot, Reboot
+from resources.node_rollout.actions import BOOT_ID, DOUBT, IN_VAIN, REQUIRED, CheckReboot, Reboot
 from resources.text import format_duration
 
-_SENTINELS = ("/run/reboot-required", "/run/reboot-needed")
-_NEEDS_RESTARTING = "/usr/bin/needs-restarting"
 _SIGNALLED = 128
 
 
 async def check_reboot(_: CheckReboot, work: Work) -> Json:
-    return {REQUIRED: await _is_required(work)}
+    need = await need_of(work.host)
+    return {DOUBT: need.doubt} if need.doubt else {REQUIRED: bool(need.cause)}
 
 
 async def reboot(action: Reboot, work: Work) -> Json:
     boot_id, requests = work.host.boot_id(), work.journal.entries()
     if any(request.boot_id != boot_id for request in requests):
-        return {BOOT_ID: boot_id}
-    if action.if_required and not requests and not await _is_required(work):
-        return {}
+        after = await need_of(work.host) if action.if_required else Need()
+        return {
+            key: value for key, value in {BOOT_ID: boot_id, DOUBT: after.doubt, IN_VAIN: after.cause}.items() if value
+        }
+    if action.if_required and not requests and not (need := await need_of(work.host)).cause:
+        return {DOUBT: need.doubt} if need.doubt else {}
     try:
         # Named after the attempt, so that a retry asks again when the node accepted a request and stayed up.
         await work.run(f"reboot-{work.attempt}", ["systemctl", "reboot"])
@@ -33,21 +36,6 @@ async def reboot(action: Reboot, work: Work) -> Json:
     raise ActionFailed(
         f"the node is still in the same boot {format_duration(action.patience)} after `systemctl reboot`"
     )
-
-
-async def _is_required(work: Work) -> bool:
-    """Debian and SUSE leave a file. Red Hat's family has a program, which exits 1 for yes."""
-    if any(work.host.path(sentinel).exists() for sentinel in _SENTINELS):
-        return True
-    if not work.host.path(_NEEDS_RESTARTING).exists():
-        return False
-    try:
-        await work.probe(_NEEDS_RESTARTING, "-r")
-    except ActionFailed as error:
-        if error.exit_code != 1:
-            raise
-        return True
-    return False
 
 
 HANDLERS = {CheckReboot: check_reboot, Reboot: reboot}

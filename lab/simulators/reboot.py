@@ -1,5 +1,6 @@
 """`systemctl reboot`: units and all pods die, /run's request for a reboot goes, and the node returns with a new ID."""
 
+import time
 import uuid
 
 from lab.machines.machine import Call, Machine
@@ -10,6 +11,7 @@ from resources.kinds import NODE
 from resources.objects import annotations_of, controller_of, dig, full_name, is_true
 
 REBOOT_REQUIRED = "/run/reboot-required"
+_KERNEL = "6.1.0-37-amd64"
 
 
 def register(registry: Registry) -> None:
@@ -22,8 +24,20 @@ def register(registry: Registry) -> None:
             call.world.spawn(_reboot(call.machine))
 
     registry.programs["systemctl"] = systemctl
+    registry.files.append(_write_files)
     registry.fault_kinds["ignored-reboot"] = "systemctl reboot succeeds, and the node stays up"
     registry.fault_kinds["stuck-boot"] = "a node that reboots stays down until the fault is cleared"
+
+
+def _write_files(machine: Machine) -> None:
+    """The node boots this kernel every time, whichever others are installed."""
+    machine.write(f"/boot/vmlinuz-{_KERNEL}", "")
+    machine.write("/proc/sys/kernel/osrelease", f"{_KERNEL}\n")
+    _note_boot_time(machine)
+
+
+def _note_boot_time(machine: Machine) -> None:
+    machine.write("/proc/stat", f"btime {int(time.time())}\n")
 
 
 async def _reboot(machine: Machine) -> None:
@@ -41,6 +55,7 @@ async def _reboot(machine: Machine) -> None:
         await fault.cleared.wait()
     machine.boot_id = str(uuid.uuid4())
     machine.write("/proc/sys/kernel/random/boot_id", f"{machine.boot_id}\n")
+    _note_boot_time(machine)
     machine.path(REBOOT_REQUIRED).unlink(missing_ok=True)
     kubelet.restart(machine)
     await machine.kubelet_up.wait()

@@ -45,6 +45,7 @@ class _Agenda:
         self._checks: list[tuple[Occasion | None, Work, Json]] = []
         self._owed: list[str] = []
         """What is known to be wrong, or not known yet."""
+        self._doubts: list[str] = []
         self._facts = [] if self._own else ["no node matches its selector"]
         self._wake_at = [at.now + intent.spec.check_interval]
 
@@ -78,13 +79,16 @@ class _Agenda:
         )
 
     def _sleep(self, until: datetime, *, closed: bool) -> Verdict:
+        warnings = [f"Warning: {doubt}" for doubt in self._doubts]
+        events = [Event(reason="RebootWarning", message=doubt, warning=True) for doubt in self._doubts]
         if not self._owed:
-            summary = Summary(phase=Phase.SUCCEEDED, message=f"Up to date: {'; '.join(self._facts)}.")
-            return Verdict(action="sleep", reason="UpToDate", summary=summary, until=until)
+            message = "\n".join([*warnings, f"Up to date: {'; '.join(self._facts)}."])
+            summary, reason = Summary(phase=Phase.SUCCEEDED, message=message), "CannotTell" if warnings else "UpToDate"
+            return Verdict(action="sleep", reason=reason, summary=summary, until=until, events=events)
         window = f"the maintenance window, which opens {until:%a %Y-%m-%d %H:%M} UTC"
         waiting_for, reason = (window, "WindowClosed") if closed else ("the next check", "Waiting")
-        summary = Summary(phase=Phase.PENDING, waiting_for=waiting_for, message="\n".join(self._owed))
-        return Verdict(action="sleep", reason=reason, summary=summary, until=until)
+        summary = Summary(phase=Phase.PENDING, waiting_for=waiting_for, message="\n".join([*self._owed, *warnings]))
+        return Verdict(action="sleep", reason=reason, summary=summary, until=until, events=events)
 
     def _is_stale(self, last: Occasion | None) -> bool:
         if last is None or last.generation != self._at.generation:
@@ -136,6 +140,7 @@ class _Agenda:
         reachable = _reachable(self._own)
         if self._is_stale(last) and reachable:
             self._checks.append((last, Work.CHECK_REBOOTS, self._drafts.reboot_check(reachable)))
+        self._doubts = last.doubts if last else []
         required = set(last.required if last else ())
         if last is None:
             self._owed.append("The nodes are yet to be asked whether they need a reboot.")
@@ -146,7 +151,8 @@ class _Agenda:
                 self._work.append((Work.REBOOT, why, self._drafts.reboot(wanting)))
         else:
             silent = {name_of(node) for node in self._own} - {name_of(node) for node in reachable}
-            self._facts.append("no reboot required" + (f" (not Ready, so not asked: {some(silent)})" if silent else ""))
+            fact = "no other node requires a reboot" if self._doubts else "no reboot required"
+            self._facts.append(fact + (f" (not Ready, so not asked: {some(silent)})" if silent else ""))
 
 
 def _claim(intent: Intent, survey: Survey) -> list[Json]:

@@ -5,6 +5,7 @@ from resources.maintenance.children import Child
 from resources.maintenance.findings import learn
 from resources.maintenance.models import Halt, Memory, Work
 from resources.maintenance.situation import DOING, Situation, Verdict
+from resources.node_rollout.status import reboots_in_vain
 from resources.objects import digest
 from resources.summary import Phase, Question, Summary
 from resources.text import first_line, format_duration
@@ -78,6 +79,8 @@ def _conclude(at: Situation, child: Child, memory: Memory) -> Verdict:
             "Either a control plane was skipped, or spec.renewCertificatesWithin is longer than the certificates' life."
         )
         learnt = learnt.but(halt=_halt(at, "StillExpiring", message))
+    if in_vain := reboots_in_vain(at.reports):
+        learnt = learnt.but(halt=_halt(at, "StillRequired", " ".join(in_vain)))
     event = Event(reason="Finished", message=f"{child.ref}: {first_line(child.summary.message)}")
     return Verdict(action="conclude", reason="Finished", memory=learnt, events=[] if child.work.is_check else [event])
 

@@ -8,10 +8,11 @@ from resources.maintenance.children import Child
 from resources.maintenance.models import CertificateCheck, LastUpgrade, Memory, RebootCheck, Work
 from resources.model import Json
 from resources.node_rollout.actions import REQUIRED
+from resources.node_rollout.status import doubts
 
 
 def learn(memory: Memory, child: Child, reports: Mapping[str, Json], now: datetime) -> Memory:
-    """`reports` holds what each node told a check. Work that changes certificates has them read again."""
+    """`reports` holds what each node told the child. Work that changes certificates has them read again."""
     memory = memory.but(concluded=child.number)
     match child.work:
         case Work.UPGRADE:
@@ -20,12 +21,14 @@ def learn(memory: Memory, child: Child, reports: Mapping[str, Json], now: dateti
         case Work.RENEW:
             return memory.but(just_renewed=True, certificates=_outdated(memory.certificates))
         case Work.REBOOT:
-            return memory.but(
-                reboots=memory.reboots and memory.reboots.but(required=child.summary.left_out, tried=True)
-            )
+            if (last := memory.reboots) is None:
+                return memory
+            known = [*last.doubts, *doubts(reports)]
+            return memory.but(reboots=last.but(required=child.summary.left_out, tried=True, doubts=known))
         case Work.CHECK_REBOOTS:
             required = sorted(node for node, report in reports.items() if report.get(REQUIRED))
-            return memory.but(reboots=RebootCheck(time=now, generation=child.generation, required=required))
+            check = RebootCheck(time=now, generation=child.generation, required=required, doubts=doubts(reports))
+            return memory.but(reboots=check)
         case Work.CHECK_CERTIFICATES:
             return memory.but(just_renewed=False, certificates=_certificates(child, reports, now))
 

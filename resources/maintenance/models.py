@@ -85,6 +85,7 @@ class LastUpgrade(Occasion):
 class RebootCheck(Occasion):
     required: list[str] = Field(default=[], description="The nodes that need a reboot.")
     tried: bool = Field(default=False, description="A rollout has left them out since.")
+    doubts: list[str] = Field(default=[], description="Which nodes could not tell, and why.")
 
 
 class CertificateCheck(Occasion):

@@ -37,7 +37,7 @@ class Situation:
     memory: Memory = field(default_factory=Memory)
     children: Sequence[Child] = ()
     reports: Mapping[str, Json] = field(default_factory=dict)
-    """What each node told the check in hand, once that has ended."""
+    """What each node told the check or the reboot in hand, once that has ended."""
     suspended: bool = False
     cancelled: bool = False
     retries: Sequence[str] = ()

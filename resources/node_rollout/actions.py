@@ -7,10 +7,14 @@ from resources.rollout.actions import REBOOT
 from resources.text import Duration
 
 BOOT_ID, REQUIRED = "bootId", "rebootRequired"
+DOUBT = "rebootDoubt"
+"""Why a node cannot tell whether it needs a reboot."""
+IN_VAIN = "rebootInVain"
+"""What still asks for a reboot, straight after one."""
 
 
 class CheckReboot(Action):
-    """Its result holds REQUIRED."""
+    """Its result holds either REQUIRED or DOUBT."""
 
     name: ClassVar[str] = "check-reboot"
 
@@ -19,7 +23,7 @@ class CheckReboot(Action):
 
 
 class Reboot(Action):
-    """Its result holds the new BOOT_ID, unless no reboot was required."""
+    """Its result holds the new BOOT_ID, unless no reboot was required. It may hold DOUBT or IN_VAIN."""
 
     name: ClassVar[str] = REBOOT
     if_required: bool = False

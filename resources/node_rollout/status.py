@@ -1,15 +1,18 @@
 """The status of a NodeRollout and of its records, derived from the engine's progress."""
 
+from collections.abc import Mapping
 from datetime import datetime
 
 from resources import kstatus
 from resources.model import Json
-from resources.node_rollout.actions import BOOT_ID, REQUIRED
+from resources.node_rollout.actions import BOOT_ID, DOUBT, IN_VAIN, REQUIRED
 from resources.objects import dig, timestamp, with_conditions
 from resources.rollout.overview import Overview
 from resources.rollout.progress import NodeProgress
 from resources.summary import Phase
-from resources.text import first_line
+from resources.text import first_line, some
+
+_MOST_CAUSES = 3
 
 
 def rollout_status(rollout: Json, overview: Overview, now: datetime) -> Json:
@@ -50,11 +53,38 @@ def rollout_status(rollout: Json, overview: Overview, now: datetime) -> Json:
     }
 
 
+def reboot_warnings(reports: Mapping[str, Json]) -> list[str]:
+    """`reports` holds what each node told its rollout."""
+    return doubts(reports) + reboots_in_vain(reports)
+
+
+def doubts(reports: Mapping[str, Json]) -> list[str]:
+    return [f"Cannot tell whether a reboot is required on {nodes}: {why}." for nodes, why in _by_cause(reports, DOUBT)]
+
+
+def reboots_in_vain(reports: Mapping[str, Json]) -> list[str]:
+    return [
+        f"After a reboot, another is still required on {nodes}: {why}." for nodes, why in _by_cause(reports, IN_VAIN)
+    ]
+
+
+def _by_cause(reports: Mapping[str, Json], key: str) -> list[tuple[str, str]]:
+    """The rarer causes share the last line, so that the text stays short and leaves no node uncounted."""
+    nodes: dict[str, list[str]] = {}
+    for node, report in sorted(reports.items()):
+        if why := report.get(key):
+            nodes.setdefault(why, []).append(node)
+    causes = sorted(nodes, key=lambda why: -len(nodes[why]))
+    lines = [(some(nodes[why]), why) for why in causes[:_MOST_CAUSES]]
+    rest = [node for why in causes[_MOST_CAUSES:] for node in nodes[why]]
+    return lines + ([(some(rest), "the causes differ from node to node")] if rest else [])
+
+
 def record_status(progress: NodeProgress) -> Json:
     return {
         "phase": progress.summary("").phase,
         "step": None if progress.over else progress.title,
-        "message": progress.message or None,
+        "message": progress.message or " ".join(reboot_warnings({progress.node: progress.data})) or None,
         "bootId": progress.data.get(BOOT_ID),
         "rebootRequired": progress.data.get(REQUIRED),
         "startTime": progress.started_at and timestamp(progress.started_at),

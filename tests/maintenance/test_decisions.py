@@ -199,6 +199,20 @@ def test_a_margin_longer_than_the_certificates_life_renews_once():
     assert world.started == [Work.CHECK_CERTIFICATES, Work.RENEW, Work.CHECK_CERTIFICATES]
 
 
+def test_a_node_that_cannot_tell_is_a_warning_and_is_not_rebooted():
+    world = World(reboot="IfRequired")
+    world.think()
+    world.end()
+    world.reports["worker"] = {"rebootDoubt": "it shows no kernel"}
+    verdict = world.settle()
+    warning = "Cannot tell whether a reboot is required on worker: it shows no kernel."
+    assert (verdict.reason, world.started) == ("CannotTell", [Work.CHECK_REBOOTS])
+    assert verdict.summary.message.startswith(f"Warning: {warning}")
+    assert [(each.warning, each.message) for each in verdict.events] == [(True, warning)]
+    world.now += timedelta(hours=1)
+    assert world.settle().reason == "UpToDate"
+
+
 def test_a_pools_policy_waits_for_a_control_plane_that_is_not_its_own():
     world = World(kubernetesVersion="v1.34.3", policy={"exclude": ["cp"]})
     assert "The control plane cp must go first" in world.settle().summary.message

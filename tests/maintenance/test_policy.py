@@ -149,6 +149,18 @@ def test_what_holds_a_policy_back(make_lab):
     assert children(lab) == []
 
 
+def test_a_node_that_still_asks_for_a_reboot_after_one_stops_the_policy(make_lab):
+    lab = make_lab(workers=1, pace=0.05)
+    lab.execute("worker-1", "touch", "/run/reboot-needed")  # The lab's reboot does not remove this one.
+    for kernel in (lab.root("cp-1") / "boot").iterdir():
+        kernel.unlink()
+    policy = apply(lab, reboot="IfRequired")
+    assert "still required on worker-1: /run/reboot-needed exists" in await_reason(policy, "StillRequired")["message"]
+    assert [run.node for run in lab.ledger("systemctl reboot")] == ["worker-1"]
+    assert lab.slipway("retry", "cluster").exit_code == 0
+    assert "Cannot tell whether a reboot is required on cp-1" in await_reason(policy, "CannotTell")["message"]
+
+
 def test_certificate_expiry_is_a_metric(make_lab):
     lab = make_lab(workers=0, worker=False)
     policy = apply(lab, renewCertificatesWithin="30d")

@@ -43,14 +43,23 @@ def test_the_kernel_patch_example_patches_and_reboots_each_worker_once(make_lab)
 
 
 def test_the_shortcut_drains_and_reboots_only_the_nodes_that_ask_for_it(make_lab):
+    """worker-1 hides its kernel. worker-2 has a new one and no marker, and boots the old one again."""
     lab = make_lab(workers=2, agents="processes")
-    lab.execute("worker-2", "touch", "/run/reboot-required")
+    for kernel in (lab.root("worker-1") / "boot").iterdir():
+        kernel.unlink()
+    (lab.root("worker-2") / "boot/vmlinuz-6.1.0-40-amd64").touch()
+    (lab.root("worker-2") / "proc/stat").write_text("btime 1\n")
     result = lab.slipway("reboot", "--if-required", "-l", "!node-role.kubernetes.io/control-plane", "--wait")
 
     assert result.exit_code == 0, result.output
     assert [run.node for run in lab.ledger("reboot") if run.argv[0] == "systemctl"] == ["worker-2"]
     assert [each.node for each in lab.timeline("cordon")] == ["worker-2"]
     assert lab.get("NodeRollout", "reboot")["status"]["progress"] == "2/2"
+    (event,) = [each for each in lab.list("Event") if each["reason"] == "RebootWarning"]
+    assert event["type"] == "Warning"
+    for text in (event["message"], " ".join(result.output.split())):
+        assert "Cannot tell whether a reboot is required on worker-1: it shows no kernel" in text
+        assert "on worker-2: the kernel 6.1.0-40-amd64 was there before the last boot" in text
 
 
 def test_a_reboot_that_outlasts_its_deadline_is_not_repeated_by_a_retry(make_lab):
