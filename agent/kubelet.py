@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import shlex
 import time
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -10,7 +9,8 @@ from pathlib import PurePosixPath
 import yaml
 
 from agent.host import STATE, Host
-from agent.work import ActionFailed, Tell, Work
+from agent.kubelet_unit import flags_by_file
+from agent.work import Tell, Work
 from kube.plain_http import UNREACHABLE, exchange, in_thread
 from resources.objects import dig
 from resources.text import count
@@ -20,22 +20,8 @@ CONFIG = "/var/lib/kubelet/config.yaml"
 KUBECONFIG = "/etc/kubernetes/kubelet.conf"
 KUBEADM_FLAGS = "/var/lib/kubelet/kubeadm-flags.env"
 REWRITTEN_BY_KUBEADM = (CONFIG, KUBEADM_FLAGS)
-_FLAG_FILES = (KUBEADM_FLAGS, "/etc/default/kubelet", "/etc/sysconfig/kubelet")
 _CRASH_LOOP = 3
 _LONGEST_PROBATION = 30.0
-
-
-def flags_by_file(host: Host) -> dict[str, list[str]]:
-    """The words that kubeadm's systemd drop-in passes to the kubelet from each file."""
-    found = {}
-    for file in _FLAG_FILES:
-        text = host.path(file).read_text() if host.path(file).is_file() else ""
-        values = re.findall(r"^\s*KUBELET_\w*ARGS=(.*)$", text.replace("\\\n", " "), re.MULTILINE)
-        try:
-            found[file] = [word for value in values for word in " ".join(shlex.split(value)).split()]
-        except ValueError as error:
-            raise ActionFailed(f"cannot read {file}: {error}") from None
-    return found
 
 
 def api_server_address(host: Host) -> str:

@@ -118,15 +118,15 @@ class UpgradeDriver(RolloutDriver):
         control_plane = await _control_plane(cluster)
         servers = {name: running for name in control_plane.pods if (running := control_plane.version_on(name))}
         warnings = planning.check_versions(nodes, servers, target)
-        # With nowhere for its pods to go, a drain would only stop them, and kubeadm's health check with them.
-        drain = policy.drain and len(everyone) > 1
         if done:
             warnings.append(f"Left out, since an earlier upgrade brought them to {version}: {some(done)}.")
-        if policy.drain and not drain:
-            warnings.append(f"{some(everyone)} is the cluster's only node, so it is not drained.")
         kubeadm_first = len(nodes) > 1 and bool(planning.behind(servers, target))
         stages = planning.stages_for(
-            arrange(nodes, policy), version, drain=drain, record=self.updates_machines, kubeadm_first=kubeadm_first
+            arrange(nodes, policy),
+            version,
+            drain=policy.drain,
+            record=self.updates_machines,
+            kubeadm_first=kubeadm_first,
         )
         return Blueprint(
             goal=f"{goal} with {image}",

@@ -60,7 +60,9 @@ async def check_cluster(
     found, capacity = await _check_apis(kube, hops[-1]), Capacity()
     found += await check_releases(kube, environment, hops, plan.nodes)
     found += [each for addon in environment.addons for each in addon.check(hops, environment.patches)]
+    nodes = 0
     async for node in kube.each(NODE):
+        nodes += 1
         found += findings.check_nodes([node], hops[0])
         capacity.add_node(node)
     async for pod in kube.each(POD, fields="status.phase=Running"):
@@ -71,6 +73,8 @@ async def check_cluster(
         path = [(hop, environment.images.etcd_of(hop)) for hop in hops if moves_control_plane(plan.stages, hop)]
         prepared = [hop for hop in hops if any(stage.name == etcd_name(hop) for stage in plan.stages)]
         found += etcd.check_path(plane.oldest_etcd, path, prepared)
+    if nodes == 1:  # A cluster's only node is not drained.
+        return found
     return found + findings.check_budgets(await kube.list(BUDGET)) + capacity.check(plan.nodes)
 
 

@@ -10,9 +10,10 @@ from contextlib import asynccontextmanager
 from agent import kubeadm_files, step_log
 from agent.checks import etcd as etcd_checks
 from agent.checks import hand_edits, images
-from agent.checks.installation import check_installation, stage_way_back
+from agent.checks.installation import check_installation, stage_packages
 from agent.checks.kubeadm import ask_kubeadm
 from agent.checks.kubelet import check_cgroups, check_flags
+from agent.checks.writable import check_writable
 from agent.etcd import Etcd
 from agent.host import BACKUPS, RELEASES, STATE, Host
 from agent.installation import located, package_manager
@@ -33,6 +34,9 @@ _CANNOT_EXECUTE = 126
 
 async def preflight(action: Preflight, work: Work) -> Json:
     host = work.host
+    # Every other check writes there.
+    if stuck := [each for each in check_writable(host, action.node, [STATE]) if each.blocks(action.ignored)]:
+        return {"findings": [finding.wire() for finding in stuck]}
     if action.planned_steps:
         await asyncio.to_thread(step_log.save, host, work.owner_uid, action.planned_steps)
     patches = kubeadm_files.patches_in_force(action, host, "apply" if action.applies else "node")
@@ -52,7 +56,7 @@ async def preflight(action: Preflight, work: Work) -> Json:
 
 async def _stage(action: Preflight, work: Work, etcd: Etcd | None) -> list[Finding]:
     packages = await package_manager(action, work.host)
-    found = await stage_way_back(action, work, packages) if packages else []
+    found = await stage_packages(action, work, packages) if packages else []
     etcd_path = []
     for version in action.versions:
         work.tell(f"{version} to be downloaded")
@@ -76,7 +80,6 @@ async def _binaries(
     host, folder, scratch = work.host, action.binary_dir, []
     try:
         if packages:
-            await packages.stage(version, action.package_repository)
             folder = await packages.unpack(version)
             scratch.append(folder)
         elif action.release_url:

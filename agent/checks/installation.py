@@ -4,12 +4,15 @@ from agent import kubelet
 from agent.checks.packages import check_packages
 from agent.checks.writable import check_writable
 from agent.downloads import node_variables
-from agent.host import STATE, Host
+from agent.host import Host
 from agent.installation import kubelet_folder, kubelet_owner
 from agent.packages.files import matching
 from agent.packages.manager import PackageManager
+from agent.static_pods import manifest_of
 from agent.work import ActionFailed, Work
 from resources.kubeadm.actions import RELEASED, Preflight
+from resources.kubeadm.certificates import MANIFESTS
+from resources.kubeadm.cluster import COMPONENTS
 from resources.kubeadm.findings import Finding
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -52,13 +55,11 @@ async def _check_kubelet(action: Preflight, host: Host) -> list[Finding]:
 
 def _written(action: Preflight, host: Host) -> list[str]:
     """With `local` the binaries are in place already, unless the new kubelet waits beside the old."""
-    paths = [STATE, "/var/lib/kubelet", "/etc/kubernetes", *kubelet.REWRITTEN_BY_KUBEADM]
+    paths = ["/var/lib/kubelet", "/etc/kubernetes", *kubelet.REWRITTEN_BY_KUBEADM]
     if action.release_url or host.path(action.binary("kubelet-new")).exists():
         paths += [action.binary_dir, *map(action.binary, RELEASED)]
     if action.control_plane:
-        manifests = "/etc/kubernetes/manifests"
-        names = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
-        paths += [manifests, *(f"{manifests}/{name}.yaml" for name in names), action.certificates_dir]
+        paths += [MANIFESTS, *map(manifest_of, (*COMPONENTS, "etcd")), action.certificates_dir]
         paths += ["/etc/kubernetes/tmp", *matching(host, ["/etc/kubernetes/*.conf"])]
     return paths
 
@@ -77,7 +78,7 @@ def _check_path(action: Preflight, host: Host) -> list[Finding]:
     return found
 
 
-async def stage_way_back(action: Preflight, work: Work, packages: PackageManager) -> list[Finding]:
+async def stage_packages(action: Preflight, work: Work, packages: PackageManager) -> list[Finding]:
     """Downloads the new packages and those of the running version, and says what an install would undo."""
     found, running = [], await kubelet.installed_version(work.host, action.binary_dir)
     await packages.wait_for_locks(work.tell)

@@ -3,12 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
-from decimal import Decimal
 
 from resources.kubeadm.rules import most_minors_behind
 from resources.model import Json, Model
 from resources.nodes import is_control_plane, is_down, kubelet_version
 from resources.objects import controller_of, dig, full_name, is_true, name_of
+from resources.quantities import quantity
 from resources.text import some
 from resources.versions import Version
 
@@ -18,9 +18,6 @@ CHECKS = (
     *("removed-apis", "removed-settings", "runtime", "skew"),
 )
 _RESOURCES = ("cpu", "memory")
-_SUFFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0}
-_SUFFIXES |= {letter: 1000.0**power for power, letter in enumerate("kMGTPE", 1)}
-_SUFFIXES |= {f"{letter}i": 1024.0**power for power, letter in enumerate("KMGTPE", 1)}
 
 
 class Finding(Model):
@@ -88,11 +85,6 @@ def check_budgets(budgets: Iterable[Json]) -> list[Finding]:
         for budget in budgets
         if 0 < (pods := dig(budget, "status", "expectedPods", default=0)) <= budget["status"].get("desiredHealthy", 0)
     ]
-
-
-def quantity(text: object) -> float:
-    match = re.fullmatch(r"(.*?\d\.?)([A-Za-z]*)", str(text))
-    return float(Decimal(match[1])) * _SUFFIXES[match[2]] if match else 0.0
 
 
 class Capacity:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from resources.kubeadm.findings import quantity
 from resources.model import Json
 from resources.objects import dig, labels_of
+from resources.quantities import quantity
 from resources.rollout.placement import REQUIRED
 from resources.selectors import LabelSelector
 

@@ -309,6 +309,9 @@ async def test_what_cannot_be_kept_or_written_is_named_before_any_change(package
         subprocess.run(["chattr", "-i", flagged], check=True)
     assert "/var/lib/kubelet/config.yaml on n, which is immutable" in stuck
 
+    node.mount_read_only("/var/lib/slipway")
+    assert "must write /var/lib/slipway on n" in findings(await do(node, preflight()))["n/writable", True]
+
 
 def unwritable(found):
     return [each.text for each in found if each.name == "install/n/writable"]

@@ -136,6 +136,7 @@ def test_an_offline_site_with_a_private_ca_no_registry_and_no_crictl(make_lab, m
             {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {name: text}},
             "slipway-system",
         )
+    lab.execute("cp-1", "crictl", "pull", "images.lab.invalid/etcd:3.5.32-0")
     lab.fault("missing-image", count=0)
     lab.fault("fail", step="crictl", probe=True, exit_code=127, count=0)
     lab.call("remove_images", node="cp-1", names=["coredns"])
@@ -146,7 +147,7 @@ def test_an_offline_site_with_a_private_ca_no_registry_and_no_crictl(make_lab, m
     up = upgrade(lab, release_url=url, release_ca="ca", kubeadm_config="config")
     assert "lacks images.lab.invalid/coredns:v1.12.1 (imagePullPolicy is Never)" in up.until("Failed").message
     assert_untouched(lab)
-    assert lab.ledger("pull", probes=True) == []
+    assert len(lab.ledger("pull", probes=True)) == 1  # The one by hand, above.
     lab.clear_faults("missing-image")
     lab.execute("cp-1", "kubeadm", "config", "images", "pull")
     lab.fault("missing-image", count=0)

@@ -8,8 +8,8 @@ from resources.kubeadm.findings import (
     Capacity,
     check_nodes,
     check_removed_apis,
-    quantity,
 )
+from resources.quantities import quantity
 from resources.versions import Version
 
 READY = {"conditions": [{"type": "Ready", "status": "True"}]}
