@@ -181,10 +181,10 @@ def test_waits_end_and_what_was_stopped_or_deleted_does_not_come_back(make_lab):
 
     def failure(role, words):
         wait_until(lambda: words in objects.settled(f"role/{role}", "Failed").message, f"{role} to fail on {words}")
-        return objects.summary(f"role/{role}")
 
-    assert failure("unserved", "timed out after 1s (slipway.dev/lock-timeout), waiting for an Ansible worker").questions
-    assert failure("nova", "to deploy without it, remove `nova`").questions
+    failure("unserved", "timed out after 1s (slipway.dev/lock-timeout), waiting for an Ansible worker")
+    failure("nova", "to deploy without it, remove `nova`")
+    wait_until(lambda: all(objects.summary(f"role/{role}").questions for role in ("unserved", "nova")))
     failure("ipam", "timed out after 2s (slipway.dev/ready-timeout), waiting for IPSet ipam-0")
     wait_until(lambda: objects.condition("role/ipam", "Ready")[1] == "Error")
     lab.patch(

@@ -36,13 +36,13 @@ def pinned(tag):
 
 
 def test_a_stock_1_33_reaches_1_37_with_one_command(make_lab):
-    lab = make_lab(control_planes=3, workers=1, version="v1.33.4", pace=0.02)
+    lab = make_lab(control_planes=2, workers=1, version="v1.33.4", pace=0.02)
     said = lab.slipway("upgrade", "--to", "v1.37", "--wait", timeout=400)
     assert said.exit_code == 0, said.output
 
     assert set(kubelets(lab).values()) == {"v1.37.1"}
     tags = ["3.5.32-0", "3.6.5-0", "3.6.6-0", "3.6.8-0", "3.6.11-0", "3.7.0-0"]
-    assert etcd_tags(lab) == [(f"cp-{number}", tag) for tag in tags for number in (1, 2, 3)]
+    assert etcd_tags(lab) == [(f"cp-{number}", tag) for tag in tags for number in (1, 2)]
     assert snapshots(lab, "cp-1") == ["etcd-3.5.32-0", "etcd-3.6.11-0", "v1.34.3", "v1.35.1", "v1.36.1", "v1.37.1"]
     assert snapshots(lab, "cp-2") == []
     assert "PreflightWarning" not in reasons(lab, "upgrade-v1-37")

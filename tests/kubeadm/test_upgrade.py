@@ -52,13 +52,14 @@ def test_three_control_planes_finish_kubeadm_before_any_kubelet_is_replaced(make
     done = up.get()
     assert "finalizers" not in done["metadata"]
     assert done["status"].keys() >= {"startTime", "completionTime"}
-    counters = {"phase": "Succeeded", "groups": 5, "succeededGroups": 5, "runningGroups": 0, "failedGroups": 0}
+    counters = {"phase": "Succeeded", "groups": 6, "succeededGroups": 6, "runningGroups": 0, "failedGroups": 0}
     assert done["status"].items() >= counters.items()
     groups = lab.list("RuntimeTaskGroup")
     assert [
         (name_of(g), g["status"]["phase"], g["status"]["nodes"], g["status"]["succeededNodes"]) for g in groups
     ] == [
         (f"up-{TARGET}-00-preflight", "Succeeded", 5, 5),
+        (f"up-{TARGET}-00-upgrade-etcd", "Succeeded", 3, 3),
         (f"up-{TARGET}-01-upgrade-apply", "Succeeded", 1, 1),
         (f"up-{TARGET}-02-upgrade-cp", "Succeeded", 2, 2),
         (f"up-{TARGET}-02-upgrade-cp-kubelet", "Succeeded", 3, 3),

@@ -23,15 +23,15 @@ def command_lines():
     lines = [
         ["kubeadm", "version", "-o", "short"],
         *(Images.argv("kubeadm", verb, "/absent") for verb in ("list", "pull")),
-        *(RenewCertificate(certificates=[], certificates_dir="/absent").argv(name) for name in CERTIFICATES),
+        *(RenewCertificate(certificates=[], certificates_dir="/absent").renewal(name) for name in CERTIFICATES),
     ]
     for which, config in itertools.product([{"apply": "v1.34.3"}, {}, {"only_kube_proxy": True}], ["", "text"]):
         some = {"skip_kube_proxy": "only_kube_proxy" not in which, "config": config, **which}
         action = KubeadmUpgrade(dry_run=True, patches={"etcd.yaml": ""}, ignore_preflight_errors=["Swap"], **some)
-        lines.append(action.argv("/absent", "/absent"))
+        lines.append(action.argv("/absent", "/absent", renewal="only_kube_proxy" in which))
     for applies in (True, False):
         checks = Preflight(applies=applies, next_version="v1.34.3", config="{}", ignore_preflight_errors=["Swap"])
-        lines.append(checks.kubeadm_checks("kubeadm", "/absent"))
+        lines += checks.kubeadm_checks("kubeadm", "/absent")
     return [line[1:] for line in lines]
 
 
@@ -42,7 +42,8 @@ def test_the_real_kubeadm_accepts(kubeadm, words):
     # An unknown subcommand would show its parent's help instead.
     path = " ".join(itertools.takewhile(lambda word: not re.match(r"-|v\d", word), words))
     assert f"Usage:\n  kubeadm {path} " in done.stdout
-    assert not {"--config", "--patches"} <= {word.partition("=")[0] for word in words}
+    flags = {word.partition("=")[0] for word in words}
+    assert "--config" not in flags or not flags & {"--patches", "--certificate-renewal"}
 
 
 def test_help_does_not_hide_an_unknown_flag(kubeadm):
