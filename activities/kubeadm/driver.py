@@ -206,8 +206,11 @@ class KubeadmDriver(RolloutDriver):
         }
         if needless[part]:
             return Outcome(result="needless", message=f"already at {version} or later")
-        if findings := await preflight.passed_over(run, version, ignored_findings(run.owner_object)):
+        ignored = ignored_findings(run.owner_object)
+        if findings := await preflight.passed_over(run, version, ignored):
             return Outcome.failure(findings)
+        if part != "kubelet" and (unpatched := etcd.passed_over(run, plane, version, ignored)):
+            return Outcome.failure(unpatched)
         oldest = plane.oldest_api_server()
         if part == "kubelet" and oldest and oldest[0].minor < version.minor:
             return Outcome.failure(f"a kubelet may not be ahead of the API server on {oldest[1]}, at {oldest[0]}")

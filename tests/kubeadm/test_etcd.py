@@ -75,6 +75,20 @@ def test_a_missing_image_is_found_first_and_a_lone_member_is_put_back_without_an
     assert (snapshots(lab, "cp-1"), repeats(lab)) == (["etcd-3.5.32-0", TARGET], {})
 
 
+def test_only_the_findings_name_lets_kubeadm_move_an_etcd_that_was_skipped(make_lab):
+    lab = make_lab(workers=1)
+    lab.fault("image-crashes", step="etcd")
+    up = upgrade(lab, control_plane_only="true", ready_timeout="1s")
+    up.until("Failed", "The old manifest was put back")
+    up.set(ready_timeout="2m")
+    up.answer("skip_node")
+    up.until("Failed", "etcd on cp-1 is still older than v3.5.32")
+    assert lab.ledger() == []
+    up.set(ignore_findings="etcd-version/3.6")
+    up.answer("retry")
+    wait_until(lambda: lab.ledger("upgrade apply"))
+
+
 def test_an_external_etcd_is_backed_up_and_no_control_plane_goes_down_while_another_member_is(make_lab):
     lab = make_lab(control_planes=3, workers=0, version="v1.34.1")
     lab.call("external_etcd")
