@@ -14,6 +14,9 @@ from resources.kubeadm.models import OPERATION
 from resources.objects import dig
 from tests.support import wait_until
 
+PATCH_BEFORE = "v1.34.1"
+"""From here an upgrade has no stage for etcd, which these tests are not about."""
+
 
 def upgrade(lab, *options):
     result = lab.slipway("upgrade", "--to", NEW_VERSION, "--wait", *options)
@@ -32,7 +35,7 @@ def upgrade(lab, *options):
     ],
 )
 def test_an_api_outage_repeats_no_command(make_lab, outage):
-    lab = make_lab(control_planes=1, workers=1, version=OLD_VERSION, proxy=True)
+    lab = make_lab(control_planes=1, workers=1, version=PATCH_BEFORE, proxy=True)
     lab.fault("api-outage", "cp-1", **outage)
     upgrade(lab)
     assert [fault["struck"] for fault in lab.faults()] == [1]
@@ -40,7 +43,7 @@ def test_an_api_outage_repeats_no_command(make_lab, outage):
 
 
 def test_an_agent_whose_service_address_dies_reports_at_the_kubelets_address(make_lab):
-    lab = make_lab(control_planes=1, workers=0, version=OLD_VERSION, proxy=True, agents="processes")
+    lab = make_lab(control_planes=1, workers=0, version=PATCH_BEFORE, proxy=True, agents="processes")
     direct = {"clusters": [{"name": "default", "cluster": {"server": lab.home.api_url()}}]}
     (lab.root("cp-1") / KUBECONFIG.lstrip("/")).write_text(json.dumps(direct))
     lab.fault("hang", "cp-1", "restart kubelet")
@@ -63,7 +66,7 @@ def test_a_kubelet_conf_with_no_safe_address_offers_none(tmp_path, text):
 
 
 def test_a_stale_ready_does_not_pass_the_health_gate(make_lab):
-    lab = make_lab(control_planes=1, workers=1, version=OLD_VERSION, pace=3)
+    lab = make_lab(control_planes=1, workers=1, version=PATCH_BEFORE, pace=2)
     upgrade(lab)
     for node in ("cp-1", "worker-1"):
         # The node read Ready throughout, so only its version can have held the uncordon back.
@@ -73,6 +76,7 @@ def test_a_stale_ready_does_not_pass_the_health_gate(make_lab):
 
 def test_the_running_kubelet_is_replaced_and_never_written_to(make_lab):
     lab = make_lab(control_planes=1, workers=1, version=OLD_VERSION)
+    lab.set_version("cp-1", control_plane=NEW_VERSION, kubelet=NEW_VERSION)
     kubelet = lab.root("worker-1") / "usr/bin/kubelet"
     before = kubelet.read_bytes()
     with kubelet.open("rb") as running:
@@ -81,8 +85,8 @@ def test_the_running_kubelet_is_replaced_and_never_written_to(make_lab):
 
 
 def test_kubeadm_refuses_patches_beside_a_config_so_the_config_names_them(make_lab):
-    lab = make_lab(control_planes=1, workers=1, version=OLD_VERSION)
-    refused = lab.execute("worker-1", "kubeadm", "upgrade", "node", "--config=/etc/hostname", "--patches=/etc")
+    lab = make_lab(control_planes=1, workers=0, version=OLD_VERSION)
+    refused = lab.execute("cp-1", "kubeadm", "upgrade", "node", "--config=/etc/hostname", "--patches=/etc")
     assert "can not mix '--config' with arguments [patches]" in refused.output
     for name, data in {"config": {"config.yaml": kubeadm.UPGRADE_CONFIG}, "patches": kubeadm.PATCHES}.items():
         lab.apply(CONFIG_MAP.new(name, NAMESPACE) | {"data": data})
@@ -107,7 +111,7 @@ def test_a_worker_that_starts_while_the_api_server_is_away_finishes_the_upgrade(
 
 
 def test_a_server_that_shuts_down_during_bookkeeping_fails_no_workflow(make_lab):
-    lab = make_lab(control_planes=1, workers=1, version=OLD_VERSION, proxy=True)
+    lab = make_lab(control_planes=1, workers=0, version=PATCH_BEFORE, proxy=True)
     lab.fault("api-error", step="worker PATCH operations status", status=503, output="apiserver is shutting down")
     upgrade(lab)
     assert [fault["struck"] for fault in lab.faults()] == [1]
