@@ -6,13 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from agent import step_log
-from agent.actions import backup, certificates, commands, etcd, kubeadm, kubelet, preflight, reboot
+from agent.actions import backup, certificates, commands, etcd, kubeadm, kubelet, reboot
 from agent.host import Host
 from agent.journal import DamagedJournal
 from agent.log import log
 from agent.work import ActionFailed, Tell, Work
 from resources.errors import BadInput
 from resources.gardener.actions import InstallGVisor
+from resources.kubeadm.actions import Preflight
 from resources.model import Json, parse
 from resources.node_task import UNKNOWN_ACTION, Action, NodeTaskSpec, NodeTaskStatus
 from resources.text import last_lines
@@ -26,11 +27,18 @@ async def _install_gvisor(action: InstallGVisor, work: Work) -> None:
     await gvisor.install(action, work)
 
 
-_MODULES = (backup, certificates, commands, etcd, kubeadm, kubelet, preflight, reboot)
+async def _preflight(action: Preflight, work: Work) -> Json:
+    from agent.actions import preflight  # Likewise for its many checks.
+
+    return await preflight.preflight(action, work)
+
+
+_MODULES = (backup, certificates, commands, etcd, kubeadm, kubelet, reboot)
 _HANDLERS: dict[str, tuple[type[Action], Handler]] = {
     action.name: (action, handler) for module in _MODULES for action, handler in module.HANDLERS.items()
 }
 _HANDLERS[InstallGVisor.name] = InstallGVisor, _install_gvisor
+_HANDLERS[Preflight.name] = Preflight, _preflight
 
 
 async def perform(host: Host, spec: NodeTaskSpec, tell: Tell = lambda _: None) -> NodeTaskStatus:

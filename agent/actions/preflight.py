@@ -127,6 +127,3 @@ def _check_disk(action: Preflight, host: Host, etcd: Etcd | None, snapshot_size:
 def _nearest(host: Host, folder: str) -> str:
     path = host.path(folder)
     return str(next(each for each in (path, *path.parents) if each.exists()))
-
-
-HANDLERS = {Preflight: preflight}

@@ -168,7 +168,7 @@ def test_steering_takes_effect_with_no_worker_and_uninstall_leaves_nothing(bare,
     first.until_it_says("slipway approve")
     assert f"in the hands of process {first.process.pid}@" in slipway("approve", NAME).stderr
     job = Rollout(lab, lab.get("Operation", NAME))
-    wait_until(lambda: lab.ledger("upgrade apply") and job.summary.questions)
+    job.until(saying=f"approval of control-planes in {TARGET}-01-upgrade-apply")
     first.process.send_signal(signal.SIGINT)
     assert (first.exit_code(), processes_using(tmp_path)) == (130, [])
     assert "To go on, run the same command again" in first.output and "without you" not in first.output
