@@ -12,6 +12,7 @@ from typing import NamedTuple
 STATE = "/var/lib/slipway"
 BACKUPS = f"{STATE}/backups"
 RELEASES = f"{STATE}/releases"
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SELINUX_LABEL = "security.selinux"
 _ENTER_HOST = ("nsenter", "--target", "1", "--mount", "--uts", "--ipc", "--net", "--pid", "--")
 

@@ -34,7 +34,7 @@ from resources.kubeadm.findings import Capacity, Finding, is_ignored
 from resources.kubeadm.models import TASK
 from resources.kubeadm.options import KubeadmOptions
 from resources.kubeadm.planner import LIVE_OPTIONS
-from resources.objects import is_true
+from resources.objects import dig, is_true, name_of
 from resources.rollout.plan import Blueprint, Plan
 from resources.rollout.progress import Outcome
 from resources.rollout.steps import ApiStep, OnNode
@@ -57,14 +57,15 @@ async def check_cluster(
     kube: Kube, environment: KubeadmEnvironment, plan: Blueprint, hops: Sequence[Version]
 ) -> list[Finding]:
     """`hops` are the releases still to come."""
-    found, capacity = await _check_apis(kube, hops[-1]), Capacity()
-    found += await check_releases(kube, environment, hops, plan.nodes)
-    found += [each for addon in environment.addons for each in addon.check(hops, environment.patches)]
-    nodes = 0
+    capacity, of_nodes, reported = Capacity(), [], {}
     async for node in kube.each(NODE):
-        nodes += 1
-        found += findings.check_nodes([node], hops[0])
+        of_nodes += findings.check_nodes([node], hops[0])
         capacity.add_node(node)
+        reported[name_of(node)] = dig(node, "status", "nodeInfo", default={})
+    planned = {name: info for name, info in reported.items() if name in plan.nodes}
+    found = await _check_apis(kube, hops[-1]) + await check_releases(kube, environment, hops, planned)
+    found += [each for addon in environment.addons for each in addon.check(hops, environment.patches)]
+    found += of_nodes
     async for pod in kube.each(POD, fields="status.phase=Running"):
         capacity.add_pod(pod)
     plane = await read_control_plane(kube)
@@ -73,7 +74,7 @@ async def check_cluster(
         path = [(hop, environment.images.etcd_of(hop)) for hop in hops if moves_control_plane(plan.stages, hop)]
         prepared = [hop for hop in hops if any(stage.name == etcd_name(hop) for stage in plan.stages)]
         found += etcd.check_path(plane.oldest_etcd, path, prepared)
-    if nodes == 1:  # A cluster's only node is not drained.
+    if len(reported) == 1:  # A cluster's only node is not drained.
         return found
     return found + findings.check_budgets(await kube.list(BUDGET)) + capacity.check(plan.nodes)
 

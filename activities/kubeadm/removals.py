@@ -1,11 +1,11 @@
 """Reads the cluster's settings and its nodes' runtimes, to find what the coming releases refuse."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from activities.kubeadm.reading import read_kubelet_configuration
 from kube.client import Kube
 from kube.errors import KubeError
-from resources.kinds import CONFIG_MAP, NODE
+from resources.kinds import CONFIG_MAP
 from resources.kubeadm import removals, runtimes, settings
 from resources.kubeadm.addons import KUBE_PROXY
 from resources.kubeadm.commands import KubeadmEnvironment
@@ -16,13 +16,9 @@ from resources.versions import Version
 
 
 async def check_releases(
-    kube: Kube, environment: KubeadmEnvironment, hops: Sequence[Version], nodes: Collection[str]
+    kube: Kube, environment: KubeadmEnvironment, hops: Sequence[Version], reported: Mapping[str, Json]
 ) -> list[Finding]:
-    reported = {
-        name_of(node): dig(node, "status", "nodeInfo", default={})
-        async for node in kube.each(NODE)
-        if name_of(node) in nodes
-    }
+    """`reported` has the nodeInfo of each of the plan's nodes, by its name."""
     return [
         *removals.check_releases(hops, environment.cluster),
         *removals.check_settings(await _read_settings(kube, environment), hops, environment.images),

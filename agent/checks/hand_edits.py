@@ -6,6 +6,7 @@ from functools import partial
 import yaml
 
 from agent import certificates, kubeadm_files, kubelet, static_pods
+from agent.host import USUAL_PATH
 from agent.work import ActionFailed, Work
 from resources.kubeadm import hand_edits
 from resources.kubeadm.actions import Preflight
@@ -19,7 +20,6 @@ from resources.text import last_lines
 from resources.versions import Version
 
 _ENDPOINT = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"
-_PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def check_kubelet_config(action: Preflight, work: Work) -> list[Finding]:
@@ -91,7 +91,7 @@ async def _render(action: Preflight, work: Work, actual: dict[str, Json], runnin
         host.write(f"{folder}/init.yaml", yaml.safe_dump_all([init, cluster]).encode())
         host.path(f"{folder}/out").mkdir(exist_ok=True)
         # kubeadm copies its own *_proxy variables into manifests, and the upgrade will not have the agent's.
-        kubeadm = ("env", "-i", _PATH, f"KUBEADM_INIT_DRYRUN_DIR={folder}/out", action.binary("kubeadm"))
+        kubeadm = ("env", "-i", f"PATH={USUAL_PATH}", f"KUBEADM_INIT_DRYRUN_DIR={folder}/out", action.binary("kubeadm"))
         for phase in (("control-plane", "all"), *([("etcd", "local")] if "etcd" in actual else [])):
             await work.probe(*kubeadm, "init", "phase", *phase, "--dry-run", f"--config={folder}/init.yaml")
         # Older releases write into a folder of their own in there.

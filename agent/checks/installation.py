@@ -4,7 +4,7 @@ from agent import kubelet
 from agent.checks.packages import check_packages
 from agent.checks.writable import check_writable
 from agent.downloads import node_variables
-from agent.host import Host
+from agent.host import USUAL_PATH, Host
 from agent.installation import kubelet_folder, kubelet_owner
 from agent.packages.files import matching
 from agent.packages.manager import PackageManager
@@ -14,8 +14,6 @@ from resources.kubeadm.actions import RELEASED, Preflight
 from resources.kubeadm.certificates import MANIFESTS
 from resources.kubeadm.cluster import COMPONENTS
 from resources.kubeadm.findings import Finding
-
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 async def check_installation(action: Preflight, host: Host) -> list[Finding]:
@@ -66,7 +64,7 @@ def _written(action: Preflight, host: Host) -> list[str]:
 
 def _check_path(action: Preflight, host: Host) -> list[Finding]:
     """Slipway runs each by its full path. A person who types the name would go on getting the old one."""
-    found, folders = [], node_variables(host).get("PATH", _PATH).split(":")
+    found, folders = [], node_variables(host).get("PATH", USUAL_PATH).split(":")
     for name in ("kubeadm", "kubectl"):
         first = next(iter(matching(host, [f"{folder}/{name}" for folder in folders if folder.startswith("/")])), "")
         if first and host.path(first) != host.path(action.binary(name)):
