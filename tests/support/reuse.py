@@ -2,11 +2,18 @@
 
 import contextlib
 import os
+import re
+
+import urllib3
 
 from lab.blocking import run_blocking
 from lab.handle import Lab
+from lab.ports import free_port
 from lab.settings import Fleet
 from lab.snapshot import Snapshot
+from tests.support.waiting import wait_until
+
+_BUSY = re.compile(r'^temporal_worker_task_slots_used\{.*ActivityWorker".*\} [1-9]', re.MULTILINE)
 
 
 class ReusedLab(Lab):
@@ -20,10 +27,11 @@ class ReusedLab(Lab):
         return lab
 
     def start_worker(self, env=None, *, name="worker", wait=True):
-        address = super().start_worker(env, name=name, wait=wait)
         if name == "worker":
             self._worker_settings = _worker_settings(self.fleet, env)
-        return address
+            env = {"SLIPWAY_METRICS_ADDRESS": f"127.0.0.1:{free_port()}"} | dict(env or {})
+            self._metrics = f"http://{env['SLIPWAY_METRICS_ADDRESS']}/metrics"
+        return super().start_worker(env, name=name, wait=wait)
 
     def reset(self, fleet, *, worker, worker_env=None):
         keep = {*self._servers, "agents"}
@@ -39,6 +47,9 @@ class ReusedLab(Lab):
         self._snapshot.remove_additions()
         if self.home.settings.temporal:
             run_blocking(self._terminate_workflows())
+        if self.processes.pid("worker"):
+            # An activity hears of its workflow's end only at a heartbeat, and may create objects until then.
+            wait_until(lambda: not _BUSY.search(urllib3.request("GET", self._metrics).data.decode()))
         self._snapshot.restore()
         self._resources.clear()  # The next test may install a kind at another version.
         for file in (self.home.audit, *map(self.home.log, ("worker", "agents", "machines"))):
