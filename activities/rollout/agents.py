@@ -127,7 +127,10 @@ class Agents:
         daemon_set = agent_daemon_set(name, self.owner.uid, self.context.agents, bundle)
         daemon_set["metadata"] |= owned
         if labels_of(await self.cluster.kube.ensure(DAEMON_SET, daemon_set)).get(OWNER_UID) != self.owner.uid:
-            raise NotYet(f"the DaemonSet {self.context.namespace}/{name} belongs to another resource; it must go first")
+            raise NotYet(
+                f"the DaemonSet {name} belongs to an earlier resource of this name, which may still be cleaning up. "
+                f"If it stays, run: kubectl delete daemonset --namespace {self.context.namespace} {name}"
+            )
 
     async def stop(self) -> None:
         kube = self.cluster.kube

@@ -4,6 +4,8 @@ from datetime import timedelta
 
 import pytest
 
+from lab.settings import AGENT_IMAGE
+from resources.agent_pods import AgentSettings, agent_daemon_set
 from resources.objects import annotate, name_of
 from resources.rollout.progress import progress_of
 from resources.summary import PROGRESS
@@ -133,6 +135,18 @@ def test_kubeadm_runs_to_its_end_under_its_lock_when_the_operation_is_stopped(ma
     assert (first.exit, then.node) == (0, "worker-1") and first.end <= then.start
     assert_nothing_left(lab)
     save_history(lab, job.workflow_id, f"kubeadm-{'cancel' if how == 'cancel' else 'deletion'}")
+
+
+def test_agents_that_an_earlier_resource_of_its_name_left_behind_come_with_the_way_out(make_lab):
+    lab = make_lab(workers=1)
+    settings = AgentSettings(namespace="slipway-system", image=AGENT_IMAGE)
+    lab.apply(agent_daemon_set("controller-agent-job", "earlier", settings))
+    job = custom(lab, JOIN)
+    advice = job.until("Pending", "controller-agent-job").retrying.partition("run: ")[2]
+    assert joined(lab) == []
+    assert lab.run(*advice.split()).exit_code == 0
+    job.until("Succeeded")
+    assert_nothing_left(lab)
 
 
 def test_a_name_that_is_used_again_inherits_nothing(make_lab):
