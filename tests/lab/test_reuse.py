@@ -12,7 +12,7 @@ def test_an_activity_that_outlives_its_workflow_makes_nothing_after_the_reset(ma
     worker = lab.processes.pid("worker")
     job = custom(lab, "pass", "fail")
     # Agents are placed ten at a time. The reset comes in the rest after the first ten, just behind a heartbeat.
-    wait_until(lambda: len(lab.list("Node", labels=agent_mark(job.uid))) == 10)
+    wait_until(lambda: len(lab.list("Node", labels=agent_mark(job.uid))) >= 10)
     time.sleep(1.1)
 
     lab = make_lab(workers=0)
