@@ -8,18 +8,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
-from kube.client import Kube
-from resources.agent_pods import AgentSettings
-from resources.bundle import BUNDLE_OF, Bundle
-from resources.kinds import CONFIG_MAP, Ref
-from resources.model import Json
-from resources.objects import name_of
+from slipway_operator.core.agent_pods import BUNDLE_OF, AgentSettings, Bundle
+from slipway_operator.core.kinds import CONFIG_MAP, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import name_of
+from slipway_operator.kube.client import Kube
 
-_ROOT = Path(__file__).parent.parent
-_STARTS = ("agent.importer", "agent.main")
+_ROOT = Path(__file__).parents[2]
+_STARTS = ("slipway_operator.agent.importer", "slipway_operator.agent.main")
 _LIBRARIES = ("tomlkit", "yaml")
-_STAND_INS = {"resources/model.py": "resources/plain_model.py"}
-_IMPORT = re.compile(r"^ *from ((?:agent|kube|resources)\b[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_STAND_INS = {"slipway_operator/core/model.py": "slipway_operator/core/plain_model.py"}
+_IMPORT = re.compile(r"^ *from (slipway_operator\b[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 def bundle_for(settings: AgentSettings) -> Bundle | None:
@@ -41,7 +40,7 @@ def own_bundle() -> Bundle:
 
 def _own_sources() -> dict[str, str]:
     """What the agent imports, and nothing else. The files are read, since the worker never imports node code."""
-    found: dict[str, str] = {}
+    found = {"slipway_operator/__init__.py": ""}  # The real one offers the worker's classes.
     wanted = list(_STARTS)
     while wanted:
         module = wanted.pop()

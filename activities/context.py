@@ -4,12 +4,12 @@ import base64
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kube.client import Kube
-from kube.credentials import from_text
-from kube.waits import Waits
-from resources.agent_pods import AgentSettings
-from resources.kinds import SECRET, ClusterRef
-from resources.objects import dig
+from slipway_operator.core.agent_pods import AgentSettings
+from slipway_operator.core.kinds import SECRET, ClusterRef
+from slipway_operator.core.objects import dig
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import from_text
+from slipway_operator.kube.waits import Waits
 
 
 class NotYet(Exception):

@@ -10,14 +10,14 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
-from activities.context import NotYet
-from activities.requests import ResourceInput
-from kube.client import Kube
-from kube.errors import KubeError
-from resources.errors import BadInput
-from resources.kinds import Ref
-from resources.model import Json
-from resources.summary import summary_of
+from slipway_operator.activities.context import NotYet
+from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.status import summary_of
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
 
 log = structlog.get_logger()
 

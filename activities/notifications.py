@@ -1,16 +1,87 @@
-"""Posts to webhooks. A URL is a secret, so no input, result or error here may hold any part of one."""
+"""What a resource's summary is worth telling people, and posting that to a webhook.
+
+A webhook's URL is a secret, so no input, result or error here may hold any part of one.
+"""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import aiohttp
 from pydantic import SecretStr
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from resources.model import Model
-from resources.notifications import Format, Notification
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.objects import digest
+from slipway_operator.core.status import Phase, Summary
 
+Format = Literal["json", "slack"]
+Occasion = Literal["failed", "blocked", "awaiting-approval", "done"]
+_HEADLINES = {"failed": "failed", "blocked": "is blocked", "awaiting-approval": "awaits approval", "done": "is done"}
+_SLACK_LIMIT = 2800
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
+
+
+class Notification(Model):
+    id: str
+    """The same whichever worker notices it, and on every attempt to send it."""
+    event: Occasion
+    kind: str
+    namespace: str
+    name: str
+    phase: Phase
+    waiting_for: str
+    message: str
+    done: int
+    total: int
+    workflow_id: str
+
+    def body(self, format: Format) -> Json:
+        if format == "json":
+            return self.model_dump(mode="json")
+        waiting = f"Waiting for {self.waiting_for}\n" if self.waiting_for else ""
+        headline = f"{self.kind} {f'{self.namespace}/{self.name}'.lstrip('/')} {_HEADLINES[self.event]}"
+        # Plain text, so that nothing which a node printed becomes a mention or a link.
+        parts = [{"type": "mrkdwn", "text": f"*{headline}*"}]
+        parts += [{"type": "plain_text", "text": text[:_SLACK_LIMIT]} for text in [waiting + self.message] if text]
+        return {"text": headline, "blocks": [{"type": "section", "text": part} for part in parts]}
+
+
+def standstill(summary: Summary) -> object:
+    """Stays the same for as long as a resource gets no further. None when it has ended, or waits for a person."""
+    asks = summary.questions and (summary.phase == Phase.FAILED or summary.questions[0].answer == "approve")
+    resting = asks or summary.phase in (Phase.PAUSED, Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED)
+    if resting and not summary.retrying:
+        return None
+    return summary.phase, summary.done, summary.waiting_for, bool(summary.retrying)
+
+
+def notifications(ref: Ref, summary: Summary, *, blocked: bool) -> list[Notification]:
+    """Each failure of a node and each approval has a token of its own, so a second failure is told again."""
+    due: list[tuple[Occasion, object]] = [
+        ("failed" if question.answer == "retry" else "awaiting-approval", question.token)
+        for question in summary.questions
+    ]
+    # A rollout whose failure was answered while it is paused still reads Failed, and has been told of already.
+    if summary.phase == Phase.FAILED and not summary.questions and summary.waiting_for != "resume":
+        due.append(("failed", summary.observed))
+    if summary.phase == Phase.SUCCEEDED:
+        due.append(("done", summary.observed))
+    if blocked:
+        due.append(("blocked", standstill(summary)))
+    return [
+        Notification(
+            id=digest([ref.uid, event, which], 16),
+            event=event,
+            kind=ref.kind.name,
+            namespace=ref.namespace,
+            name=ref.name,
+            message="\n".join(filter(None, (summary.message, summary.retrying))),
+            **summary.model_dump(include={"phase", "waiting_for", "done", "total", "workflow_id"}, by_alias=False),
+        )
+        for event, which in due
+    ]
 
 
 class Delivery(Model):

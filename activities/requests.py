@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 
 from temporalio import activity
 
-from activities.context import Context
-from kube import events
-from resources.events import Event
-from resources.kinds import Kind, Ref
-from resources.model import Json, Model
-from resources.objects import annotate
-from resources.summary import PREFIX, Summary, fingerprint
+from slipway_operator.activities.context import Context
+from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.objects import annotate
+from slipway_operator.core.status import PREFIX, Event, Summary, fingerprint
+from slipway_operator.kube import events
 
 
 class ResourceInput(Model):

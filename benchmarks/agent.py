@@ -9,16 +9,17 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from activities.bundles import own_bundle
 from benchmarks.harness import cpu_seconds, describe_machine, peak_memory, running_lab, verdict
-from kube.client import Kube
-from kube.credentials import from_environment
-from kube.watch import watch_objects
-from lab.handle import Lab
-from lab.machines.containers import project_account
-from lab.settings import NAMESPACE, Fleet
-from resources.bundle import FILE
-from resources.node_task import NODE_TASK, NodeTaskSpec, new_task, task_status, tasks_of
+from slipway_operator.activities.bundles import own_bundle
+from slipway_operator.core.agent_pods import FILE
+from slipway_operator.core.node_task import NODE_TASK, NodeTaskSpec, new_task, task_status, tasks_of
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import from_environment
+from slipway_operator.kube.watch import watch_objects
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.machines.containers import project_account
+from slipway_operator.lab.processes import python_module
+from slipway_operator.lab.settings import NAMESPACE, Fleet
 
 _NODE = "worker-1"
 
@@ -57,7 +58,7 @@ def compare(lab: Lab, checkout: Path, python: str, rounds: int) -> bool:
     print(f"the bundle has {len(bundle.content) / 1024:.0f} KiB")
     ways = {
         "checkout": (
-            [python, "-P", "-m", "starter", "agent"],
+            [python, *python_module("starter", lab.env_of(checkout))[1:], "agent"],
             {"KUBECONFIG": str(lab.kubeconfig), "PYTHONPATH": str(checkout), "PYTHONDONTWRITEBYTECODE": ""},
         ),
         "bundle": (

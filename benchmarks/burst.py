@@ -6,8 +6,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.harness import cpu_seconds, describe_machine, peak_memory, running_lab, start_operation, verdict
-from lab.settings import Fleet
-from resources.objects import dig
+from slipway_operator.core.objects import dig
+from slipway_operator.lab.settings import Fleet
 
 _PATIENCE = 1800
 

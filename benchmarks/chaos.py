@@ -16,7 +16,7 @@ from benchmarks.harness import describe_machine, running_lab
 from benchmarks.rounds import Broken, Round
 from benchmarks.rules import breaches
 from benchmarks.scenarios import SCENARIOS, Scenario
-from resources.text import count
+from slipway_operator.core.text import count
 
 _FAULTS_IN_A_ROUND = 5
 _MOST_IDLE_ROUNDS = 8

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from benchmarks.harness import running_lab, verdict
 from benchmarks.timing import median_first_action, median_hand_off, observe, slipway
-from lab.handle import Lab
-from lab.settings import Fleet
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.settings import Fleet
 
 _OURS, _THEIRS = "this checkout", "baseline"
 _TURNS = (_THEIRS, _OURS, _OURS, _THEIRS, _THEIRS, _OURS)

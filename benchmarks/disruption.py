@@ -12,8 +12,8 @@ from benchmarks.baselines import playbook, window
 from benchmarks.harness import describe_machine, running_lab, verdict
 from benchmarks.layouts import COMMAND, Layout
 from benchmarks.timing import observe, slipway
-from lab.handle import Lab
-from lab.settings import Fleet
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.settings import Fleet
 
 WORKERS, WIDTH = 60, 6
 _OURS = "slipway"

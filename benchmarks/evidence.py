@@ -6,9 +6,9 @@ from datetime import datetime
 from math import inf
 from typing import NamedTuple
 
-from lab.records import Moment, Run, has_words
-from resources.model import Json
-from resources.objects import dig
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig
+from slipway_operator.lab.records import Moment, Run, has_words
 
 ELSEWHERE = "/another-cluster"
 """A path on the lab's API server that serves nothing. It stands for another cluster, whose requests are on record."""

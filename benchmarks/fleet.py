@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.harness import await_true, cpu_seconds, describe_machine, running_lab, verdict
-from lab.handle import Lab
-from lab.settings import Fleet
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.settings import Fleet
 
 _SETTLING, _IDLING = 10, 60
 _EMPTY = Fleet(workers=0, pace=0)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lab.handle import Lab
-from lab.servers import servers
-from lab.settings import Fleet
-from resources.kubeadm.models import OPERATION
-from resources.model import Json
-from resources.nodes import CONTROL_PLANE_LABEL
-from resources.summary import Phase, summary_of
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import CONTROL_PLANE_LABEL
+from slipway_operator.core.status import Phase, summary_of
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.servers import servers
+from slipway_operator.lab.settings import Fleet
 
 
 @contextmanager

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from lab.handle import Lab
-from lab.records import Moment
-from resources.nodes import is_cordoned
-from resources.objects import annotations_of, dig, labels_of, name_of, timestamp
-from resources.versions import Version
+from slipway_operator.core.nodes import is_cordoned
+from slipway_operator.core.objects import annotations_of, dig, labels_of, name_of, timestamp
+from slipway_operator.core.versions import Version
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.records import Moment
 
 
 def broken_limits(moments: Sequence[Moment], width: int) -> list[str]:

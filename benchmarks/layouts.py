@@ -5,11 +5,11 @@ from random import Random
 from typing import Self
 
 from benchmarks.harness import await_true
-from lab.handle import Lab
-from lab.machines.pods import STARTUP_SECONDS, TERMINATION_SECONDS
-from resources.kinds import BUDGET, DEPLOYMENT, STATEFUL_SET
-from resources.model import Json
-from resources.objects import is_true, labels_of, name_of
+from slipway_operator.core.kinds import BUDGET, DEPLOYMENT, STATEFUL_SET
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import is_true, labels_of, name_of
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.machines.pods import STARTUP_SECONDS, TERMINATION_SECONDS
 
 STOP, START, COMMAND = 2.0, 2.0, 4.0
 """Seconds for a pod to stop, for one to become ready, and for a node's command."""

@@ -12,12 +12,12 @@ from benchmarks.evidence import NODE_LOCK
 from benchmarks.harness import await_true
 from benchmarks.rounds import Round
 from benchmarks.rules import GRACE
-from lab.admin import Rejected
-from lab.settings import NAMESPACE
-from resources.kinds import DEPLOYMENT
-from resources.nodes import is_cordoned
-from resources.objects import OWNER_UID, dig, name_of
-from resources.summary import Phase
+from slipway_operator.core.kinds import DEPLOYMENT
+from slipway_operator.core.nodes import is_cordoned
+from slipway_operator.core.objects import OWNER_UID, dig, name_of
+from slipway_operator.core.status import Phase
+from slipway_operator.lab.admin import Rejected
+from slipway_operator.lab.settings import NAMESPACE
 
 Strike = Callable[[Round, Random], bool]
 _TIME_TO_ERR = 2.5

@@ -9,10 +9,10 @@ from benchmarks.evidence import Act, Evidence, acts_in, spells_in
 from benchmarks.harness import await_true
 from benchmarks.rules import breaches
 from benchmarks.scenarios import WIDTH, Scenario
-from lab import records
-from resources.model import Json
-from resources.objects import annotate, name_of
-from resources.summary import PREFIX, Phase, Question, Summary, summary_of
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import annotate, name_of
+from slipway_operator.core.status import PREFIX, Phase, Question, Summary, summary_of
+from slipway_operator.lab import records
 
 _PATIENCE = 120
 _GARBAGE_COLLECTION = 90

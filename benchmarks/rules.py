@@ -6,8 +6,8 @@ from itertools import pairwise
 from math import inf
 
 from benchmarks.evidence import Act, Evidence
-from lab.records import has_words
-from lab.simulators.machine_config import DAEMON
+from slipway_operator.lab.records import has_words
+from slipway_operator.lab.simulators.machine_config import DAEMON
 
 GRACE = 2.0
 """Seconds that may pass between a check and the act that it guards. What others do meanwhile cannot be known."""

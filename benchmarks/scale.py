@@ -23,9 +23,9 @@ from benchmarks.harness import (
     start_operation,
     verdict,
 )
-from lab.handle import Lab
-from lab.settings import Fleet
-from resources.model import Json
+from slipway_operator.core.model import Json
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.settings import Fleet
 
 WIDTH, TARGET = 20, "v1.34.3"
 

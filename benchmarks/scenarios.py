@@ -11,19 +11,19 @@ import yaml
 
 from benchmarks import invariants
 from benchmarks.harness import await_true
-from lab import pki
-from lab.demo import deploy_shop
-from lab.handle import Lab
-from lab.settings import NAMESPACE, Fleet
-from lab.ssh_hosts import ANSIBLE_WORKER, SshHosts
-from resources.kinds import CONFIG_MAP, SECRET, SERVICE_ACCOUNT
-from resources.kubeadm.models import OPERATION
-from resources.maintenance.models import MAINTENANCE_POLICY
-from resources.model import Json
-from resources.node_observability.pools import WORKER_LABEL
-from resources.node_rollout.models import NODE_ROLLOUT
-from resources.objects import dig, finalizers_of, is_true, name_of
-from resources.summary import is_settled
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
+from slipway_operator.activities.node_observability.pools import WORKER_LABEL
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.core.kinds import CONFIG_MAP, SECRET, SERVICE_ACCOUNT
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig, finalizers_of, is_true, name_of
+from slipway_operator.core.status import is_settled
+from slipway_operator.lab import pki
+from slipway_operator.lab.demo import deploy_shop
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.settings import NAMESPACE, Fleet
+from slipway_operator.lab.ssh_hosts import ANSIBLE_WORKER, SshHosts
 
 WIDTH = 2
 _EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -19,9 +19,9 @@ from benchmarks.harness import (
     verdict,
 )
 from benchmarks.timing import median_first_action, median_hand_off, observe, slipway
-from lab.handle import Lab
-from lab.settings import Fleet
-from worker.registry import all_apis, served_by
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.settings import Fleet
+from slipway_operator.worker.registry import all_apis, served_by
 
 _HAND_OFFS, _STARTS, _IDLE_SECONDS = 7, 7, 20
 

@@ -6,8 +6,8 @@ from itertools import count, pairwise
 from statistics import median
 
 from benchmarks.harness import await_success, cycle, start_operation
-from lab.handle import Lab
-from lab.records import Moment
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.records import Moment
 
 _names = (f"run-{number}" for number in count())
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import yaml
 
-from resources.model import Json
-from resources.objects import name_of
-from worker.install import crds, manifests
-from worker.registry import all_apis
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import name_of
+from slipway_operator.worker.install import crds, manifests
+from slipway_operator.worker.registry import all_apis
 
 FOLDER = Path(__file__).parent / "chart" / "generated"
 

@@ -1,25 +1,16 @@
-"""What other packages may import from Slipway. docs/gardener.md shows how to write an actuator with it."""
+"""What other packages may import from Slipway. docs/gardener.md shows how to write an actuator with it.
 
-from activities.context import Cluster
-from activities.gardener.actuator import Actuator, ActuatorError, Job
-from kube.client import Kube
-from kube.errors import KubeError
-from kube.waits import Subject
-from resources.errors import BadInput
-from resources.gardener.models import ContainerRuntimeSpec, Shoot
-from resources.kinds import Kind, Ref
+The names load on first use, since every `slipway` command and every workflow run imports this file.
+"""
 
-__all__ = [
-    "Actuator",
-    "ActuatorError",
-    "BadInput",
-    "Cluster",
-    "ContainerRuntimeSpec",
-    "Job",
-    "Kind",
-    "Kube",
-    "KubeError",
-    "Ref",
-    "Shoot",
-    "Subject",
-]
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slipway_operator.public import *  # noqa: F403
+
+
+def __getattr__(name: str) -> object:
+    if name == "__all__" or name[0].isupper():
+        return getattr(import_module("slipway_operator.public"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,3 @@
-from starter.main import main
+from slipway_operator.starter.main import main
 
 main()

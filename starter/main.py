@@ -10,17 +10,15 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from resources.errors import BadInput
-from starter.commands import (
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.commands import (
     agent,
     demo,
     fleet,
-    guest,
     kubeadm,
     lab,
     operate,
     read,
-    real,
     reboot,
     recovery,
     start,
@@ -29,7 +27,7 @@ from starter.commands import (
 )
 
 _COMMANDS = (start, kubeadm, reboot, read, steer, recovery, fleet, operate, worker, agent)
-_LAB_COMMANDS = (demo, lab, real, guest)
+_LAB_COMMANDS = (demo, lab)
 """The image has no lab."""
 _JOBS = {
     "Start work": ("upgrade", "reboot", "renew-certs", "apply", "plan"),
@@ -38,7 +36,7 @@ _JOBS = {
     "Check and repair a cluster": ("certs", "rollback"),
     "Work on many clusters": ("fleet",),
     "Look after Slipway": ("doctor", "uninstall", "crds", "rbac", "replay", "worker", "agent"),
-    "Try it without a cluster": ("demo", "lab", "real", "guest"),
+    "Try it without a cluster": ("demo", "lab"),
 }
 
 
@@ -82,7 +80,7 @@ def build() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for module in (*_COMMANDS, *(_LAB_COMMANDS if find_spec("lab") else ())):
+    for module in (*_COMMANDS, *(_LAB_COMMANDS if find_spec("slipway_operator.lab") else ())):
         module.register(app)
     return app
 
@@ -101,7 +99,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         build()(_scope_last(sys.argv[1:] if argv is None else argv), prog_name=name)
     except BadInput as error:
-        from starter.views.printing import warn
+        from slipway_operator.starter.views.printing import warn
 
         warn(f"error: {error}")
         sys.exit(2)

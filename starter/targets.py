@@ -4,20 +4,20 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from activities.context import Context
-from activities.rollout.driver import RolloutDriver
-from activities.rollout.records import progress_of_all
-from kube.errors import KubeError
-from resources.errors import BadInput, did_you_mean
-from resources.fleet.models import FLEET_ROLLOUT
-from resources.kinds import Ref
-from resources.model import Json
-from resources.objects import dig, is_deleting, name_of
-from resources.rollout.progress import NodeProgress, progress_of
-from resources.summary import Phase, Summary, changed_since_the_end, fingerprint, summary_of
-from starter.views.fleet_view import records_in_members
-from worker.api import Served
-from worker.registry import all_apis, served_by
+from slipway_operator.activities.api import Served
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.rollout.driver import RolloutDriver
+from slipway_operator.activities.rollout.node.records import progress_of_all
+from slipway_operator.core.errors import BadInput, did_you_mean
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig, is_deleting, name_of
+from slipway_operator.core.progress import NodeProgress, progress_of
+from slipway_operator.core.status import Phase, Summary, changed_since_the_end, fingerprint, summary_of
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.views.fleet_view import records_in_members
+from slipway_operator.worker.registry import all_apis, served_by
 
 _ENDS = (Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED)
 

@@ -4,13 +4,21 @@ import os
 
 import pytest
 
-from lab.settings import Fleet
+from slipway_operator.lab.settings import Fleet
 from tests.support import UPSTREAM, waiting
 from tests.support.reuse import ReusedLab
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs_git_history: may be skipped even in CI, whose clone can be shallow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that asks for a lab needs no mark to stay out of `./run test quick`."""
+    for item in items:
+        if "_running_labs" in item.fixturenames:
+            item.add_marker("e2e")
 
 
 @pytest.hookimpl(wrapper=True)

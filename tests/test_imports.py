@@ -5,17 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 import grimp
 import pytest
 
-PACKAGES = [
-    "activities",
-    "agent",
-    "benchmarks",
-    "kube",
-    "lab",
-    "resources",
-    "starter",
-    "worker",
-    "workflows",
-]
+PACKAGES = ["benchmarks", "labs", "slipway_operator"]
 
 
 def circle_in(package):

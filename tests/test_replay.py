@@ -7,13 +7,13 @@ import subprocess
 import pytest
 from temporalio import workflow
 
-from activities.rollout.payloads import NodeJob
-from lab.processes import SLIPWAY, environment
-from resources.errors import BadInput
-from resources.rollout.progress import NodeState
-from starter.handlers.replay import read_history, replay
+from slipway_operator.activities.rollout.payloads import NodeJob
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.progress import NodeState
+from slipway_operator.lab.processes import SLIPWAY, environment
+from slipway_operator.starter.handlers.replay import read_history, replay
+from slipway_operator.workflows.node import MaintainNode
 from tests.support.histories import HISTORIES
-from workflows.node import MaintainNode
 
 FILES = sorted(HISTORIES.glob("*.json"))
 

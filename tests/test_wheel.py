@@ -1,4 +1,4 @@
-"""A wheel holds everything, and runs away from the checkout."""
+"""A wheel holds one package with everything in it, and runs away from the checkout."""
 
 import subprocess
 import sys
@@ -8,16 +8,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_wheel_has_every_file_of_every_package_and_runs_elsewhere(tmp_path):
+def test_the_wheel_is_one_package_and_runs_elsewhere(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-        packed = set(wheel.namelist())
-    packages = {each.parent for each in ROOT.glob("*/__init__.py")} - {ROOT / "benchmarks", ROOT / "tests"}
-    files = [file for package in packages for file in package.rglob("*") if file.is_file() and file.suffix != ".pyc"]
-    assert {str(file.relative_to(ROOT)) for file in files} <= packed
+    assert [each.name for each in (tmp_path / "site").iterdir() if each.suffix != ".dist-info"] == ["slipway_operator"]
 
-    done = subprocess.run(
-        [sys.executable, "-m", "starter", "crds"], cwd=tmp_path / "site", capture_output=True, text=True
-    )
+    argv = [sys.executable, "-m", "slipway_operator.starter", "crds"]
+    done = subprocess.run(argv, cwd=tmp_path / "site", capture_output=True, text=True)
     assert "operations.operator.kubeadm.x-k8s.io" in done.stdout, done.stderr

@@ -10,12 +10,12 @@ from temporalio.envconfig import ClientConfigTLS
 from temporalio.runtime import Runtime
 from temporalio.service import TLSConfig
 
-from activities.context import Cluster, Context
-from kube.client import Kube
-from kube.credentials import from_environment
-from resources.agent_pods import AgentSettings
-from resources.errors import BadInput
-from worker.settings import Settings
+from slipway_operator.activities.context import Cluster, Context
+from slipway_operator.core.agent_pods import AgentSettings
+from slipway_operator.core.errors import BadInput
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import from_environment
+from slipway_operator.worker.settings import Settings
 
 
 def open_context(settings: Settings) -> Context:

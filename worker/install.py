@@ -1,28 +1,58 @@
 """What Slipway needs in a cluster: its namespace, two least-privileged accounts, admission policies and CRDs."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Iterable, Sequence
 
-from activities.rollout.surroundings import SURROUNDINGS_GRANTS
-from kube.client import Kube
-from kube.waits import Waits, changes_to
-from resources import admission, node_task_crd
-from resources.agent_pods import AGENT_ACCOUNT, priority_class
-from resources.kinds import CRD, EVENT, NAMESPACE, SERVICE_ACCOUNT, Ref
-from resources.model import Json
-from resources.node_task import NODE_TASK
-from resources.objects import annotations_of, digest, is_true, name_of
-from resources.rbac import EDIT, READ, Grant, Permission, rules, status_of
-from resources.rollout import health_checks, hooks
-from resources.rollout.grants import ROLLOUT_GRANTS
-from worker.api import Api
-from worker.pairing import PAIRING_GRANTS
-from worker.registry import all_apis
-from worker.settings import DEFAULT_NAMESPACE
+from slipway_operator.activities.api import Api
+from slipway_operator.activities.rollout.grants import ROLLOUT_GRANTS
+from slipway_operator.activities.rollout.hooks import models
+from slipway_operator.activities.rollout.plan.warnings import SURROUNDINGS_GRANTS
+from slipway_operator.core import health_checks
+from slipway_operator.core.agent_pods import AGENT_ACCOUNT, priority_class
+from slipway_operator.core.crd import Column, definition
+from slipway_operator.core.kinds import CRD, EVENT, NAMESPACE, SERVICE_ACCOUNT, Kind, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.node_task import NODE_TASK, NodeTaskSpec, NodeTaskStatus
+from slipway_operator.core.objects import annotations_of, digest, is_true, name_of
+from slipway_operator.core.rbac import (
+    COMMANDS_ROLE,
+    EDIT,
+    READ,
+    RUN_COMMANDS,
+    Grant,
+    Permission,
+    UrlGrant,
+    rules,
+    status_of,
+)
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.waits import Waits, changes_to
+from slipway_operator.worker import admission
+from slipway_operator.worker.cluster_lease import PAIRING_GRANTS
+from slipway_operator.worker.registry import all_apis
+from slipway_operator.worker.settings import DEFAULT_NAMESPACE
 
 WORKER_ACCOUNT = "slipway-worker"
 AGENT_GRANTS = (Grant(NODE_TASK, READ, at_home=True), status_of(NODE_TASK)._replace(at_home=True))
 _INSTALLED = "slipway.dev/installed-schema"
 _RBAC = "rbac.authorization.k8s.io"
+_REVIEW = Kind(
+    api_version="authorization.k8s.io/v1", name="SubjectAccessReview", plural="subjectaccessreviews", namespaced=False
+)
+_OWN_REVIEW = _REVIEW.but(name="SelfSubjectAccessReview", plural="selfsubjectaccessreviews")
+
+
+def crd() -> Json:
+    columns = [
+        Column("Node", ".spec.nodeName"),
+        Column("Action", ".spec.action"),
+        Column("Phase", ".status.phase"),
+        Column("Age", ".metadata.creationTimestamp", "date"),
+    ]
+    result = definition(NODE_TASK, NodeTaskSpec, NodeTaskStatus, columns=columns)
+    spec = result["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    spec["properties"]["step"]["pattern"] = "^[a-z0-9][a-z0-9.-]{0,200}$"
+    return result
 
 
 def worker_grants(api: Api) -> list[Permission]:
@@ -54,8 +84,8 @@ def manifests(
 
 def _commands_role() -> Json:
     """Nobody is bound to it until an administrator says so."""
-    head = {"apiVersion": f"{_RBAC}/v1", "kind": "ClusterRole", "metadata": {"name": admission.COMMANDS_ROLE}}
-    return head | {"rules": [admission.RUN_COMMANDS.rule()]}
+    head = {"apiVersion": f"{_RBAC}/v1", "kind": "ClusterRole", "metadata": {"name": COMMANDS_ROLE}}
+    return head | {"rules": [RUN_COMMANDS.rule()]}
 
 
 def health_check_reader(namespace: str) -> list[Json]:
@@ -88,8 +118,8 @@ def roles(name: str, account: str, namespace: str, grants: Sequence[Permission])
 
 def crds(apis: Sequence[Api] | None = None) -> list[Json]:
     return [
-        node_task_crd.crd(),
-        hooks.crd(),
+        crd(),
+        models.crd(),
         health_checks.crd(),
         *(crd for api in apis or all_apis() for crd in api.crds()),
     ]
@@ -122,3 +152,28 @@ async def install_crd(kube: Kube, crd: Json) -> str:
     marks = annotations_of(crd) | {_INSTALLED: digest(stored["spec"])}
     after = await kube.apply(CRD, crd | {"metadata": crd["metadata"] | {"annotations": marks}})
     return "created" if not before else "unchanged" if before["spec"] == after["spec"] else "updated"
+
+
+async def refused(kube: Kube, grants: Iterable[Permission], home: str, subject: Json | None = None) -> set[str]:
+    """What the subject, a `user` and its `groups`, may not do, in words. Without one it is about the caller."""
+    kind = _REVIEW if subject else _OWN_REVIEW
+
+    async def refusal(need: str, question: Json) -> str:
+        review = await kube.create(kind, kind.new("") | {"spec": {**(subject or {}), **question}})
+        return "" if review["status"]["allowed"] else need
+
+    needs = [need for grant in dict.fromkeys(grants) for need in _questions(grant, home)]
+    return set(await asyncio.gather(*(refusal(*need) for need in needs))) - {""}
+
+
+def _questions(grant: Permission, home: str) -> list[tuple[str, Json]]:
+    """Each thing that the grant allows, in words and as a review asks it."""
+    if isinstance(grant, UrlGrant):
+        return [(f"get {grant.url}", {"nonResourceAttributes": {"verb": "get", "path": grant.url}})]
+    what = {"group": grant.kind.group, "resource": grant.kind.plural, "subresource": grant.subresource}
+    what["namespace"] = home if grant.at_home else ""
+    return [
+        (f"{verb} {grant.rule()['resources'][0]}", {"resourceAttributes": what | {"verb": verb, "name": name}})
+        for verb in grant.verbs
+        for name in grant.names or [""]
+    ]

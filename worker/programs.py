@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from resources.errors import BadInput
-from worker.tether import tethered
+from slipway_operator.core.errors import BadInput
+from slipway_operator.worker.tether import tethered
 
 
 class NotInstalled(BadInput): ...

@@ -6,14 +6,17 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, FilePath, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from temporalio.envconfig import ClientConfigProfile
 
-from resources.agent_pods import PYTHON_IMAGE
-from resources.errors import BadInput
-from resources.notifications import Format
-from resources.text import Duration, Names, first_line
+from slipway_operator.activities.notifications import Format
+from slipway_operator.core.agent_pods import PYTHON_IMAGE
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import NAMESPACE
+from slipway_operator.core.objects import dig
+from slipway_operator.core.text import Duration, Names, first_line
+from slipway_operator.kube.client import Kube
 
 DEFAULT_NAMESPACE = "slipway-system"
 _NEVER = timedelta(days=3650).total_seconds()
@@ -140,3 +143,29 @@ class Settings(BaseSettings):
 def _variable(name: str) -> str:
     alias = Settings.model_fields[name].validation_alias
     return str(alias.choices[0]) if isinstance(alias, AliasChoices) else f"SLIPWAY_{name.upper()}"
+
+
+class BuiltInSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SLIPWAY_", env_ignore_empty=True)
+
+    built_in: bool | None = None
+    """False never uses it. True uses it although a worker once served the cluster."""
+    conda_channel: str = "conda-forge"
+    temporal_binary: FilePath | None = None
+
+    @classmethod
+    def load(cls) -> Self:
+        try:
+            return cls()
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise BadInput(f"SLIPWAY_{str(problem['loc'][0]).upper()}: {problem['msg']}.") from None
+
+
+def _state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state").absolute()
+
+
+async def state_folder(kube: Kube) -> Path:
+    """Named after the uid of kube-system, which is the same through every context and address."""
+    return _state_home() / "slipway" / str(dig(await kube.get(NAMESPACE, "kube-system"), "metadata", "uid"))

@@ -9,28 +9,25 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
-from activities.context import Context
-from activities.interceptor import ActivityCare
-from activities.notifications import NotificationActivities
-from activities.requests import RequestActivities
-from activities.rollout.choosing import ChoiceActivities
-from activities.rollout.ending import EndActivities
-from activities.rollout.engine import Engine
-from activities.rollout.nodes import NodeActivities
-from activities.rollout.planning import PlanActivities
-from activities.rollout.status import StatusActivities
-from activities.rollout.steps import StepActivities
-from activities.rollout.waves import WaveActivities
-from resources.errors import BadInput, did_you_mean
-from resources.objects import annotate
-from resources.rollout.policy import ControlAnnotations
-from resources.summary import PREFIX
-from worker.api import Api, Served
-from worker.registry import served_by
-from worker.settings import Settings
-from workflows.node import MaintainNode
-from workflows.notification import Notify
-from workflows.stage import StageWorkflow
+from slipway_operator.activities.api import Api, Served
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.interceptor import ActivityCare
+from slipway_operator.activities.notifications import NotificationActivities
+from slipway_operator.activities.requests import RequestActivities
+from slipway_operator.activities.rollout.engine import Engine
+from slipway_operator.activities.rollout.finish import EndActivities
+from slipway_operator.activities.rollout.node.lifecycle import NodeActivities
+from slipway_operator.activities.rollout.node.steps import StepActivities
+from slipway_operator.activities.rollout.node_selection import ChoiceActivities
+from slipway_operator.activities.rollout.plan.freeze import PlanActivities
+from slipway_operator.activities.rollout.stage import WaveActivities
+from slipway_operator.activities.rollout.status import StatusActivities
+from slipway_operator.core.errors import BadInput, did_you_mean
+from slipway_operator.core.objects import annotate
+from slipway_operator.core.policy import ControlAnnotations
+from slipway_operator.core.status import PREFIX
+from slipway_operator.worker.registry import served_by, workflows_of
+from slipway_operator.worker.settings import Settings
 
 MAIN_QUEUE = "main"
 # Activities are coroutines, and most of them wait on a shared watch. A slot costs nothing, and a full pool starves.
@@ -48,13 +45,10 @@ _ROLLOUT_ACTIVITIES = (
 
 def sandbox() -> SandboxedWorkflowRunner:
     """Workflow code runs inside it. Models and activities pass through, since importing them anew costs too much."""
-    restrictions = SandboxRestrictions.default.with_passthrough_modules("activities", "resources")
+    restrictions = SandboxRestrictions.default.with_passthrough_modules(
+        "slipway_operator.activities", "slipway_operator.core"
+    )
     return SandboxedWorkflowRunner(restrictions=restrictions)
-
-
-def workflows_of(apis: Sequence[Api]) -> list[type]:
-    children = [child for api in apis for child in api.child_workflows]
-    return [StageWorkflow, MaintainNode, Notify, *(served.workflow for served in served_by(apis)), *children]
 
 
 def build_workers(

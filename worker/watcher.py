@@ -13,20 +13,19 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from kube.client import Kube
-from kube.errors import KubeError
-from kube.informer import Informer
-from kube.watch import watch_objects
-from resources.kinds import Kind, Ref
-from resources.model import Json
-from resources.summary import child_workflow_id, fingerprint, is_in_hand, summary_of
-from worker.api import Related, Served
-from worker.intake import Intake
-from worker.pairing import CLUSTER_MEMO
-from worker.settings import Settings
-from workflows import search
-from workflows.base import CHANGED, Start
-from workflows.calls import UNCACHED
+from slipway_operator.activities.api import Related, Served
+from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.status import child_workflow_id, fingerprint, is_in_hand, summary_of
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.watch import Informer, watch_objects
+from slipway_operator.worker.cluster_lease import CLUSTER_MEMO
+from slipway_operator.worker.intake import Intake
+from slipway_operator.worker.settings import Settings
+from slipway_operator.workflows import search
+from slipway_operator.workflows.base import CHANGED, Start
+from slipway_operator.workflows.calls import UNCACHED
 
 log = structlog.get_logger()
 

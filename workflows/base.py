@@ -1,8 +1,9 @@
 """What the workflows of all kinds have in common: one per object, woken by a signal, and never silent on failure."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
+from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.exceptions import (
@@ -13,16 +14,45 @@ from temporalio.exceptions import (
     is_cancelled_exception,
 )
 
-from activities.requests import Publication, RequestActivities, ResourceInput
-from activities.requests import Start as Start
-from resources.events import Event
-from resources.summary import Phase, Summary
-from resources.text import first_line
-from workflows.calls import cause_of, run_activity, run_local_activity, show_in_ui
-from workflows.cancellation import outlast_cancellation, request_own_cancellation
+from slipway_operator.activities.requests import Publication, RequestActivities, ResourceInput
+from slipway_operator.activities.requests import Start as Start
+from slipway_operator.core.status import Event, Phase, Summary
+from slipway_operator.core.text import first_line
+from slipway_operator.workflows.calls import (
+    Input,
+    Method,
+    Output,
+    cause_of,
+    run_activity,
+    run_local_activity,
+    show_in_ui,
+)
 
+T = TypeVar("T")
 CHANGED = "changed"
 _HISTORY_LIMIT = 3000
+
+
+async def outlast_cancellation(
+    work: Coroutine[Any, Any, T], on_cancel: Callable[[asyncio.Task[T]], Awaitable[None]]
+) -> T:
+    """A cancellation does not interrupt `work`, which may be waiting for a command. `on_cancel` asks it to stop."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        if workflow.cancellation_reason() is None or task.cancelled():
+            raise
+    await on_cancel(task)
+    return await task
+
+
+async def request_own_cancellation(about: ResourceInput) -> None:
+    """After this, raising CancelledError ends the run as Canceled rather than as Failed."""
+    if workflow.cancellation_reason() is None:
+        with suppress(asyncio.CancelledError, FailureError):
+            await run_local_activity(RequestActivities.cancel_run, about, "End as cancelled")
+            await workflow.wait_condition(lambda: False)
 
 
 class ObjectWorkflow:
@@ -127,3 +157,24 @@ class ObjectWorkflow:
 def history_is_long() -> bool:
     info = workflow.info()
     return info.get_current_history_length() > _HISTORY_LIMIT or info.is_continue_as_new_suggested()
+
+
+class Runbook(ObjectWorkflow):
+    _result = "Nothing was asked."
+
+    async def follow(self, runbook: Callable[[], Awaitable[None]], released: Callable[[], Awaitable[None]]) -> str:
+        """Says how the last request ended. A run that 0.1.0 began goes on in `released`."""
+        await self.serve(runbook if workflow.patched("runbook") else released)
+        return self._result
+
+    async def step(self, method: Method[Input, Output], argument: Input, summary: str) -> Output:
+        try:
+            return await run_activity(method, argument, summary)
+        finally:
+            # An activity that ends before it hears of a cancellation swallows it.
+            if workflow.cancellation_reason() is not None:
+                raise asyncio.CancelledError
+
+    def stamp(self, summary: Summary) -> Summary:
+        self._result = f"{summary.phase if summary.settled else 'Superseded'}: {first_line(summary.message)}"
+        return super().stamp(summary)

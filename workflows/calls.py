@@ -8,7 +8,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, FailureError, is_cancelled_exception
 
-from resources.markdown import as_markdown
+from slipway_operator.core.markdown import as_markdown
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")

@@ -12,27 +12,19 @@ from temporalio.exceptions import (
     is_cancelled_exception,
 )
 
-from activities.rollout.choosing import ChoiceActivities
-from activities.rollout.ending import EndActivities
-from activities.rollout.payloads import (
-    BudgetsCall,
-    CleanUpCall,
-    NodeJob,
-    Placement,
-)
-from activities.rollout.waves import WaveActivities
-from resources.rollout.plan import CONTROL_PLANES
-from resources.rollout.progress import Decision, NodeState, State
-from resources.rollout.schedule import (
-    WaveRef,
-    WaveState,
-)
-from resources.summary import child_workflow_id
-from resources.text import some
-from workflows import search
-from workflows.calls import cause_of, detail_of, run_activity
-from workflows.inbox import BudgetsRelaxed, CancelAsked, ControlsChanged, Inbox, NodeEnded
-from workflows.node import NODE_FAILED, MaintainNode
+from slipway_operator.activities.rollout.finish import EndActivities
+from slipway_operator.activities.rollout.node_selection import ChoiceActivities
+from slipway_operator.activities.rollout.payloads import BudgetsCall, CleanUpCall, NodeJob, Placement
+from slipway_operator.activities.rollout.stage import WaveActivities
+from slipway_operator.core.plan import CONTROL_PLANES
+from slipway_operator.core.progress import Decision, NodeState, State
+from slipway_operator.core.schedule import WaveRef, WaveState
+from slipway_operator.core.status import child_workflow_id
+from slipway_operator.core.text import some
+from slipway_operator.workflows import search
+from slipway_operator.workflows.calls import cause_of, detail_of, run_activity
+from slipway_operator.workflows.inbox import BudgetsRelaxed, CancelAsked, ControlsChanged, Inbox, NodeEnded
+from slipway_operator.workflows.node import NODE_FAILED, MaintainNode
 
 _BETWEEN_STARTS, _LONGEST_RAMP = timedelta(milliseconds=200), timedelta(seconds=3)
 

@@ -13,18 +13,18 @@ from typing import NoReturn, TypeVar
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
-from activities.dataplane.deploys import DeployActivities, Following
-from activities.dataplane.launching import ANSIBLE_QUEUE, LaunchActivities
-from activities.dataplane.observation import DEPLOY_FAILED, Observation, Playbook, Query
-from activities.dataplane.planes import PlaneActivities
-from activities.dataplane.preparing import SetupActivities
-from resources.dataplane.models import ROLE
-from resources.objects import timestamp
-from resources.summary import Phase, Summary
-from resources.text import first_line, format_duration
-from workflows.base import ObjectWorkflow, Start
-from workflows.calls import Method, run_activity, run_local_activity
-from workflows.released.dataplane import Released
+from slipway_operator.activities.dataplane.deploys import DeployActivities, Following
+from slipway_operator.activities.dataplane.launch import ANSIBLE_QUEUE, LaunchActivities
+from slipway_operator.activities.dataplane.models import ROLE
+from slipway_operator.activities.dataplane.observation import DEPLOY_FAILED, Observation, Playbook, Query
+from slipway_operator.activities.dataplane.planes import PlaneActivities
+from slipway_operator.activities.dataplane.setup import SetupActivities
+from slipway_operator.core.objects import timestamp
+from slipway_operator.core.status import Phase, Summary
+from slipway_operator.core.text import first_line, format_duration
+from slipway_operator.workflows.base import ObjectWorkflow, Start
+from slipway_operator.workflows.calls import Method, run_activity, run_local_activity
+from slipway_operator.workflows.released.dataplane import Released
 
 _USUAL_LAUNCH_SECONDS = 5
 _IDLE = (Phase.PENDING, Phase.CANCELLED)

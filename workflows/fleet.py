@@ -2,22 +2,68 @@
 
 import asyncio
 from contextlib import suppress
+from urllib.parse import quote
 
 from temporalio import workflow
 from temporalio.exceptions import ChildWorkflowError, WorkflowAlreadyStartedError
 
-from activities.fleet.clusters import ClusterCall
-from activities.fleet.steps import FleetActivities, FleetNews, NewsCall
-from activities.requests import Publication
-from resources.events import Event
-from resources.fleet.promotion import Step, Task
-from resources.rollout.decisions import PLAN_TOKEN
-from resources.summary import Phase, Question, Summary, child_workflow_id
-from resources.text import first_line
-from workflows import search
-from workflows.base import ObjectWorkflow, Start
-from workflows.calls import run_activity, run_local_activity, show_in_ui
-from workflows.fleet_cluster import ClusterWorkflow
+from slipway_operator.activities.fleet.clusters import ClusterActivities, ClusterCall, ClusterNews
+from slipway_operator.activities.fleet.models import State
+from slipway_operator.activities.fleet.promotion import Step, Task
+from slipway_operator.activities.fleet.status import condition, detail
+from slipway_operator.activities.fleet.steps import FleetActivities, FleetNews, NewsCall
+from slipway_operator.activities.requests import Publication, RequestActivities, ResourceInput
+from slipway_operator.core.decisions import PLAN_TOKEN
+from slipway_operator.core.markdown import as_markdown
+from slipway_operator.core.status import Event, Phase, Question, Summary, child_workflow_id
+from slipway_operator.core.text import first_line
+from slipway_operator.workflows import search
+from slipway_operator.workflows.base import ObjectWorkflow, Start, history_is_long, outlast_cancellation
+from slipway_operator.workflows.calls import run_activity, run_local_activity, show_in_ui
+
+
+@workflow.defn(name="FleetCluster")
+class ClusterWorkflow:
+    @workflow.run
+    async def run(self, call: ClusterCall) -> None:
+        async def cancel_the_fleet(_: asyncio.Task[None]) -> None:
+            await run_activity(
+                RequestActivities.cancel_resource, ResourceInput(owner=call.owner), "Cancel the resource"
+            )
+
+        await outlast_cancellation(self._follow(call), cancel_the_fleet)
+
+    async def _follow(self, call: ClusterCall) -> None:
+        news = ClusterNews()
+        while not news.over:
+            if history_is_long():
+                workflow.continue_as_new(call)
+            news = await run_activity(ClusterActivities.follow, call.but(told=news.mark), _label(call, news))
+            workflow.set_current_details(_details(news))
+
+
+def _label(call: ClusterCall, news: ClusterNews) -> str:
+    if (cluster := news.status) is None:
+        return f"Begin the {call.task} of {call.cluster}"
+    if cluster.outage:
+        return f"Wait for {cluster.name} to answer"
+    if cluster.failed:
+        return f"Wait for retry or skip: {detail(cluster)}"
+    if cluster.state == State.CHECKED:
+        return f"Wait for {cluster.waiting_for or 'its turn'}"
+    return "Watch its health" if cluster.state == State.SOAKING else f"Follow {news.resource or cluster.name}"
+
+
+def _details(news: ClusterNews) -> str:
+    if (cluster := news.status) is None:
+        return as_markdown("Deleted", "")
+    text = as_markdown(f"{cluster.name}: {condition(cluster)}", cluster.message if cluster.failed else detail(cluster))
+    if (resource := news.resource) is None:
+        return text
+    if news.elsewhere:
+        return f"{text}\n\nThe cluster's own worker runs it, as `{resource.workflow_id}`."
+    page = f"/namespaces/{quote(workflow.info().namespace, safe='')}/workflows/{quote(resource.workflow_id, safe='')}"
+    return f"{text}\n\nIts stages, nodes and commands: [{resource}]({page})"
 
 
 @workflow.defn(name="FleetRollout")

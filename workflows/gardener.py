@@ -6,7 +6,8 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from activities.gardener.operations import (
+from slipway_operator.activities.gardener.contract import Operation
+from slipway_operator.activities.gardener.operations import (
     ATTEMPT_FAILED,
     ActuateInput,
     ActuatorResult,
@@ -14,13 +15,10 @@ from activities.gardener.operations import (
     OperationActivities,
     RecordInput,
 )
-from resources.events import Event
-from resources.gardener.contract import Operation
-from resources.summary import Phase, Summary
-from workflows.base import Start, history_is_long
-from workflows.calls import run_activity, run_local_activity
-from workflows.released.gardener import Released
-from workflows.runbook import Runbook
+from slipway_operator.core.status import Event, Phase, Summary
+from slipway_operator.workflows.base import Runbook, Start, history_is_long
+from slipway_operator.workflows.calls import run_activity, run_local_activity
+from slipway_operator.workflows.released.gardener import Released
 
 
 @workflow.defn(name="ContainerRuntime")

@@ -6,10 +6,8 @@ from datetime import datetime, timedelta
 
 from temporalio import workflow
 
-from activities.rollout.payloads import (
-    Note,
-)
-from resources.rollout.progress import NodeState
+from slipway_operator.activities.rollout.payloads import Note
+from slipway_operator.core.progress import NodeState
 
 
 class ControlsChanged: ...

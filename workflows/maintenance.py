@@ -5,14 +5,13 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from activities.maintenance.steps import ChildCall, PolicyActivities, VerdictCall
-from resources.events import Event
-from resources.maintenance.situation import Verdict
-from resources.objects import name_of
-from resources.summary import Phase, Question, Summary
-from resources.text import first_line
-from workflows.base import ObjectWorkflow, Start, history_is_long
-from workflows.calls import run_activity, run_local_activity
+from slipway_operator.activities.maintenance.situation import Verdict
+from slipway_operator.activities.maintenance.steps import ChildCall, PolicyActivities, VerdictCall
+from slipway_operator.core.objects import name_of
+from slipway_operator.core.status import Event, Phase, Question, Summary
+from slipway_operator.core.text import first_line
+from slipway_operator.workflows.base import ObjectWorkflow, Start, history_is_long
+from slipway_operator.workflows.calls import run_activity, run_local_activity
 
 _LONGEST_SILENCE = timedelta(minutes=10)
 """The watcher tells of each change to a child. This is for one that it has missed."""

@@ -3,11 +3,18 @@
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_exception
 
-from activities.rollout.nodes import NodeActivities
-from activities.rollout.payloads import NOTE, STEP_FAILED, Admission, NodeCall, NodeJob, Note, StepEnd
-from resources.rollout.progress import NodeState, Outcome, State
-from resources.rollout.steps import step_type
-from workflows.calls import cause_of, detail_of, run_activity, run_activity_named, run_local_activity, show_in_ui
+from slipway_operator.activities.rollout.node.lifecycle import NodeActivities
+from slipway_operator.activities.rollout.payloads import NOTE, STEP_FAILED, Admission, NodeCall, NodeJob, Note, StepEnd
+from slipway_operator.core.progress import NodeState, Outcome, State
+from slipway_operator.core.steps import step_type
+from slipway_operator.workflows.calls import (
+    cause_of,
+    detail_of,
+    run_activity,
+    run_activity_named,
+    run_local_activity,
+    show_in_ui,
+)
 
 NODE_FAILED = "NodeFailed"
 """The type of the error that a failed node ends with. Its one detail is the node's state."""

@@ -2,15 +2,20 @@
 
 from temporalio import workflow
 
-from activities.node_observability.steps import Claim, ConditionsInput, ProfilingActivities, WaitInput, WaitResult
-from resources.node_observability.models import PROFILING
-from resources.node_observability.report import Reason, Report, cancellation
-from resources.node_observability.snapshot import Goal
-from resources.summary import Phase, Summary
-from workflows.base import Start, history_is_long
-from workflows.calls import run_local_activity
-from workflows.released.node_observability import Released
-from workflows.runbook import Runbook
+from slipway_operator.activities.node_observability.models import PROFILING
+from slipway_operator.activities.node_observability.report import Reason, Report, cancellation
+from slipway_operator.activities.node_observability.snapshot import Goal
+from slipway_operator.activities.node_observability.steps import (
+    Claim,
+    ConditionsInput,
+    ProfilingActivities,
+    WaitInput,
+    WaitResult,
+)
+from slipway_operator.core.status import Phase, Summary
+from slipway_operator.workflows.base import Runbook, Start, history_is_long
+from slipway_operator.workflows.calls import run_local_activity
+from slipway_operator.workflows.released.node_observability import Released
 
 
 @workflow.defn(name=PROFILING.name)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from activities.notifications import Delivery, NotificationActivities
+from slipway_operator.activities.notifications import Delivery, NotificationActivities
 
 
 @workflow.defn(name="Notify")

@@ -14,8 +14,8 @@ from temporalio.exceptions import (
     WorkflowAlreadyStartedError,
 )
 
-from activities.rollout.ending import EndActivities
-from activities.rollout.payloads import (
+from slipway_operator.activities.rollout.finish import EndActivities
+from slipway_operator.activities.rollout.payloads import (
     NOTE,
     Cursor,
     Ending,
@@ -28,18 +28,17 @@ from activities.rollout.payloads import (
     StageJob,
     StageResult,
 )
-from activities.rollout.planning import PlanActivities
-from activities.rollout.status import StatusActivities
-from resources.events import Event
-from resources.rollout.decisions import PLAN_TOKEN
-from resources.rollout.outline import Outline
-from resources.rollout.overview import Overview, describe_stages
-from resources.summary import Phase, Question, Summary, child_workflow_id
-from resources.text import count, first_line
-from workflows import search
-from workflows.base import CHANGED, ObjectWorkflow, Start, history_is_long
-from workflows.calls import detail_of, run_activity, run_local_activity, show_in_ui
-from workflows.released.rollout import ReleasedRollout
+from slipway_operator.activities.rollout.plan.freeze import PlanActivities
+from slipway_operator.activities.rollout.status import StatusActivities
+from slipway_operator.core.decisions import PLAN_TOKEN
+from slipway_operator.core.overview import Overview, describe_stages
+from slipway_operator.core.plan import Outline
+from slipway_operator.core.status import Event, Phase, Question, Summary, child_workflow_id
+from slipway_operator.core.text import count, first_line
+from slipway_operator.workflows import search
+from slipway_operator.workflows.base import CHANGED, ObjectWorkflow, Start, history_is_long
+from slipway_operator.workflows.calls import detail_of, run_activity, run_local_activity, show_in_ui
+from slipway_operator.workflows.released.rollout import ReleasedRollout
 
 
 @workflow.defn(name="Rollout")

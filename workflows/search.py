@@ -3,7 +3,7 @@
 from temporalio import workflow
 from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
-from resources.kinds import Ref
+from slipway_operator.core.kinds import Ref
 
 KIND = SearchAttributeKey.for_keyword("SlipwayKind")
 NAMESPACE = SearchAttributeKey.for_keyword("SlipwayNamespace")

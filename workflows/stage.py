@@ -8,9 +8,9 @@ from temporalio.exceptions import (
     ApplicationError,
 )
 
-from activities.requests import RequestActivities, ResourceInput
-from activities.rollout.choosing import ChoiceActivities
-from activities.rollout.payloads import (
+from slipway_operator.activities.requests import RequestActivities, ResourceInput
+from slipway_operator.activities.rollout.node_selection import ChoiceActivities
+from slipway_operator.activities.rollout.payloads import (
     NOTE,
     ChoiceCall,
     ControlsCall,
@@ -22,14 +22,14 @@ from activities.rollout.payloads import (
     StageResult,
     WaveCall,
 )
-from activities.rollout.planning import PlanActivities
-from activities.rollout.status import StatusActivities
-from activities.rollout.waves import WaveActivities
-from resources.rollout.controls import Controls
-from resources.rollout.overview import overview_of
-from resources.rollout.plan import CANARY
-from resources.rollout.progress import Decision
-from resources.rollout.schedule import (
+from slipway_operator.activities.rollout.plan.freeze import PlanActivities
+from slipway_operator.activities.rollout.stage import WaveActivities
+from slipway_operator.activities.rollout.status import StatusActivities
+from slipway_operator.core.controls import Controls
+from slipway_operator.core.overview import overview_of
+from slipway_operator.core.plan import CANARY
+from slipway_operator.core.progress import Decision
+from slipway_operator.core.schedule import (
     AskWorkloads,
     Done,
     NextPage,
@@ -41,13 +41,12 @@ from resources.rollout.schedule import (
     WaveState,
     decide,
 )
-from resources.text import format_duration
-from workflows.base import CHANGED, history_is_long
-from workflows.calls import cause_of, run_activity, run_local_activity
-from workflows.cancellation import outlast_cancellation, request_own_cancellation
-from workflows.children import Children
-from workflows.inbox import BudgetsRelaxed, CancelAsked, ControlsChanged, Inbox, NodeEnded, StatusDue
-from workflows.status import StatusPublisher
+from slipway_operator.core.text import format_duration
+from slipway_operator.workflows.base import CHANGED, history_is_long, outlast_cancellation, request_own_cancellation
+from slipway_operator.workflows.calls import cause_of, run_activity, run_local_activity
+from slipway_operator.workflows.children import Children
+from slipway_operator.workflows.inbox import BudgetsRelaxed, CancelAsked, ControlsChanged, Inbox, NodeEnded, StatusDue
+from slipway_operator.workflows.status import StatusPublisher
 
 STAGE_FAILED = "StageFailed"
 """The type of the error that a stage ends with when no answer can help. Its one detail is the request's fingerprint."""

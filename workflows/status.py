@@ -6,14 +6,14 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
-from activities.rollout.payloads import ShowCall
-from activities.rollout.status import StatusActivities
-from resources.kinds import Ref
-from resources.rollout.overview import Overview, milestone, overview_of
-from resources.rollout.schedule import Wait, WaveState
-from resources.text import count, first_line
-from workflows.calls import run_local_activity, show_in_ui
-from workflows.inbox import Inbox, StatusDue
+from slipway_operator.activities.rollout.payloads import ShowCall
+from slipway_operator.activities.rollout.status import StatusActivities
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.overview import Overview, milestone, overview_of
+from slipway_operator.core.schedule import Wait, WaveState
+from slipway_operator.core.text import count, first_line
+from slipway_operator.workflows.calls import run_local_activity, show_in_ui
+from slipway_operator.workflows.inbox import Inbox, StatusDue
 
 _MOST_MILESTONES = 200
 """For each stage. Temporal lets a run have only so many signals."""

@@ -5,22 +5,20 @@ from datetime import UTC, datetime, timedelta
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from activities.dataplane import leases
-from activities.dataplane.groups import read_target
-from activities.dataplane.observation import DEPLOY_FAILED, Observation, Playbook, Query, Steps, step
-from kube import events
-from kube.waits import Subject, changes_to
-from resources.dataplane import overview, runs
-from resources.dataplane.children import parent_label
-from resources.dataplane.conditions import SETUP_COMPLETE
-from resources.dataplane.reports import Report
-from resources.dataplane.runs import run_of
-from resources.events import Event
-from resources.kinds import LEASE, Ref
-from resources.model import Json
-from resources.objects import annotate, annotations_of, timestamp
-from resources.summary import Phase, fingerprint
-from resources.text import first_line, format_duration
+from slipway_operator.activities.dataplane import leases, runs, status
+from slipway_operator.activities.dataplane.child_objects import read_target
+from slipway_operator.activities.dataplane.children import parent_label
+from slipway_operator.activities.dataplane.observation import DEPLOY_FAILED, Observation, Playbook, Query, Steps, step
+from slipway_operator.activities.dataplane.reports import Report
+from slipway_operator.activities.dataplane.runs import run_of
+from slipway_operator.activities.dataplane.status import SETUP_COMPLETE
+from slipway_operator.core.kinds import LEASE, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import annotate, annotations_of, timestamp
+from slipway_operator.core.status import Event, Phase, fingerprint
+from slipway_operator.core.text import first_line, format_duration
+from slipway_operator.kube import events
+from slipway_operator.kube.waits import Subject, changes_to
 
 _PROGRESS_EVERY = timedelta(seconds=5)
 
@@ -113,7 +111,7 @@ class DeployActivities(Steps):
         if runs.is_wanted(obj) or runs.is_cancelled(obj) or run.state == "running":
             return Observation(outcome="superseded")
         await self.write_status(owner, obj, target=target)
-        summary = overview.rest_summary(owner, run, query.notes, role_is_ready=target.role_is_ready)
+        summary = status.rest_summary(owner, run, query.notes, role_is_ready=target.role_is_ready)
         if run.state != "none":
             message, warning = first_line(summary.message), summary.phase == Phase.FAILED
             event = Event(reason=f"Deploy{summary.phase}", message=message, warning=warning, occasion=run.token)
@@ -122,14 +120,14 @@ class DeployActivities(Steps):
 
     async def _what_is_due(self, owner: Ref, obj: Json) -> Observation:
         run = run_of(obj)
-        seen = Observation(summary=overview.run_summary(owner, run), fingerprint=fingerprint(obj))
+        seen = Observation(summary=status.run_summary(owner, run), fingerprint=fingerprint(obj))
         if not run.is_playing:
             return seen
         playbook = Playbook(owner=owner, service=run.service, token=run.token)
         lease = await self.kube.read(leases.lease_ref(playbook, self.context.namespace))
         # Following is also how a playbook is called off.
         launched = leases.is_launched(lease) or runs.is_cancelled(obj)
-        summary = overview.paused(seen.summary) if runs.is_paused(obj) and not launched else seen.summary
+        summary = status.paused(seen.summary) if runs.is_paused(obj) and not launched else seen.summary
         return seen.but(summary=summary, playbook=playbook, launched=launched, limits=await self.limits(obj))
 
     async def _report(self, following: Following, ref: Ref, lease: Json | None, *, stop: bool) -> Report:
@@ -143,7 +141,7 @@ class DeployActivities(Steps):
 
     async def _supervise(self, owner: Ref, obj: Json, lease: Json, report: Report, *, stop: bool) -> None:
         """Shows a running playbook's progress, and holds it to its deadline."""
-        summary, limit = overview.run_summary(owner, run_of(obj), report), (await self.limits(obj)).command_timeout
+        summary, limit = status.run_summary(owner, run_of(obj), report), (await self.limits(obj)).command_timeout
         deadline = datetime.fromisoformat(lease["metadata"]["creationTimestamp"]) + limit
         if stop:
             summary = summary.but(phase=Phase.CANCELLING, waiting_for="the task to end")

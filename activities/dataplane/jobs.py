@@ -6,18 +6,18 @@ from pathlib import PurePosixPath
 import yaml
 from pydantic import Field
 
-from activities.dataplane.groups import Target
-from kube.client import Kube
-from kube.credentials import Handover
-from resources.dataplane.inventory import inventory_name
-from resources.dataplane.models import PRIVATE_KEY, SERVICE, EnvVar, Mount, ServiceSpec
-from resources.dataplane.reports import check_reportable
-from resources.dataplane.runs import Run
-from resources.dataplane.services import CEPH_CLIENT, ceph_client, playbook_of
-from resources.errors import BadInput
-from resources.kinds import CONFIG_MAP, SECRET, Kind, Ref
-from resources.model import Json, Model, parse
-from resources.objects import dig
+from slipway_operator.activities.dataplane.child_objects import Target
+from slipway_operator.activities.dataplane.inventory import inventory_name
+from slipway_operator.activities.dataplane.models import PRIVATE_KEY, SERVICE, EnvVar, Mount, ServiceSpec
+from slipway_operator.activities.dataplane.reports import check_reportable
+from slipway_operator.activities.dataplane.runs import Run
+from slipway_operator.activities.dataplane.services import CEPH_CLIENT, ceph_client, playbook_of
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import CONFIG_MAP, SECRET, Kind, Ref
+from slipway_operator.core.model import Json, Model, parse
+from slipway_operator.core.objects import dig
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import Handover
 
 
 class Host(Model):

@@ -5,12 +5,12 @@ The process that runs the playbook renews it, not the worker. So any worker can 
 
 from datetime import UTC, datetime, timedelta
 
-from activities.dataplane.observation import Playbook
-from kube.client import Kube
-from resources.dataplane.reports import Report
-from resources.kinds import LEASE, Ref
-from resources.model import Json
-from resources.objects import OWNER_UID, annotate, annotations_of, dig, is_deleting, remove_finalizer
+from slipway_operator.activities.dataplane.observation import Playbook
+from slipway_operator.activities.dataplane.reports import Report
+from slipway_operator.core.kinds import LEASE, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import OWNER_UID, annotate, annotations_of, dig, is_deleting, remove_finalizer
+from slipway_operator.kube.client import Kube
 
 PLAYBOOK_LABEL = "slipway.dev/playbook"
 STOP = "slipway.dev/stop"

@@ -8,19 +8,18 @@ from typing import Any, Literal
 
 from temporalio import activity
 
-from activities.context import Context
-from activities.dataplane.groups import Target
-from activities.requests import ResourceInput
-from kube.errors import KubeError
-from kube.waits import Subject
-from resources.dataplane.conditions import SETUP, failed, status_patch
-from resources.dataplane.limits import Limits
-from resources.dataplane.models import PLANE
-from resources.errors import BadInput
-from resources.kinds import Ref
-from resources.model import Json, Model
-from resources.objects import controller_of, is_deleting
-from resources.summary import Summary, fingerprint
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.dataplane.child_objects import Target
+from slipway_operator.activities.dataplane.models import PLANE, Limits
+from slipway_operator.activities.dataplane.status import SETUP, failed, status_patch
+from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.objects import controller_of, is_deleting
+from slipway_operator.core.status import Summary, fingerprint
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import Subject
 
 DEPLOY_FAILED = "DeployFailed"
 """The type of a step's error when the failure is on the resource, and waits for a retry."""

@@ -1,17 +1,23 @@
 """A data plane keeps its Roles and Nodes, passes orders and controls down to them, and sums up how they fare."""
 
-from activities.dataplane.observation import Observation, Query, Steps, step
-from activities.dataplane.owning import by_name, check_free, put
-from kube.waits import Subject
-from resources.dataplane import overview, runs
-from resources.dataplane.children import plane_named_by, plane_spec, unlisted, wanted_nodes, wanted_roles
-from resources.dataplane.conditions import SETUP_COMPLETE
-from resources.dataplane.models import PLANE_NODE, ROLE, PlaneSpec, RoleSpec
-from resources.dataplane.runs import Order, run_of
-from resources.kinds import Ref
-from resources.model import Json
-from resources.objects import annotate, annotations_of, dig, digest, is_controlled_by, name_of
-from resources.summary import STATUS, fingerprint, is_switched_on
+from slipway_operator.activities.dataplane import runs, status
+from slipway_operator.activities.dataplane.child_objects import by_name, check_free, put
+from slipway_operator.activities.dataplane.children import (
+    plane_named_by,
+    plane_spec,
+    unlisted,
+    wanted_nodes,
+    wanted_roles,
+)
+from slipway_operator.activities.dataplane.models import PLANE_NODE, ROLE, PlaneSpec, RoleSpec
+from slipway_operator.activities.dataplane.observation import Observation, Query, Steps, step
+from slipway_operator.activities.dataplane.runs import Order, run_of
+from slipway_operator.activities.dataplane.status import SETUP_COMPLETE
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import annotate, annotations_of, dig, digest, is_controlled_by, name_of
+from slipway_operator.core.status import STATUS, fingerprint, is_switched_on
+from slipway_operator.kube.waits import Subject
 
 
 def _role_mark(role: Json) -> object:
@@ -82,9 +88,9 @@ class PlaneActivities(Steps):
         roles = [await self._pass_down(plane, spec, role) for role in roles]
         if run.is_open:
             lost = sorted(run.roles.keys() & spec.roles.keys() - set(map(name_of, roles)))
-            plane = await self.patch(owner, plane, overview.judge(run, roles, lost).patch())
+            plane = await self.patch(owner, plane, status.judge(run, roles, lost).patch())
         await self.write_status(owner, plane, [SETUP_COMPLETE])
-        seen = Observation(summary=overview.plane_summary(owner, plane, roles, query.notes))
+        seen = Observation(summary=status.plane_summary(owner, plane, roles, query.notes))
         if run_of(plane).state == "running":
             return seen.but(outcome="waiting")
         return seen.but(outcome="superseded") if runs.is_flagged(plane) else seen

@@ -1,26 +1,193 @@
-"""The process of one playbook. It takes the playbook's Lease, and reports there until Ansible has ended."""
+"""The process of one playbook. It takes the playbook's Lease, runs Ansible, and reports there until that has ended."""
 
 import asyncio
+import base64
+import fcntl
 import os
+import shutil
 import socket
+import subprocess
 import sys
+import tempfile
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
-from activities.dataplane import leases
-from activities.dataplane.ansible_run import AnsibleRun
-from activities.dataplane.jobs import Assignment
-from kube.client import Kube
-from kube.credentials import Credentials
-from kube.errors import KubeError
-from resources.dataplane.reports import Report
-from resources.errors import BadInput
-from resources.model import Json
-from resources.objects import annotations_of
+import ansible_runner
+import yaml
 
+from slipway_operator.activities.dataplane import leases
+from slipway_operator.activities.dataplane.inventory import NETWORK_TEMPLATE, TEMPLATE_VARIABLE
+from slipway_operator.activities.dataplane.jobs import Assignment, Job
+from slipway_operator.activities.dataplane.reports import LAST_TASK, Report, Tally
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import annotations_of
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import Credentials
+from slipway_operator.kube.errors import KubeError
+
+_PREFIX = "slipway-ansible-"
+_INHERITED = ("ANSIBLE_", "LC_", "LANG", "PATH", "HOME", "USER", "LOGNAME", "TZ", "SSL_CERT_")
+_PLAYS = [
+    {"import_playbook": "service.yaml"},
+    {
+        "hosts": "all",
+        "gather_facts": False,
+        "tasks": [{"name": LAST_TASK, "ansible.builtin.debug": {"msg": "done"}, "tags": ["always"]}],
+    },
+]
 _RENEW_SECONDS = 1
 _STOP_GRACE_SECONDS = 300
 _LAST_REPORT_SECONDS = 3600
+
+
+class AnsibleRun:
+    """`play` blocks. Another thread may watch the tally, and end the run."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._stopping, self._killed = threading.Event(), threading.Event()
+        self._stop_file: Path | None = None
+        self._template_is_a_path = False
+        self.tally = Tally(job.secrets)
+
+    def stop_after_task(self) -> None:
+        """A call that comes before the folder exists has to be repeated."""
+        self._stopping.set()
+        if self._stop_file:
+            with suppress(FileNotFoundError):
+                self._stop_file.touch()
+
+    def kill(self) -> None:
+        self._killed.set()
+
+    def play(self) -> Report:
+        try:
+            with _private_folder() as folder, ExitStack() as cleanup:
+                self._stop_file = folder / "stop"
+                keys = {name: _in_memory(key, cleanup) for name, key in self._job.keys.items()}
+                self._lay_out(folder, keys)
+                cleanup.callback(_close_connections, folder / "ssh")
+                status = self._run(folder)
+        except Exception as error:
+            return Report(state="failed", error=f"Ansible could not be run: {type(error).__name__}: {error}"[:500])
+        if status == "successful":
+            return self.tally.report("succeeded")
+        report = self.tally.report("stopped" if self._stopping.is_set() else "failed")
+        if status == "canceled":
+            cause = "" if self._stopping.is_set() else "the playbook was killed, because it could not renew its Lease"
+            return report.but(error=cause, may_run_on=True)
+        return report
+
+    def _lay_out(self, folder: Path, keys: dict[str, str]) -> None:
+        job, inventory = self._job, yaml.safe_load(self._job.inventory)
+        files = {f"mounts/{path}": base64.b64decode(content) for path, content in job.files.items()}
+        (group,) = inventory.values()
+        shared = group.setdefault("vars", {})
+        shared["slipway_mounts"] = str(folder / "mounts")
+        if any(Path(path).is_relative_to(job.ceph_path) for path in job.files if job.ceph_path):
+            shared.setdefault("edpm_ceph_client_files_source", str(folder / "mounts" / job.ceph_path))
+        for name, host in job.hosts.items():
+            variables = group["hosts"][name]
+            variables["ansible_ssh_private_key_file"] = keys[host.secret]
+            template = (shared | variables).get(TEMPLATE_VARIABLE)
+            self._template_is_a_path |= isinstance(template, str) and len(template.split()) == 1
+            if template == NETWORK_TEMPLATE:
+                variables[TEMPLATE_VARIABLE] = str(folder / "network" / name)
+                files[f"network/{name}"] = host.network_template.encode()
+        files["inventory/hosts.yaml"] = yaml.safe_dump(inventory).encode()
+        files["project/service.yaml"] = job.playbook.encode()
+        files["project/main.yaml"] = yaml.safe_dump(_PLAYS).encode()
+        files["project/callback_plugins/slipway_stop.py"] = Path(__file__).with_name("stop_plugin.py").read_bytes()
+        # With `suppress_env_files`, ansible-runner drops settings that are passed as an argument.
+        files["env/settings"] = yaml.safe_dump({"pexpect_timeout": 0.5, "suppress_output_file": True}).encode()
+        files["limit"] = "\n".join(job.limit).encode()
+        for path, content in files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(content)
+
+    def _run(self, folder: Path) -> str:
+        job = self._job
+
+        def handle(event: Json) -> bool:
+            self.tally.add(event)
+            return False  # Keeps it off the disk.
+
+        own = job.env | {
+            # Nobody could answer the debugger's prompt.
+            "ANSIBLE_ENABLE_TASK_DEBUGGER": "False",
+            # A connection that another run left open was made with that run's key.
+            "ANSIBLE_SSH_CONTROL_PATH_DIR": str(folder / "ssh"),
+            # A library's warning would otherwise lead the message of every failure.
+            "PYTHONWARNINGS": "ignore",
+            "ANSIBLE_LOCAL_TEMP": str(folder / "tmp"),
+            "SLIPWAY_RUNNER_PID": str(os.getpid()),
+            "SLIPWAY_STOP_FILE": str(self._stop_file),
+            "SLIPWAY_TEMPLATE_IS_A_PATH": "true" if self._template_is_a_path else "",
+        }
+        runner = ansible_runner.interface.init_runner(
+            private_data_dir=str(folder),
+            playbook="main.yaml",
+            tags=job.tags,
+            skip_tags=job.skip_tags,
+            limit=f"@{folder / 'limit'}" if job.limit else None,
+            envvars=own,
+            suppress_env_files=True,
+            quiet=True,
+            event_handler=handle,
+            cancel_callback=self._killed.is_set,
+        )
+        # ansible-runner starts from this process's environment, which holds the worker's credentials.
+        env = runner.config.env
+        for name in os.environ.keys() - own.keys():
+            if not name.startswith(_INHERITED):
+                del env[name]
+        env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+        return str(runner.run()[0])
+
+
+def _in_memory(key: str, cleanup: ExitStack) -> str:
+    """A path from which ssh can read the key. No file system holds it, and it ends with this process."""
+    file = cleanup.enter_context(os.fdopen(os.memfd_create("ssh-key"), "w"))
+    os.fchmod(file.fileno(), 0o600)
+    file.write(key.strip() + "\n")
+    file.flush()
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+
+@contextmanager
+def _private_folder() -> Iterator[Path]:
+    """In memory where possible, since extra mounts and ansible-runner's record of the environment may hold secrets."""
+    parent = Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
+    for abandoned in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if time.time() - abandoned.stat().st_mtime > 60:
+                with _locked(abandoned):
+                    shutil.rmtree(abandoned)
+    with (
+        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True) as name,
+        _locked(Path(name)),
+    ):
+        yield Path(name)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _close_connections(sockets: Path) -> None:
+    for path in sockets.glob("*"):
+        with suppress(subprocess.TimeoutExpired):
+            subprocess.run(["ssh", "-F", "none", "-S", path, "-O", "exit", "unused"], capture_output=True, timeout=5)
 
 
 class Runner:

@@ -6,29 +6,39 @@ from contextlib import suppress
 from datetime import datetime
 from typing import ClassVar, NoReturn
 
-from activities.context import Cluster, NotYet
-from activities.eks_anywhere import machines, pods
-from activities.rollout.driver import RolloutDriver
-from activities.rollout.engine import read_plan
-from activities.rollout.node_run import NodeRun, WaitReason, now
-from kube.waits import Subject
-from resources.eks_anywhere import cluster_api, planning
-from resources.eks_anywhere.cluster_api import MACHINE, cluster_of, node_name_of
-from resources.eks_anywhere.conditions import node_upgrade_status
-from resources.eks_anywhere.kinds import EKSA_SYSTEM, NODE_UPGRADE, NodeUpgradeSpec, Reference
-from resources.eks_anywhere.planning import StageWork, Target, UpgradeOptions
-from resources.errors import BadInput
-from resources.kinds import NAMESPACE, NODE, POD, Kind, Ref
-from resources.kubeadm.cluster import CONTROL_PLANE_PODS, ControlPlane
-from resources.model import Json
-from resources.nodes import kubelet_version
-from resources.objects import dig, is_deleting, name_of
-from resources.rollout.plan import Blueprint, Plan, PlannedNode, Stage, arrange, without_excluded
-from resources.rollout.progress import NodeProgress, Outcome
-from resources.rollout.steps import ApiStep
-from resources.summary import summary_of
-from resources.text import format_duration, some
-from resources.versions import Version
+from slipway_operator.activities.context import Cluster, NotYet
+from slipway_operator.activities.eks_anywhere import cluster_api, machines, pods
+from slipway_operator.activities.eks_anywhere.cluster_api import MACHINE, cluster_of, node_name_of
+from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM, NODE_UPGRADE, NodeUpgradeSpec, Reference
+from slipway_operator.activities.eks_anywhere.plan import (
+    CONTROL_PLANE_GATE,
+    DONE_EARLIER,
+    RECORD,
+    UPGRADE,
+    StageWork,
+    Target,
+    UpgradeOptions,
+    behind,
+    check_versions,
+    node_upgrade_status,
+    stages_for,
+)
+from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS, ControlPlane
+from slipway_operator.activities.rollout.driver import RolloutDriver
+from slipway_operator.activities.rollout.engine import read_plan
+from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import NAMESPACE, NODE, POD, Kind, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import kubelet_version
+from slipway_operator.core.objects import dig, is_deleting, name_of
+from slipway_operator.core.plan import Blueprint, Plan, PlannedNode, Stage, arrange, without_excluded
+from slipway_operator.core.progress import NodeProgress, Outcome
+from slipway_operator.core.status import summary_of
+from slipway_operator.core.steps import ApiStep
+from slipway_operator.core.text import format_duration, some
+from slipway_operator.core.versions import Version
+from slipway_operator.kube.waits import Subject
 
 _STATIC_PODS = Subject(POD, "kube-system", labels=CONTROL_PLANE_PODS)
 
@@ -117,11 +127,11 @@ class UpgradeDriver(RolloutDriver):
             planned[name_of(node)] = PlannedNode.of(node, **Target(machine=ref, spec=spec).wire())
         control_plane = await _control_plane(cluster)
         servers = {name: running for name in control_plane.pods if (running := control_plane.version_on(name))}
-        warnings = planning.check_versions(nodes, servers, target)
+        warnings = check_versions(nodes, servers, target)
         if done:
             warnings.append(f"Left out, since an earlier upgrade brought them to {version}: {some(done)}.")
-        kubeadm_first = len(nodes) > 1 and bool(planning.behind(servers, target))
-        stages = planning.stages_for(
+        kubeadm_first = len(nodes) > 1 and bool(behind(servers, target))
+        stages = stages_for(
             arrange(nodes, policy),
             version,
             drain=policy.drain,
@@ -134,19 +144,19 @@ class UpgradeDriver(RolloutDriver):
             stages=stages,
             cluster=cluster_of(listed[0]),
             warnings=warnings,
-            detail=detail | ({planning.DONE_EARLIER: done} if done else {}),
+            detail=detail | ({DONE_EARLIER: done} if done else {}),
         )
 
     def record_status(self, record: Json, stage: Stage, progress: NodeProgress) -> Json:
         return node_upgrade_status(record, StageWork.of(stage), progress, now())
 
     async def perform(self, run: NodeRun, step: ApiStep) -> Outcome:
-        if step.name == planning.UPGRADE.name:
+        if step.name == UPGRADE.name:
             return await pods.UpgraderRun(run).perform()
-        if step.name == planning.RECORD.name:
+        if step.name == RECORD.name:
             await self.record_upgrade(run.plan, Target.of(run.plan, run.node))
             return Outcome()
-        if step.name == planning.CONTROL_PLANE_GATE.name:
+        if step.name == CONTROL_PLANE_GATE.name:
             return await _wait_for_control_plane(run)
         return await self.prepare(run)
 

@@ -1,13 +1,20 @@
 """Cluster API in the management cluster, at whichever version that stores."""
 
-from kube.client import Kube, path_of
-from kube.errors import KubeError
-from resources.eks_anywhere.cluster_api import MACHINE, V1BETA1, V1BETA2, at_version, group_of, release_remediation
-from resources.eks_anywhere.kinds import Reference
-from resources.errors import BadInput
-from resources.kinds import CRD, Kind, Ref
-from resources.model import Json
-from resources.objects import dig, name_of
+from slipway_operator.activities.eks_anywhere.cluster_api import (
+    MACHINE,
+    V1BETA1,
+    V1BETA2,
+    at_version,
+    group_of,
+    release_remediation,
+)
+from slipway_operator.activities.eks_anywhere.models import Reference
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import CRD, Kind, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig, name_of
+from slipway_operator.kube.client import Kube, path_of
+from slipway_operator.kube.errors import KubeError
 
 
 async def stored(kube: Kube, kind: Kind) -> Kind | None:

@@ -1,19 +1,19 @@
 """A NodeUpgrade that stands alone is a rollout of one node, and its own record."""
 
-from activities.eks_anywhere.driver import UpgradeDriver
-from activities.rollout.node_run import now
-from activities.rollout.records import owner_of_record
-from resources.eks_anywhere.conditions import refusal_status
-from resources.eks_anywhere.kinds import NODE_UPGRADE, NodeUpgradeSpec, Reference, finalizer_of
-from resources.eks_anywhere.upgrader import KUBE_VIP, KUBE_VIP_KEY
-from resources.errors import BadInput
-from resources.kinds import Ref
-from resources.model import Json, parse
-from resources.nodes import is_control_plane
-from resources.objects import dig
-from resources.rollout.overview import Overview
-from resources.rollout.plan import Blueprint, Plan, Stage
-from resources.summary import Phase
+from slipway_operator.activities.eks_anywhere.driver import UpgradeDriver
+from slipway_operator.activities.eks_anywhere.models import NODE_UPGRADE, NodeUpgradeSpec, Reference, finalizer_of
+from slipway_operator.activities.eks_anywhere.plan import refusal_status
+from slipway_operator.activities.eks_anywhere.upgrader import KUBE_VIP, KUBE_VIP_KEY
+from slipway_operator.activities.rollout.node.records import owner_of_record
+from slipway_operator.activities.rollout.node.run import now
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json, parse
+from slipway_operator.core.nodes import is_control_plane
+from slipway_operator.core.objects import dig
+from slipway_operator.core.overview import Overview
+from slipway_operator.core.plan import Blueprint, Plan, Stage
+from slipway_operator.core.status import Phase
 
 
 class NodeUpgradeDriver(UpgradeDriver):

@@ -1,18 +1,16 @@
-"""Running a node's upgrader pod: once for each attempt, never stopped midway, and never taken for another's."""
+"""Running a node's upgrader pod: once for each attempt, never stopped midway, and never taken for another's.
+
+On a control plane the upgrader deletes CoreDNS's ConfigMap, and puts it back only if kubeadm succeeds. EKS Anywhere
+restarts the container until it does. Slipway repeats nothing unasked, so it keeps a copy.
+"""
 
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from activities.context import NotYet
-from activities.eks_anywhere import coredns
-from activities.rollout.node_run import NodeRun, WaitReason
-from activities.rollout.safety import before_disruption
-from kube.client import Kube, path_of
-from kube.errors import KubeError
-from kube.waits import Subject, changes_to
-from resources.eks_anywhere.kinds import EKSA_SYSTEM
-from resources.eks_anywhere.planning import StageWork, Target
-from resources.eks_anywhere.upgrader import (
+from slipway_operator.activities.context import NotYet
+from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM
+from slipway_operator.activities.eks_anywhere.plan import StageWork, Target
+from slipway_operator.activities.eks_anywhere.upgrader import (
     CLEANER,
     IMAGES,
     UPGRADER_PODS,
@@ -22,9 +20,11 @@ from resources.eks_anywhere.upgrader import (
     stage_of,
     upgrader_pod,
 )
-from resources.kinds import NODE, POD, Ref
-from resources.model import Json
-from resources.objects import (
+from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
+from slipway_operator.activities.rollout.node.safety import before_disruption
+from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import (
     OWNER_UID,
     annotations_of,
     condition_of,
@@ -35,13 +35,42 @@ from resources.objects import (
     name_of,
     remove_finalizer,
 )
-from resources.rollout.policy import Policy
-from resources.rollout.progress import Outcome
-from resources.text import last_lines
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.progress import Outcome
+from slipway_operator.core.text import last_lines
+from slipway_operator.kube.client import Kube, path_of
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import Subject, changes_to
 
+COREDNS = Ref(kind=CONFIG_MAP, namespace="kube-system", name="coredns")
+COPY = Ref(kind=CONFIG_MAP, namespace=EKSA_SYSTEM, name="coredns-before-upgrade")
 _STAGE, _ATTEMPT = "slipway.dev/stage", "slipway.dev/attempt"
 _FINALIZER = "slipway.dev/upgrader"
 """Keeps even a pod that is deleted by force until its kubelet has said that it has ended."""
+
+
+async def keep_copy(kube: Kube) -> None:
+    if original := await kube.read(COREDNS):
+        await kube.apply(CONFIG_MAP, _as(COPY, original))
+
+
+async def restore(kube: Kube) -> None:
+    """Not while a control plane's upgrader runs: it would fail on finding the ConfigMap there."""
+    if (copy := await kube.read(COPY)) is None:
+        return
+    pods = await kube.list(POD, EKSA_SYSTEM, labels=UPGRADER_PODS)
+    if not any(stage_of(pod) in ("unstarted", "busy") and _is_on_a_control_plane(pod) for pod in pods):
+        await kube.ensure(CONFIG_MAP, _as(COREDNS, copy))
+        await kube.delete(Ref.to(CONFIG_MAP, copy))
+
+
+def _is_on_a_control_plane(pod: Json) -> bool:
+    return any(volume["name"] == "kube-vip" for volume in pod["spec"].get("volumes", []))
+
+
+def _as(ref: Ref, source: Json) -> Json:
+    head = CONFIG_MAP.new(ref.name, ref.namespace, labels=labels_of(source), annotations=annotations_of(source))
+    return head | {key: source[key] for key in ("data", "binaryData") if key in source}
 
 
 async def image_for(kube: Kube, version: str) -> str:
@@ -96,7 +125,7 @@ class UpgraderRun:
     async def perform(self) -> Outcome:
         outcome = await self._attempt()
         if self._run.plan.nodes[self._run.node].control_plane:
-            await coredns.restore(self._kube)
+            await restore(self._kube)
         return outcome
 
     async def _attempt(self) -> Outcome:
@@ -166,7 +195,7 @@ class UpgraderRun:
         image = await image_for(run.engine.kube, spec.kubernetes_version)
         control_plane = run.plan.nodes[run.node].control_plane
         if control_plane:
-            await coredns.keep_copy(self._kube)
+            await keep_copy(self._kube)
         only = self._remaining() | {CLEANER} - self._report.done
         pod = upgrader_pod(run.node, image, spec, control_plane=control_plane, only=only)
         pod["metadata"]["finalizers"] = [_FINALIZER]
@@ -239,7 +268,7 @@ async def let_go(kube: Kube, owner_uid: str, node: str = "") -> None:
     """Once the pods have ended, or a person has said to go on without them."""
     for pod in await _pods_of(kube, owner_uid, node):
         await _release(kube, pod)
-    await coredns.restore(kube)
+    await restore(kube)
 
 
 async def remove(kube: Kube, owner_uid: str, nodes: set[str]) -> None:

@@ -5,22 +5,22 @@ from contextlib import suppress
 
 from temporalio import activity
 
-from activities.context import Context, NotYet
-from activities.fleet.members import reach, read_member
-from activities.fleet.visits import SoakClock, Visit
-from activities.requests import ResourceInput
-from kube import events
-from kube.errors import KubeError
-from kube.waits import Subject, Waits
-from resources.errors import BadInput
-from resources.fleet import soak, template
-from resources.fleet.models import FLEET_ROLLOUT, ClusterStatus, State
-from resources.fleet.overview import events_between
-from resources.fleet.promotion import Promotion, Task
-from resources.kinds import Kind, Ref
-from resources.model import Json, Model
-from resources.objects import annotate, dig, digest
-from resources.summary import PREFIX, fingerprint, summary_of
+from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.fleet import soak, template
+from slipway_operator.activities.fleet.member_access import reach, read_member
+from slipway_operator.activities.fleet.member_sync import SoakClock, Visit
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, State
+from slipway_operator.activities.fleet.promotion import Promotion, Task
+from slipway_operator.activities.fleet.status import events_between
+from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.objects import annotate, dig, digest
+from slipway_operator.core.status import PREFIX, fingerprint, summary_of
+from slipway_operator.kube import events
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import Subject, Waits
 
 _USUAL_POLL, _OUTAGE_POLL = 30, 3
 """For what has no event: a window that opens, an edit to the member's Secret, and a member that comes back."""

@@ -4,25 +4,24 @@ from datetime import UTC, datetime
 
 from temporalio import activity
 
-from activities.context import Context
-from activities.fleet.members import list_members
-from activities.requests import Publication, ResourceInput
-from kube import events
-from kube.waits import changes_to
-from resources.admission import ADMISSION_KINDS, FLEET_POLICY
-from resources.errors import BadInput
-from resources.events import Event
-from resources.fleet.members import choose_clusters
-from resources.fleet.models import FINALIZER
-from resources.fleet.overview import closing_summary, condition, status_for, summary_in
-from resources.fleet.promotion import FleetControls, Promotion, Step, Task, validate
-from resources.kinds import Ref
-from resources.model import Json, Model
-from resources.objects import add_finalizer, digest, remove_finalizer
-from resources.rollout.decisions import log_of, new_log, review
-from resources.rollout.policy import Policy
-from resources.summary import Summary, fingerprint, summary_of
-from resources.text import some
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.fleet.member_access import list_members
+from slipway_operator.activities.fleet.members import choose_clusters
+from slipway_operator.activities.fleet.models import FINALIZER
+from slipway_operator.activities.fleet.promotion import FleetControls, Promotion, Step, Task, validate
+from slipway_operator.activities.fleet.status import closing_summary, condition, status_for, summary_in
+from slipway_operator.activities.requests import Publication, ResourceInput
+from slipway_operator.core.decisions import log_of, new_log, review
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.objects import add_finalizer, digest, remove_finalizer
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.rbac import ADMISSION_KINDS, FLEET_POLICY
+from slipway_operator.core.status import Event, Summary, fingerprint, summary_of
+from slipway_operator.core.text import some
+from slipway_operator.kube import events
+from slipway_operator.kube.waits import changes_to
 
 
 class FleetNews(Model):

@@ -3,23 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.metadata import EntryPoint, entry_points
 
 from temporalio import activity
 
-from activities.context import Cluster, Context
-from kube.client import Kube
-from resources.errors import BadInput
-from resources.gardener import contract
-from resources.gardener.contract import Operation
-from resources.gardener.models import KUBECONFIG_SECRETS, ContainerRuntimeSpec, Shoot, spec_of
-from resources.kinds import ClusterRef, Ref
-from resources.model import Json
-from resources.objects import dig
-from resources.summary import summary_of
-from resources.text import first_line
+from slipway_operator.activities.context import Cluster, Context
+from slipway_operator.activities.gardener import contract
+from slipway_operator.activities.gardener.contract import Operation
+from slipway_operator.activities.gardener.models import KUBECONFIG_SECRETS, ContainerRuntimeSpec, Shoot, spec_of
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import ClusterRef, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig
+from slipway_operator.core.status import summary_of
+from slipway_operator.core.text import first_line
+from slipway_operator.kube.client import Kube
 
 LONGEST_MESSAGE = 4000
+_GROUP = "slipway.actuators"
+_BUILT_IN = (EntryPoint("gvisor", "slipway_operator.activities.gardener.gvisor:GVisor", _GROUP),)
 
 
 class ActuatorError(Exception):
@@ -123,3 +126,22 @@ class Actuator(ABC):
     async def stop(self, job: Job) -> str | None:
         """A person has cancelled the operation. Halt what would otherwise go on by itself, and undo nothing."""
         return None
+
+
+@cache
+def actuator_types() -> dict[str, EntryPoint]:
+    """An installed package may replace a built-in actuator."""
+    return {entry.name: entry for entry in (*_BUILT_IN, *entry_points(group=_GROUP))}
+
+
+@cache
+def actuator_for(type_: str) -> Actuator:
+    """Loaded on first use, so that a broken package fails its own resources and nothing else."""
+    entry = actuator_types()[type_]
+    try:
+        actuator = entry.load()()
+    except Exception as error:
+        raise ActuatorError(f"cannot load the actuator {entry.value}: {type(error).__name__}: {error}") from None
+    if not isinstance(actuator, Actuator):
+        raise ActuatorError(f"the actuator {entry.value} must be a subclass of slipway_operator.Actuator")
+    return actuator

@@ -8,23 +8,17 @@ from typing import Annotated
 from pydantic import Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from activities import bundles
-from activities.context import Cluster
-from activities.gardener.actuator import Actuator, ActuatorError, Job
-from kube.client import Kube
-from kube.errors import KubeError
-from kube.waits import Subject
-from resources.agent_pods import PRIORITY_CLASSES
-from resources.bundle import bundle_in
-from resources.errors import BadInput
-from resources.gardener import gvisor
-from resources.gardener.actions import InstallGVisor
-from resources.gardener.contract import is_ours, reconcile_command
-from resources.gardener.gvisor import RUNTIME_CLASS
-from resources.gardener.installer import (
+from slipway_operator.activities import bundles
+from slipway_operator.activities.context import Cluster
+from slipway_operator.activities.gardener import installer as gvisor
+from slipway_operator.activities.gardener.actions import InstallGVisor
+from slipway_operator.activities.gardener.actuator import Actuator, ActuatorError, Job
+from slipway_operator.activities.gardener.contract import is_ours, reconcile_command
+from slipway_operator.activities.gardener.installer import (
     ACTION_LABEL,
     NAMESPACE,
     PRIORITY,
+    RUNTIME_CLASS,
     Progress,
     containerd_nodes,
     installer,
@@ -34,11 +28,16 @@ from resources.gardener.installer import (
     priority_class,
     progress_of,
 )
-from resources.gardener.models import CONTAINER_RUNTIME, ContainerRuntimeSpec
-from resources.kinds import DAEMON_SET, NODE, POD, Ref
-from resources.model import Json
-from resources.objects import is_deleting, is_true, name_of
-from resources.text import Duration, count, format_duration, some
+from slipway_operator.activities.gardener.models import CONTAINER_RUNTIME, ContainerRuntimeSpec
+from slipway_operator.core.agent_pods import PRIORITY_CLASSES, bundle_in
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import DAEMON_SET, NODE, POD, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import is_deleting, is_true, name_of
+from slipway_operator.core.text import Duration, count, format_duration, some
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import Subject
 
 _RELEASE = "https://storage.googleapis.com/gvisor/releases/release/20260810.0"
 _SHORTEST_WAIT = timedelta(seconds=10)

@@ -9,21 +9,26 @@ import structlog
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from activities.context import Context, NotYet
-from activities.gardener.actuator import LONGEST_MESSAGE, ActuatorError, Job
-from activities.gardener.registry import actuator_for, actuator_types
-from activities.requests import ResourceInput
-from kube import events
-from kube.errors import KubeError
-from kube.waits import changes_to
-from resources.errors import BadInput
-from resources.gardener import contract
-from resources.gardener.contract import Operation, Verb
-from resources.gardener.models import CLUSTER, Shoot
-from resources.kinds import Ref
-from resources.model import Json, Model, stored_as
-from resources.objects import add_finalizer
-from resources.summary import Phase, Summary
+from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.gardener import contract
+from slipway_operator.activities.gardener.actuator import (
+    LONGEST_MESSAGE,
+    ActuatorError,
+    Job,
+    actuator_for,
+    actuator_types,
+)
+from slipway_operator.activities.gardener.contract import Operation, Verb
+from slipway_operator.activities.gardener.models import CLUSTER, Shoot
+from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json, Model, stored_as
+from slipway_operator.core.objects import add_finalizer
+from slipway_operator.core.status import Phase, Summary
+from slipway_operator.kube import events
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import changes_to
 
 log = structlog.get_logger()
 

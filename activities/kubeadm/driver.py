@@ -3,19 +3,10 @@
 import uuid
 from dataclasses import replace
 
-from activities.context import NotYet
-from activities.kubeadm import correcting, etcd, preflight, renewal, restores, verifying
-from activities.kubeadm.mirror import latest_patches
-from activities.kubeadm.reading import ignored_findings, read_control_plane, read_environment
-from activities.rollout.driver import RolloutDriver
-from activities.rollout.node_run import NodeRun, WaitReason, now
-from kube import events
-from kube.waits import Subject
-from resources.events import Event
-from resources.kinds import NODE, POD, Ref
-from resources.kubeadm import status
-from resources.kubeadm.cluster import CONTROL_PLANE_PODS
-from resources.kubeadm.commands import (
+from slipway_operator.activities.context import NotYet
+from slipway_operator.activities.kubeadm import mutable_options, preflight, status, worker_steps
+from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS
+from slipway_operator.activities.kubeadm.commands import (
     BACK_UP,
     CHECK_ETCD,
     CHECK_VERSIONS,
@@ -27,20 +18,40 @@ from resources.kubeadm.commands import (
     SNAPSHOT,
     VERIFY,
 )
-from resources.kubeadm.hops import open_minors
-from resources.kubeadm.models import OPERATION, TASK, TASK_GROUP, spec_of
-from resources.kubeadm.options import KubeadmOptions
-from resources.kubeadm.planner import plan_operation
-from resources.model import Json
-from resources.nodes import essentials, kubelet_version
-from resources.objects import controller_of, dig, finalizers_of, fit, is_controlled_by, is_deleting, labels_of, name_of
-from resources.rollout.overview import Overview
-from resources.rollout.plan import Blueprint, Plan, Stage
-from resources.rollout.progress import NodeProgress, Outcome, Verb
-from resources.rollout.steps import ApiStep, OnNode
-from resources.summary import summary_of
-from resources.text import count, some
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.discovery import (
+    ignored_findings,
+    latest_patches,
+    read_control_plane,
+    read_environment,
+)
+from slipway_operator.activities.kubeadm.models import OPERATION, TASK, TASK_GROUP, spec_of
+from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.plan import plan_operation
+from slipway_operator.activities.kubeadm.upgrade import open_minors
+from slipway_operator.activities.rollout.driver import RolloutDriver
+from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.core.kinds import NODE, POD, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import essentials, kubelet_version
+from slipway_operator.core.objects import (
+    controller_of,
+    dig,
+    finalizers_of,
+    fit,
+    is_controlled_by,
+    is_deleting,
+    labels_of,
+    name_of,
+)
+from slipway_operator.core.overview import Overview
+from slipway_operator.core.plan import Blueprint, Plan, Stage
+from slipway_operator.core.progress import NodeProgress, Outcome, Verb
+from slipway_operator.core.status import Event, summary_of
+from slipway_operator.core.steps import ApiStep, OnNode
+from slipway_operator.core.text import count, some
+from slipway_operator.core.versions import Version
+from slipway_operator.kube import events
+from slipway_operator.kube.waits import Subject
 
 _MOST_FINDINGS = 50
 RECOVERY_MODES: dict[str, Verb] = {"RetryFailedCommand": "retry", "SkipFailedCommand": "skip"}
@@ -74,7 +85,7 @@ class KubeadmDriver(RolloutDriver):
 
     def objection(self, owner: Json, plan: Plan) -> str:
         if self.options(owner).restored:
-            return f"{restores.STOPPED}."
+            return f"{worker_steps.STOPPED}."
         if spec_of(owner).execution_mode == "DryRun" and not plan.dry_run:
             return "spec.executionMode: it is too late for DryRun, since this operation has begun. Undo it, or cancel."
         return ""
@@ -117,7 +128,7 @@ class KubeadmDriver(RolloutDriver):
 
     async def show(self, owner: Json, plan: Plan | None, overview: Overview) -> None:
         if plan and overview.stage is not None and not is_deleting(owner):
-            await restores.notice(self.kube, owner, plan, overview)
+            await worker_steps.notice(self.kube, owner, plan, overview)
             await self._show_group(owner, plan, plan.stages[overview.stage], overview)
         await self._write_status(Ref.to(OPERATION, owner), owner, status.operation_status(owner, overview, now()))
 
@@ -154,34 +165,34 @@ class KubeadmDriver(RolloutDriver):
         return await self._ensure_group(owner, plan, stage)
 
     async def adjust(self, run: NodeRun, step: OnNode) -> OnNode:
-        return await correcting.corrected(run, step)
+        return await mutable_options.corrected(run, step)
 
     async def perform(self, run: NodeRun, step: ApiStep) -> Outcome:
         ignored = ignored_findings(run.owner_object)
         if step.name == BACK_UP:
-            return await restores.back_up(run, step, ignored)
+            return await worker_steps.back_up(run, step, ignored)
         if step.name == SNAPSHOT:
-            return await etcd.snapshot(run, step, ignored)
-        if restores.is_marked(run.owner_object):
-            return await restores.stop(run)
+            return await worker_steps.snapshot(run, step, ignored)
+        if worker_steps.is_marked(run.owner_object):
+            return await worker_steps.stop(run)
         if step.name == PREFLIGHT:
             return await preflight.preflight(run, step, ignored)
         if step.name == NOTE_CONTAINERS:
-            return await renewal.note_containers(run)
+            return await worker_steps.note_containers(run)
         if step.name == NEW_CONTAINERS:
-            return await renewal.wait_for_new_containers(run)
+            return await worker_steps.wait_for_new_containers(run)
         version = Version.parse(step.arguments["version"])
         if step.name == VERIFY:
-            return await verifying.verify(run, version, ignored, dns_was_up=step.arguments["dnsWasUp"])
+            return await worker_steps.verify(run, version, ignored, dns_was_up=step.arguments["dnsWasUp"])
         if step.name == CHECK_VERSIONS:
             return await self._check_versions(run, step.arguments["part"], version)
         if step.name == CHECK_ETCD:
-            if why := await etcd.why_needless(run, Version.parse(step.arguments["patch"]), ignored):
+            if why := await worker_steps.why_needless(run, Version.parse(step.arguments["patch"]), ignored):
                 return Outcome(result="needless", message=why)
             findings = await preflight.passed_over(run, version, ignored)
             return Outcome.failure(findings) if findings else Outcome()
         if step.name == ETCD_READY:
-            return await etcd.await_pod(run, Version.parse(step.arguments["patch"]))
+            return await worker_steps.await_pod(run, Version.parse(step.arguments["patch"]))
 
         async def look() -> WaitReason | Outcome:
             obstacle = (await read_control_plane(self.kube)).obstacle(run.node, version)
@@ -189,7 +200,7 @@ class KubeadmDriver(RolloutDriver):
 
         pods = Subject(POD, "kube-system", labels=CONTROL_PLANE_PODS)
         outcome = await run.wait(look, pods, limit=lambda policy: policy.ready_timeout)
-        return await renewal.wait_for_new_containers(run) if outcome.result == "done" else outcome
+        return await worker_steps.wait_for_new_containers(run) if outcome.result == "done" else outcome
 
     async def _check_versions(self, run: NodeRun, part: str, version: Version) -> Outcome:
         plane = await read_control_plane(self.kube)
@@ -209,7 +220,7 @@ class KubeadmDriver(RolloutDriver):
         ignored = ignored_findings(run.owner_object)
         if findings := await preflight.passed_over(run, version, ignored):
             return Outcome.failure(findings)
-        if part != "kubelet" and (unpatched := etcd.passed_over(run, plane, version, ignored)):
+        if part != "kubelet" and (unpatched := worker_steps.passed_over(run, plane, version, ignored)):
             return Outcome.failure(unpatched)
         oldest = plane.oldest_api_server()
         if part == "kubelet" and oldest and oldest[0].minor < version.minor:
@@ -232,7 +243,7 @@ class KubeadmDriver(RolloutDriver):
         remarks = []
         if behind:
             remarks.append(f"{count(len(behind), 'node')} not at {target}: {some(behind)}. Run it again for them.")
-        addons = await verifying.addons_of(self.context, owner)
-        if left := verifying.left_behind(await read_control_plane(self.kube), addons, version):
+        addons = await worker_steps.addons_of(self.context, owner)
+        if left := worker_steps.left_behind(await read_control_plane(self.kube), addons, version):
             remarks.append(f"Not upgraded: {some(left)}. Run it again to finish.")
         return remarks + await preflight.warnings_of_nodes(self.kube, plan)

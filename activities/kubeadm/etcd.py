@@ -1,61 +1,109 @@
-"""The worker's part in bringing etcd to the patch from which it may go on to its next minor."""
+"""etcd's way from one minor to the next. kubeadm moves it, but never checks that it is ready to be moved."""
 
-from itertools import takewhile
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from activities.kubeadm import restores
-from activities.kubeadm.reading import read_control_plane
-from activities.rollout.node_run import NodeRun, WaitReason
-from activities.rollout.records import Record
-from kube.waits import Subject
-from resources.kinds import POD
-from resources.kubeadm.cluster import ControlPlane
-from resources.kubeadm.commands import CHECK_ETCD, etcd_name
-from resources.kubeadm.etcd import finding_for
-from resources.kubeadm.findings import is_ignored
-from resources.rollout.progress import Outcome
-from resources.rollout.steps import ApiStep
-from resources.text import some
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.cluster import Running
+from slipway_operator.activities.kubeadm.findings import Finding
+from slipway_operator.activities.kubeadm.rules import ETCD_BEFORE, Trait, has
+from slipway_operator.core.versions import Version
+
+Path = Sequence[tuple[Version, Version | None]]
+"""Each release of Kubernetes that is to come, with the etcd that its kubeadm installs."""
 
 
-async def why_needless(run: NodeRun, patch: Version, ignored: list[str]) -> str:
-    if is_ignored(finding_for(patch), ignored):
-        return f"{finding_for(patch)} is accepted"
-    running, _ = (await read_control_plane(run.cluster.kube)).etcd.get(run.node, (None, False))
-    return f"etcd is at {running} already" if running and running >= patch else ""
+class Move(NamedTuple):
+    """A release that takes etcd to another minor."""
+
+    release: Version
+    before: Version
+    after: Version
+
+    @property
+    def skips_a_minor(self) -> bool:
+        return self.after.minor - self.before.minor > 1
+
+    @property
+    def patch(self) -> Version | None:
+        """What every member must be brought to first."""
+        least = ETCD_BEFORE.get(self.after[:2])
+        return least if least and self.before < least and not self.skips_a_minor else None
 
 
-def passed_over(run: NodeRun, plane: ControlPlane, release: Version, ignored: list[str]) -> str:
-    """Skipping a member does not let kubeadm move etcd without its patch. Only the finding's name does."""
-    steps = (step for stage in run.plan.stages if stage.name == etcd_name(release) for step in stage.steps)
-    check = next((step for step in steps if isinstance(step, ApiStep) and step.name == CHECK_ETCD), None)
-    if check is None:
-        return ""
-    patch = Version.parse(check.arguments["patch"])
-    behind = [node for node, (running, _) in plane.etcd.items() if running < patch]
-    if not behind or is_ignored(finding_for(patch), ignored):
-        return ""
-    return (
-        f"etcd on {some(behind)} is still older than {patch}, which it needs before {release}. Cancel this upgrade "
-        f"and start it again, or accept the risk by adding {finding_for(patch)} to slipway.dev/ignore-findings"
-    )
+def moves(running: Version, path: Path) -> Iterator[Move]:
+    """kubeadm leaves alone an etcd that is newer than its own."""
+    for release, brought in path:
+        if brought and brought > running:
+            if brought[:2] != running[:2]:
+                yield Move(release, running, brought)
+            running = brought
 
 
-async def snapshot(run: NodeRun, step: ApiStep, ignored: list[str]) -> Outcome:
-    """The first member to be changed takes it, which is not the stage's first if that one was passed over."""
-    for node in takewhile(lambda node: node != run.node, run.stage.nodes):
-        progress = await Record(run.engine.driver(run.plan.owner), run.plan, run.stage, node).progress()
-        if progress and (folder := progress.data.get("backup")):
-            return Outcome(output=f"The snapshot is on {node}, in {folder}.")
-    return await restores.back_up(run, step, ignored)
+def finding_for(patch: Version) -> str:
+    """Whoever accepts this finding goes on to the next minor without that patch."""
+    return f"etcd-version/{patch.major}.{patch.minor + 1}"
 
 
-async def await_pod(run: NodeRun, patch: Version) -> Outcome:
-    """kubeadm tells a restart by the mirror pod, so that must not be the old one when it begins."""
+def version_of(tag: str) -> Version:
+    if not re.fullmatch(r"v?\d+\.\d+\.\d+[\w.-]{0,60}", tag, re.ASCII) or not (version := Version.find(tag)):
+        raise ValueError(f"{tag!r} is not a tag of etcd's image. Give one such as 3.5.32-0, without the repository")
+    return version
 
-    async def look() -> WaitReason | Outcome:
-        running, ready = (await read_control_plane(run.cluster.kube)).etcd.get(run.node, (None, False))
-        is_back = running and running >= patch and ready
-        return Outcome() if is_back else WaitReason(f"the pod of etcd to be ready at {patch} or later")
 
-    return await run.wait(look, Subject(POD, "kube-system", labels="component=etcd"), limit=lambda p: p.ready_timeout)
+def check_tags(tags: list[str]) -> list[str]:
+    least, versions = {each[:2]: each for each in ETCD_BEFORE.values()}, [version_of(tag) for tag in tags]
+    for tag, version in zip(tags, versions, strict=True):
+        if version[:2] not in least or version < least[version[:2]]:
+            known = " or ".join(str(each)[1:] for each in least.values())
+            raise ValueError(f"{tag} does not prepare etcd for its next minor. Use {known}, or a later patch")
+    if len({version[:2] for version in versions}) < len(tags):
+        raise ValueError("give one tag for each minor of etcd")
+    return tags
+
+
+def chosen_tag(default: str, chosen: Iterable[str]) -> str:
+    return next((tag for tag in chosen if version_of(tag)[:2] == version_of(default)[:2]), default)
+
+
+def check_path(running: Version, path: Path, prepared: Collection[Version]) -> list[Finding]:
+    """`prepared` has the releases before which the plan patches etcd."""
+    found = []
+    for move in moves(running, path):
+        line = f"{move.after.major}.{move.after.minor}"
+        moving = f"{move.release} moves etcd from {move.before} to {line}"
+        if move.skips_a_minor:
+            text = (
+                f"{moving}, but etcd cannot skip a minor. Set etcd.local.imageTag in the ConfigMap "
+                "kube-system/kubeadm-config to a release of the next one."
+            )
+            found.append(Finding(check="etcd-version", subject=line, text=text))
+        elif move.patch and move.release not in prepared:
+            text = (
+                f"{moving}, which is safe only from {move.patch}, and this plan has no stage for that patch. "
+                "Cancel it, and start a new upgrade that does not accept this finding."
+            )
+            found.append(Finding(check="etcd-version", subject=line, text=text, blocking=move.release == path[0][0]))
+    for release, brought in path:
+        if brought and running <= brought < Version(3, 6, 0) and has(release, Trait.NEEDS_ETCD_3_6):
+            text = (
+                f"kubeadm {release} gives etcd flags that {brought} does not know. Remove or raise "
+                "etcd.local.imageTag in the ConfigMap kube-system/kubeadm-config."
+            )
+            return [*found, Finding(check="etcd-version", subject="pinned", text=text)]
+    return found
+
+
+def check_members(members: Mapping[str, Running]) -> list[Finding]:
+    """Of the static pods, by node. An external etcd has none, and only the nodes can ask it."""
+    found = [
+        Finding(
+            check="etcd", subject=f"etcd-{node}", text=f"The pod kube-system/etcd-{node} is not ready. Repair it first."
+        )
+        for node, (_, ready) in members.items()
+        if not ready
+    ]
+    if len(members) == 2:
+        text = "etcd has two members, so it loses its quorum while either restarts. Add a third."
+        found.append(Finding(check="etcd", subject="quorum", text=text, blocking=False))
+    return found

@@ -1,26 +1,11 @@
 """Preflight: the cluster's checks, for a plan and before each minor, and each node's own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from activities.kubeadm.reading import (
-    correctable_options,
-    read_control_plane,
-    read_environment,
-    read_kubelet_configuration,
-)
-from activities.kubeadm.removals import check_releases
-from activities.rollout.node_run import NodeRun
-from activities.rollout.records import Record, progress_of_all
-from activities.rollout.tasks import run_on_node
-from kube import events
-from kube.client import Kube
-from kube.errors import KubeError
-from resources.errors import BadInput
-from resources.events import Event
-from resources.kinds import BUDGET, NODE, POD
-from resources.kubeadm import etcd, findings
-from resources.kubeadm.actions import Preflight
-from resources.kubeadm.commands import (
+from slipway_operator.activities.kubeadm import etcd, findings, removals, runtimes, settings
+from slipway_operator.activities.kubeadm.actions import Preflight
+from slipway_operator.activities.kubeadm.addons import KUBE_PROXY
+from slipway_operator.activities.kubeadm.commands import (
     BACK_UP,
     KUBELET_BEFORE,
     PREFLIGHT,
@@ -30,21 +15,71 @@ from resources.kubeadm.commands import (
     moves_control_plane,
     preflight_name,
 )
-from resources.kubeadm.findings import Capacity, Finding, is_ignored
-from resources.kubeadm.models import TASK
-from resources.kubeadm.options import KubeadmOptions
-from resources.kubeadm.planner import LIVE_OPTIONS
-from resources.objects import dig, is_true, name_of
-from resources.rollout.plan import Blueprint, Plan
-from resources.rollout.progress import Outcome
-from resources.rollout.steps import ApiStep, OnNode
-from resources.text import count, some
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.discovery import (
+    correctable_options,
+    read_control_plane,
+    read_environment,
+    read_kubelet_configuration,
+)
+from slipway_operator.activities.kubeadm.findings import Capacity, Finding, is_ignored
+from slipway_operator.activities.kubeadm.models import TASK
+from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.plan import LIVE_OPTIONS
+from slipway_operator.activities.rollout.node.records import Record, progress_of_all
+from slipway_operator.activities.rollout.node.run import NodeRun
+from slipway_operator.activities.rollout.node.tasks import run_on_node
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import BUDGET, CONFIG_MAP, NODE, POD
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig, is_true, name_of
+from slipway_operator.core.plan import Blueprint, Plan
+from slipway_operator.core.progress import Outcome
+from slipway_operator.core.status import Event
+from slipway_operator.core.steps import ApiStep, OnNode
+from slipway_operator.core.text import count, some
+from slipway_operator.core.versions import Version
+from slipway_operator.kube import events
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
 
 _DEPRECATED = b"apiserver_requested_deprecated_apis{"
 _MOST_SHOWN, _MOST_REMARKS = 10, 5
 _WARNINGS = "warnings"
 OVERRIDE = "To accept a finding, add its name to the annotation slipway.dev/ignore-findings"
+
+
+async def check_releases(
+    kube: Kube, environment: KubeadmEnvironment, hops: Sequence[Version], reported: Mapping[str, Json]
+) -> list[Finding]:
+    """`reported` has the nodeInfo of each of the plan's nodes, by its name."""
+    return [
+        *removals.check_releases(hops, environment.cluster),
+        *removals.check_settings(await _read_settings(kube, environment), hops, environment.images),
+        *runtimes.check_runtimes(reported, hops),
+        *await _check_selinux_mount(kube, reported, hops),
+    ]
+
+
+async def _read_settings(kube: Kube, environment: KubeadmEnvironment) -> list[settings.Setting]:
+    found = [*settings.in_cluster_configuration(environment.cluster), *settings.in_patches(environment.patches)]
+    kubelet = await read_kubelet_configuration(kube)
+    found += settings.in_configuration(settings.KUBELET, "the ConfigMap kube-system/kubelet-config", kubelet)
+    if KUBE_PROXY not in environment.images.unused:
+        text = dig(await kube.get(CONFIG_MAP, KUBE_PROXY, "kube-system"), "data", "config.conf", default="")
+        found += settings.in_file(KUBE_PROXY, "the ConfigMap kube-system/kube-proxy", text)
+    return found
+
+
+async def _check_selinux_mount(kube: Kube, nodes: Mapping[str, Json], hops: Sequence[Version]) -> list[Finding]:
+    if not (exposed := runtimes.may_meet_selinux_mount(nodes, hops)):
+        return []
+    try:
+        drivers = [name_of(each) for each in await kube.list(runtimes.CSI_DRIVER) if dig(each, "spec", "seLinuxMount")]
+    except KubeError as error:
+        if error.code != 403:
+            raise
+        drivers = ["any CSIDriver that sets seLinuxMount"]  # The last release's role cannot list them.
+    return [runtimes.warn_of_selinux_mount(exposed, drivers)] if drivers else []
 
 
 def hops_of(plan: Blueprint) -> list[Version]:

@@ -1,26 +1,86 @@
 """The steps of a policy's runbook. Each may run twice."""
 
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from temporalio import activity
 
-from activities.context import Context
-from activities.maintenance.reading import is_suspended, read_situation, read_survey
-from activities.requests import ResourceInput
-from kube import events
-from resources import admission
-from resources.errors import BadInput
-from resources.kinds import Ref
-from resources.maintenance.agenda import decide_from_cluster
-from resources.maintenance.children import CHILD_KINDS, Child, live_options, steering
-from resources.maintenance.decisions import decide_from_children
-from resources.maintenance.intent import Intent
-from resources.maintenance.models import MAINTENANCE_POLICY, memory_of
-from resources.maintenance.situation import Verdict
-from resources.maintenance.status import policy_status
-from resources.model import Json, Model
-from resources.objects import is_deleting
-from resources.summary import PREFIX, fingerprint, is_switched_on
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.kubeadm.discovery import latest_patches, read_control_plane, read_mirror
+from slipway_operator.activities.kubeadm.models import TASK
+from slipway_operator.activities.maintenance.agenda import decide_from_cluster
+from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL, Child, live_options, steering
+from slipway_operator.activities.maintenance.decisions import decide_from_children
+from slipway_operator.activities.maintenance.intent import Intent
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Work, memory_of
+from slipway_operator.activities.maintenance.situation import Situation, Survey, Verdict, is_ready, policy_status
+from slipway_operator.activities.node_rollout.models import RECORD
+from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.activities.rollout.node.records import progress_of_all
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import NODE, Ref
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.nodes import essentials
+from slipway_operator.core.objects import dig, is_controlled_by, is_deleting, name_of
+from slipway_operator.core.rbac import ADMISSION_KINDS, CHOOSES_PROGRAMS, COMMANDS_POLICY, covers
+from slipway_operator.core.status import PREFIX, fingerprint, is_switched_on, summary_of, user_annotations
+from slipway_operator.core.versions import Version, is_minor
+from slipway_operator.kube import events
+
+
+def is_suspended(policy: Json) -> bool:
+    return bool(dig(policy, "spec", "suspend")) or is_switched_on(policy, "paused")
+
+
+async def read_situation(context: Context, policy: Json) -> Situation:
+    ref, kube = Ref.to(MAINTENANCE_POLICY, policy), context.kube
+    labelled = [
+        obj for kind in CHILD_KINDS if await kube.serves(kind) for obj in await kube.list(kind, labels=POLICY_LABEL)
+    ]
+    situation = Situation(
+        policy=ref,
+        generation=policy["metadata"]["generation"],
+        now=datetime.now(UTC),
+        intent=None,
+        memory=memory_of(policy),
+        children=[child for obj in labelled if is_controlled_by(obj, ref.uid) and (child := Child.of(obj))],
+        suspended=is_suspended(policy),
+        cancelled=is_switched_on(policy, "cancel"),
+        retries=[token.strip() for token in user_annotations(policy).get("retry", "").split(",")],
+        was_ready=is_ready(policy) and summary_of(policy).observed == fingerprint(policy),
+    )
+    if (child := situation.in_hand) and child.work not in (Work.UPGRADE, Work.RENEW) and child.summary.finished:
+        records = progress_of_all(kube, TASK if child.work == Work.CHECK_CERTIFICATES else RECORD, child.ref)
+        situation = replace(situation, reports={progress.node: progress.data async for _, progress in records})
+    try:
+        return replace(situation, intent=Intent.of(policy, context.default_options))
+    except BadInput as error:
+        return replace(situation, problem=str(error))
+
+
+async def read_survey(context: Context, ref: Ref, intent: Intent) -> Survey:
+    kube, rivals = context.kube, {}
+    for other in await kube.list(MAINTENANCE_POLICY):
+        if name_of(other) != ref.name and not is_deleting(other):
+            with suppress(BadInput):  # One that is invalid starts nothing.
+                rivals[name_of(other)] = Intent.of(other, context.default_options)
+    nodes = [_with_age(node) async for node in kube.each(NODE)]
+    return Survey(nodes, await read_control_plane(kube), await _latest_patch(context, intent), rivals)
+
+
+def _with_age(node: Json) -> Json:
+    small = essentials(node)
+    small["metadata"]["creationTimestamp"] = node["metadata"]["creationTimestamp"]
+    return small
+
+
+async def _latest_patch(context: Context, intent: Intent) -> Version | None:
+    asked = intent.spec.kubernetes_version or ""
+    if not is_minor(asked):
+        return None
+    minor = int(asked.partition(".")[2])
+    return (await latest_patches(*await read_mirror(context, intent.options), [minor])).get(minor)
 
 
 class Assessment(Model):
@@ -58,11 +118,11 @@ class PolicyActivities:
 
     async def _require_admission_policy(self, intent: Intent) -> None:
         """The worker may choose programs, so it passes on such a choice only if its author's right was checked."""
-        for option in sorted(intent.given.keys() & admission.CHOOSES_PROGRAMS)[:1]:
-            name = admission.COMMANDS_POLICY
-            found = [await self._kube.serves(k) and await self._kube.get(k, name) for k in admission.ADMISSION_KINDS]
+        for option in sorted(intent.given.keys() & CHOOSES_PROGRAMS)[:1]:
+            name = COMMANDS_POLICY
+            found = [await self._kube.serves(k) and await self._kube.get(k, name) for k in ADMISSION_KINDS]
             rules, binding = found
-            if not (rules and binding and admission.covers(rules, MAINTENANCE_POLICY)):
+            if not (rules and binding and covers(rules, MAINTENANCE_POLICY)):
                 raise BadInput(
                     f"{PREFIX}{option}: the admission policy {name} is missing or out of date, so nothing has checked "
                     "who may set this. Install it with Slipway's manifests, then retry."

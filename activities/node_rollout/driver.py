@@ -1,28 +1,27 @@
 """Runs a NodeRollout on the rollout engine."""
 
-from activities.rollout.driver import RolloutDriver
-from activities.rollout.node_run import NodeRun, WaitReason, now
-from activities.rollout.records import progress_of_all
-from activities.rollout.tasks import run_on_node
-from kube import events
-from kube.waits import changes_to
-from resources.admission import ADMISSION_KINDS, COMMANDS_POLICY
-from resources.errors import BadInput
-from resources.events import Event
-from resources.kinds import NODE, Ref
-from resources.model import Json
-from resources.node_rollout import status
-from resources.node_rollout.actions import BOOT_ID, REQUIRED, CheckReboot
-from resources.node_rollout.models import NODE_ROLLOUT, RECORD, RecordSpec, options_of, spec_of
-from resources.node_rollout.planner import CHECK_REBOOT, plan_rollout
-from resources.nodes import essentials
-from resources.notifications import ROUTINE
-from resources.objects import dig, digest, fit, labels_of
-from resources.rollout.overview import Overview
-from resources.rollout.plan import Blueprint, Plan, Stage
-from resources.rollout.policy import Options
-from resources.rollout.progress import NodeProgress, Outcome
-from resources.rollout.steps import ApiStep, OnNode
+from slipway_operator.activities.node_rollout import status
+from slipway_operator.activities.node_rollout.actions import BOOT_ID, REQUIRED, CheckReboot
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, RECORD, RecordSpec, options_of, spec_of
+from slipway_operator.activities.node_rollout.plan import CHECK_REBOOT, plan_rollout
+from slipway_operator.activities.rollout.driver import RolloutDriver
+from slipway_operator.activities.rollout.node.records import progress_of_all
+from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.activities.rollout.node.tasks import run_on_node
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import NODE, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import essentials
+from slipway_operator.core.objects import dig, digest, fit, labels_of
+from slipway_operator.core.overview import Overview
+from slipway_operator.core.plan import Blueprint, Plan, Stage
+from slipway_operator.core.policy import Options
+from slipway_operator.core.progress import NodeProgress, Outcome
+from slipway_operator.core.rbac import ADMISSION_KINDS, COMMANDS_POLICY
+from slipway_operator.core.status import ROUTINE, Event
+from slipway_operator.core.steps import ApiStep, OnNode
+from slipway_operator.kube import events
+from slipway_operator.kube.waits import changes_to
 
 
 class NodeRolloutDriver(RolloutDriver):

@@ -5,21 +5,21 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
-from activities.context import Cluster
-from activities.rollout.agents import NODE_PRESENCE, Agents
-from activities.rollout.checks import MAY_STILL_RUN, POLL
-from activities.rollout.engine import Engine, controls_of
-from activities.rollout.locks import Locks
-from activities.rollout.node_run import record_override
-from activities.rollout.records import progress_of_all
-from resources import nodes
-from resources.kinds import NODE, Ref
-from resources.model import Json
-from resources.node_task import NODE_TASK, task_status
-from resources.objects import name_of
-from resources.rollout.controls import overrides_of
-from resources.rollout.plan import Plan
-from resources.rollout.progress import State
+from slipway_operator.activities.context import Cluster
+from slipway_operator.activities.rollout.engine import Engine, controls_of
+from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE, Agents
+from slipway_operator.activities.rollout.node.guards import MAY_STILL_RUN, POLL
+from slipway_operator.activities.rollout.node.locks import Locks
+from slipway_operator.activities.rollout.node.records import progress_of_all
+from slipway_operator.activities.rollout.node.run import record_override
+from slipway_operator.core import nodes
+from slipway_operator.core.controls import overrides_of
+from slipway_operator.core.kinds import NODE, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.node_task import NODE_TASK, task_status
+from slipway_operator.core.objects import name_of
+from slipway_operator.core.plan import Plan
+from slipway_operator.core.progress import State
 
 Tell = Callable[[Json, dict[str, str]], Awaitable[None]]
 """Given the resource, and what each busy node is waited for."""

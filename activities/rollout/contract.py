@@ -3,18 +3,17 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
-from activities.context import Cluster, Context
-from resources.events import Event
-from resources.kinds import Kind, Ref
-from resources.model import Json
-from resources.nodes import is_cordoned, kubelet_version
-from resources.objects import finalizers_of, is_deleting, name_of
-from resources.rollout.overview import Overview
-from resources.rollout.plan import Blueprint, Plan, Stage
-from resources.rollout.policy import Options
-from resources.rollout.progress import NodeProgress, Outcome, Verb
-from resources.rollout.steps import ApiStep, OnNode
-from resources.summary import changed_since_the_end, is_settled, user_annotations
+from slipway_operator.activities.context import Cluster, Context
+from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import is_cordoned, kubelet_version
+from slipway_operator.core.objects import finalizers_of, is_deleting, name_of
+from slipway_operator.core.overview import Overview
+from slipway_operator.core.plan import Blueprint, Plan, Stage
+from slipway_operator.core.policy import Options
+from slipway_operator.core.progress import NodeProgress, Outcome, Verb
+from slipway_operator.core.status import Event, changed_since_the_end, is_settled, user_annotations
+from slipway_operator.core.steps import ApiStep, OnNode
 
 Run = TypeVar("Run")
 """`NodeRun`, which is built on this module. Drivers subclass `RolloutDriver`, which binds it."""

@@ -1,7 +1,7 @@
 """The base of every API's driver. `Contract` lists what one supplies."""
 
-from activities.rollout.contract import Contract
-from activities.rollout.node_run import NodeRun
+from slipway_operator.activities.rollout.contract import Contract
+from slipway_operator.activities.rollout.node.run import NodeRun
 
 
 class RolloutDriver(Contract[NodeRun]): ...

@@ -7,29 +7,37 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import TypeVar
 
-from activities.context import Context
-from activities.rollout.contract import AnyDriver
-from activities.rollout.health_checks import add_health_checks
-from activities.rollout.remembering import keep
-from activities.rollout.surroundings import add_hooks, foresee, spare_pods
-from kube import events
-from kube.waits import Subject
-from resources.errors import BadInput
-from resources.events import Event
-from resources.kinds import CONFIG_MAP, Kind, Ref
-from resources.model import Json
-from resources.objects import OWNER_UID, dig, digest, full_name, is_deleting
-from resources.rollout.controls import Controls, overrides_of
-from resources.rollout.decisions import log_of
-from resources.rollout.plan import Plan
-from resources.rollout.policy import ControlAnnotations, Policy
-from resources.rollout.windows import window_state
-from resources.summary import Phase, fingerprint, is_switched_on, summary_of
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.rollout.contract import AnyDriver
+from slipway_operator.activities.rollout.health.health_checks import add_health_checks
+from slipway_operator.activities.rollout.plan.warnings import add_hooks, foresee, spare_pods
+from slipway_operator.core.controls import Controls, overrides_of
+from slipway_operator.core.decisions import log_of
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import CONFIG_MAP, Kind, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import OWNER_UID, dig, digest, full_name, is_deleting
+from slipway_operator.core.plan import Plan
+from slipway_operator.core.policy import ControlAnnotations, Policy
+from slipway_operator.core.status import Event, Phase, fingerprint, is_switched_on, summary_of
+from slipway_operator.core.windows import window_state
+from slipway_operator.kube import events
+from slipway_operator.kube.waits import Subject
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 _KEY = "plan.json.gz"
 _LARGEST_PLAN = 900_000
 _CACHED_PLANS = 64
+
+
+def keep(cache: dict[Key, Value], key: Key, value: Value, *, most: int = 128) -> Value:
+    if len(cache) >= most:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value
 
 
 class DamagedPlan(BadInput): ...

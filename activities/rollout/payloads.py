@@ -3,13 +3,13 @@
 from datetime import datetime, timedelta
 from typing import Annotated, Literal
 
-from activities.requests import ResourceInput
-from resources.kinds import ClusterRef
-from resources.model import Model, stored_as
-from resources.rollout.outline import Outline, StepOutline
-from resources.rollout.overview import Overview
-from resources.rollout.policy import Policy
-from resources.rollout.progress import Decision, NodeState, Outcome
+from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.core.kinds import ClusterRef
+from slipway_operator.core.model import Model, stored_as
+from slipway_operator.core.overview import Overview
+from slipway_operator.core.plan import Outline, StepOutline
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.progress import Decision, NodeState, Outcome
 
 NOTE = "note"
 STEP_FAILED = "StepFailed"

@@ -2,18 +2,15 @@
 
 from temporalio import activity
 
-from activities.requests import ResourceInput
-from activities.rollout.engine import Engine, plan_ref
-from activities.rollout.payloads import (
-    ShowCall,
-)
-from kube import events
-from resources.events import Event
-from resources.kinds import Ref
-from resources.model import Json
-from resources.objects import annotate, remove_finalizer
-from resources.rollout.overview import Overview
-from resources.summary import PREFIX, Phase, Question, Summary
+from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.activities.rollout.engine import Engine, plan_ref
+from slipway_operator.activities.rollout.payloads import ShowCall
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import annotate, remove_finalizer
+from slipway_operator.core.overview import Overview
+from slipway_operator.core.status import PREFIX, Event, Phase, Question, Summary
+from slipway_operator.kube import events
 
 
 class StatusActivities:

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from kube.client import Kube, path_of
-from kube.credentials import from_environment
-from lab.handle import Lab
-from resources.kinds import NODE, POD
-from resources.model import Json
-from resources.objects import controller_of, dig, name_of
+from slipway_operator.core.kinds import NODE, POD
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import controller_of, dig, name_of
+from slipway_operator.kube.client import Kube, path_of
+from slipway_operator.kube.credentials import from_environment
+from slipway_operator.lab.handle import Lab
 
 COMMAND = ("/usr/bin/kubeadm", "upgrade", "node")
 Drain = Callable[[Kube, str], Awaitable[None]]

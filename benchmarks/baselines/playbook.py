@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from lab.handle import Lab
+from slipway_operator.lab.handle import Lab
 
 
 def roll(lab: Lab, nodes: list[str], width: int = 1) -> None:

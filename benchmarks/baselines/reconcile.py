@@ -6,10 +6,10 @@ Each child starts at once and runs as fast as the bare script, so the requeue is
 import asyncio
 
 from benchmarks.baselines.floor import connect, maintain
-from kube.client import Kube
-from lab.handle import Lab
-from resources.kinds import CONFIG_MAP, Ref
-from resources.objects import dig
+from slipway_operator.core.kinds import CONFIG_MAP, Ref
+from slipway_operator.core.objects import dig
+from slipway_operator.kube.client import Kube
+from slipway_operator.lab.handle import Lab
 
 REQUEUE = 10
 

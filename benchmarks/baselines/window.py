@@ -4,12 +4,12 @@ import asyncio
 from functools import partial
 
 from benchmarks.baselines import floor
-from kube.client import Kube
-from kube.errors import KubeError
-from kube.waits import Subject, Waits
-from lab.handle import Lab
-from resources.kinds import BUDGET, POD
-from resources.objects import is_deleting
+from slipway_operator.core.kinds import BUDGET, POD
+from slipway_operator.core.objects import is_deleting
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import Subject, Waits
+from slipway_operator.lab.handle import Lab
 
 
 async def roll(lab: Lab, nodes: list[str], width: int) -> None:

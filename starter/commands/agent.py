@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from resources.errors import BadInput
-from starter.input.options import Format, Kubeconfig, Output
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.input.options import Format, Kubeconfig, Output
 
 
 def register(app: typer.Typer) -> None:
@@ -34,22 +34,22 @@ def agent(
 
     import asyncio
 
-    from agent import process
-    from agent.host import Host, enter_host
-    from kube.in_pod import SERVICE_ACCOUNT
+    from slipway_operator.agent import main
+    from slipway_operator.agent.host import Host, enter_host
+    from slipway_operator.kube.in_pod import SERVICE_ACCOUNT
 
     host, whose = Host(host_root, enter_host), {"node": node, "owner_uid": owner, "namespace": namespace}
-    process.check(host, node, owner)
+    main.check(host, node, owner)
     if "KUBERNETES_SERVICE_HOST" in os.environ and not (kubeconfig or os.environ.get("KUBECONFIG")):
-        return asyncio.run(process.run_in_pod(host, service_account or SERVICE_ACCOUNT, **whose))
+        return asyncio.run(main.run_in_pod(host, service_account or SERVICE_ACCOUNT, **whose))
 
-    from kube.client import Kube
-    from kube.credentials import from_environment
+    from slipway_operator.kube.client import Kube
+    from slipway_operator.kube.credentials import from_environment
 
     async def with_kubeconfig() -> None:
-        async with Kube(from_environment(kubeconfig), silence=process.SILENCE) as kube:
+        async with Kube(from_environment(kubeconfig), silence=main.SILENCE) as kube:
             await kube.credentials.current()
-            await process.serve(kube, host, **whose)
+            await main.serve(kube, host, **whose)
 
     return asyncio.run(with_kubeconfig())
 
@@ -59,13 +59,13 @@ def journal(
     output: Output = Format.TEXT,
 ) -> None:
     """Show what ran on this node and what remains. It needs no API server."""
-    from agent import step_log
-    from agent.host import STATE, Host, enter_host
-    from agent.journal import DamagedJournal
-    from starter.views.printing import say, say_json
+    from slipway_operator.agent import journal
+    from slipway_operator.agent.host import STATE, Host, enter_host
+    from slipway_operator.agent.journal import DamagedJournal
+    from slipway_operator.starter.views.printing import say, say_json
 
     try:
-        found = step_log.read(Host(host_root, enter_host))
+        found = journal.read(Host(host_root, enter_host))
     except (DamagedJournal, OSError) as error:
         raise BadInput(f"Cannot read the journal: {error}") from None
     if output == Format.JSON:
@@ -91,9 +91,9 @@ def perform(
     """Perform one action on this node and exit, with 1 if it failed. Installer DaemonSets start this."""
     import asyncio
 
-    from agent.host import Host, enter_host
-    from agent.once import perform_once
-    from starter.views.printing import say
+    from slipway_operator.agent.host import Host, enter_host
+    from slipway_operator.agent.main import perform_once
+    from slipway_operator.starter.views.printing import say
 
     try:
         given = json.loads(arguments)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from resources.errors import BadInput
+from slipway_operator.core.errors import BadInput
 
 
 def register(app: typer.Typer) -> None:
@@ -18,9 +18,9 @@ def demo(
     directory: Annotated[Path | None, typer.Option("--dir", help="Default: demo, in Slipway's cache.")] = None,
 ) -> None:
     """Watch an upgrade survive a crash, in a local lab."""
-    from lab.errors import LabError
-    from lab.install import cache_dir
-    from starter.handlers.demo import run_demo
+    from slipway_operator.lab.errors import LabError
+    from slipway_operator.lab.install import cache_dir
+    from slipway_operator.starter.handlers.demo import run_demo
 
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the lab is taken down.
     try:

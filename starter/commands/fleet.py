@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from resources.errors import BadInput
-from starter.input.flag_groups import FlagGroup, with_flag_groups
-from starter.input.options import Format, Output, Scope
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.input.flag_groups import FlagGroup, with_flag_groups
+from slipway_operator.starter.input.options import Format, Output, Scope
 
 _HUB = {
     "hub_kubeconfig": Annotated[str | None, typer.Option(help="The hub's kubeconfig. Default: KUBECONFIG.")],
@@ -53,7 +53,7 @@ def add(
     if not (context or kubeconfig):
         raise BadInput(f"Say which cluster to add, as in: slipway fleet add {name} --context CONTEXT")
 
-    from starter.handlers import fleet_members
+    from slipway_operator.starter.handlers import fleet_members
 
     request = fleet_members.Request(
         name=name,
@@ -71,7 +71,7 @@ def add(
 @with_flag_groups
 def list_members(output: Output = Format.TEXT, *, hub: Hub) -> None:
     """Show the members, and whether each answers."""
-    from starter.handlers import fleet_members
+    from slipway_operator.starter.handlers import fleet_members
 
     hub.reading().run(lambda opened: fleet_members.show(opened, output))
 
@@ -84,6 +84,6 @@ def remove(
     hub: Hub,
 ) -> None:
     """Forget a member, and revoke the hub's token there."""
-    from starter.handlers import fleet_members
+    from slipway_operator.starter.handlers import fleet_members
 
     hub.run(lambda opened: fleet_members.remove(opened, name, force=force))

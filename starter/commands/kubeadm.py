@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from resources.errors import BadInput
-from starter.input.flag_groups import FlagGroup, with_flag_groups
-from starter.input.options import Launch, LaunchFlags, Scope, ScopeFlags
-from starter.input.policy_flags import PolicyFlags, as_annotations, several, switch, text
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.input.flag_groups import FlagGroup, with_flag_groups
+from slipway_operator.starter.input.options import Launch, LaunchFlags, Scope, ScopeFlags
+from slipway_operator.starter.input.policy_flags import PolicyFlags, as_annotations, several, switch, text
 
 _UPGRADE = {
     "drain_once": switch("Across several minors, drain each worker as seldom as the skew policy allows."),
@@ -62,7 +62,7 @@ def upgrade(
     policy: PolicyFlags,
 ) -> None:
     """Upgrade a kubeadm cluster."""
-    from resources.versions import version_or_minor
+    from slipway_operator.core.versions import version_or_minor
 
     try:
         version = version_or_minor(to)
@@ -90,8 +90,8 @@ def renew_certs(
 
 
 def _launch(scope: Scope, stem: str, spec: dict[str, Any], mode: str, flags: dict[str, str], how: Launch) -> None:
-    from resources.kubeadm.models import OPERATION
-    from starter.handlers.starting import launch
+    from slipway_operator.activities.kubeadm.models import OPERATION
+    from slipway_operator.starter.handlers.starting import launch
 
     stem += "-dry-run" if mode == "DryRun" else ""
     scope.run(lambda context: launch(context, OPERATION, stem, spec | {"executionMode": mode}, flags, how))

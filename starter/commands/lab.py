@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from resources.errors import BadInput
+from slipway_operator.core.errors import BadInput
 
 if TYPE_CHECKING:
-    from lab.handle import Lab
+    from slipway_operator.lab.handle import Lab
 
 Directory = Annotated[
     Path | None,
@@ -34,9 +34,9 @@ def register(app: typer.Typer) -> None:
 
 @contextmanager
 def _lab(directory: Path | None, *, existing: bool = True) -> Iterator["Lab"]:
-    from lab.errors import LabError
-    from lab.handle import Lab
-    from lab.install import cache_dir
+    from slipway_operator.lab.errors import LabError
+    from slipway_operator.lab.handle import Lab
+    from slipway_operator.lab.install import cache_dir
 
     lab = Lab(directory or cache_dir() / "lab")
     try:
@@ -61,8 +61,8 @@ def up(
     audit: Annotated[bool, typer.Option(help="Log each API request by the worker and agents.")] = False,
 ) -> None:
     """Start a lab, and return when it is ready."""
-    from lab.settings import Fleet
-    from resources.model import parse
+    from slipway_operator.core.model import parse
+    from slipway_operator.lab.settings import Fleet
 
     shape = {"control_planes": control_planes, "workers": nodes, "version": node_version, "pace": pace}
     fleet = parse(Fleet, shape | {"agents": agents, "proxy": proxy})
@@ -88,7 +88,7 @@ def hosts(
     directory: Directory = None,
 ) -> None:
     """Start an sshd on loopback for each name, and an Ansible worker that connects only to them."""
-    from lab.ssh_hosts import ANSIBLE_WORKER, KEY_SECRET, SshHosts
+    from slipway_operator.lab.ssh_hosts import ANSIBLE_WORKER, KEY_SECRET, SshHosts
 
     for name in names:
         if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,62}", name):

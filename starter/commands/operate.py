@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from starter.input.options import (
+from slipway_operator.starter.input.options import (
     Apis,
     Format,
     Kubeconfig,
@@ -33,10 +33,10 @@ def crds(
     context: KubeContext = None,
 ) -> None:
     """Print Slipway's CRDs, or install them."""
-    from starter.views.printing import say, say_yaml, table
-    from worker import install as installer
-    from worker.registry import select_apis
-    from worker.settings import Settings
+    from slipway_operator.starter.views.printing import say, say_yaml, table
+    from slipway_operator.worker import install as installer
+    from slipway_operator.worker.registry import select_apis
+    from slipway_operator.worker.settings import Settings
 
     chosen = select_apis(Settings.load(apis=apis).apis)
     if install:
@@ -48,7 +48,7 @@ def crds(
 
 def uninstall(yes: Yes = False, kubeconfig: Kubeconfig = None, context: KubeContext = None) -> None:
     """Remove what commands installed on a cluster without a worker."""
-    from starter.handlers import uninstalling
+    from slipway_operator.starter.handlers import uninstalling
 
     Scope(kubeconfig, context).run(lambda opened: uninstalling.uninstall(opened, yes=yes))
 
@@ -61,9 +61,9 @@ def replay(
     temporal_namespace: TemporalNamespace = None,
 ) -> None:
     """Check that this version can take over workflows. Exit 1 if it cannot."""
-    from starter.handlers.replay import replay_sources
-    from starter.handlers.running import run
-    from worker.settings import Settings
+    from slipway_operator.starter.handlers.replay import replay_sources
+    from slipway_operator.starter.handlers.running import run
+    from slipway_operator.worker.settings import Settings
 
     settings = Settings.load(temporal_address=temporal_address, temporal_namespace=temporal_namespace).with_profile()
     if not run(replay_sources(sources, settings)):
@@ -72,10 +72,10 @@ def replay(
 
 def rbac(apis: Apis = None, system_namespace: SystemNamespace = None) -> None:
     """Print Slipway's namespace, accounts, roles and admission policies."""
-    from starter.views.printing import say_yaml
-    from worker.install import manifests
-    from worker.registry import select_apis
-    from worker.settings import Settings
+    from slipway_operator.starter.views.printing import say_yaml
+    from slipway_operator.worker.install import manifests
+    from slipway_operator.worker.registry import select_apis
+    from slipway_operator.worker.settings import Settings
 
     settings = Settings.load(apis=apis, system_namespace=system_namespace)
     say_yaml(manifests(settings.system_namespace, select_apis(settings.apis)))
@@ -95,10 +95,10 @@ def doctor(
     """Check the installation, and say how to fix it. Exit 1 if a check fails."""
     flags = {name: value for name, value in locals().items() if name not in ("worker_user", "output")}
 
-    from starter.handlers.doctor import Doctor
-    from starter.handlers.running import run
-    from starter.views.printing import say, say_json
-    from worker.settings import Settings
+    from slipway_operator.starter.handlers.doctor import Doctor
+    from slipway_operator.starter.handlers.running import run
+    from slipway_operator.starter.views.printing import say, say_json
+    from slipway_operator.worker.settings import Settings
 
     async def examine() -> bool:
         findings = []

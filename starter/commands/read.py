@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from resources.errors import BadInput
-from starter.input.flag_groups import with_flag_groups
-from starter.input.options import Format, Name, Nodes, Output, ScopeFlags
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.input.flag_groups import with_flag_groups
+from slipway_operator.starter.input.options import Format, Name, Nodes, Output, ScopeFlags
 
 if TYPE_CHECKING:
-    from starter.targets import Target
+    from slipway_operator.starter.targets import Target
 
 _MOST_ROWS = 40
 
@@ -30,9 +30,9 @@ def list_resources(
     scope: ScopeFlags,
 ) -> None:
     """List resources, oldest first. Without -n, those of every namespace."""
-    from starter.targets import everything, kind_named
-    from starter.views.printing import say, say_json, warn
-    from starter.views.status_view import list_lines, resource_json
+    from slipway_operator.starter.targets import everything, kind_named
+    from slipway_operator.starter.views.printing import say, say_json, warn
+    from slipway_operator.starter.views.status_view import list_lines, resource_json
 
     targets = scope.reading().run(
         lambda context: everything(context, scope.namespace, [kind_named(kind)] if kind else None)
@@ -55,9 +55,9 @@ def status(
     scope: ScopeFlags,
 ) -> None:
     """Show how a resource and its nodes stand."""
-    from starter.handlers.hosting import is_unattended
-    from starter.views.printing import say, say_json, warn
-    from starter.views.status_view import NodeRow, most_telling, resource_json, status_lines
+    from slipway_operator.starter.handlers.hosting import is_unattended
+    from slipway_operator.starter.views.printing import say, say_json, warn
+    from slipway_operator.starter.views.status_view import NodeRow, most_telling, resource_json, status_lines
 
     async def show(target: "Target") -> None:
         rows = [NodeRow.of(progress) async for progress in target.records()]
@@ -74,7 +74,7 @@ def status(
 @with_flag_groups
 def watch(name: Name, output: Output = Format.TEXT, *, scope: ScopeFlags) -> None:
     """Show progress until it ends. Exit 1 if it fails, is cancelled or deleted, or ignores an edit."""
-    from starter.handlers.hosting import see_through
+    from slipway_operator.starter.handlers.hosting import see_through
 
     scope.reading().run_on(name, lambda target: see_through(target, wait=True, output=output))
 
@@ -82,8 +82,8 @@ def watch(name: Name, output: Output = Format.TEXT, *, scope: ScopeFlags) -> Non
 @with_flag_groups
 def logs(name: Name, nodes: Nodes = None, output: Output = Format.TEXT, *, scope: ScopeFlags) -> None:
     """Show each step that ran on the nodes, with its output. A resource without any shows its Events."""
-    from starter.views.history import events_of, history_of
-    from starter.views.printing import say, say_json, warn
+    from slipway_operator.starter.views.history import events_of, history_of
+    from slipway_operator.starter.views.printing import say, say_json, warn
 
     async def show(target: "Target") -> None:
         history = await history_of(target, nodes or [])
@@ -111,7 +111,7 @@ def report(
     if file in tuple(Format):
         raise BadInput(f"--output: a report is HTML, and this names its file. Try: slipway logs {name} -o {file}")
 
-    from starter.views.report import report_on
+    from slipway_operator.starter.views.report import report_on
 
     page = scope.reading().run_on(name, report_on).encode(errors="replace")
     if file == "-":

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from resources.errors import BadInput
-from starter.input.flag_groups import with_flag_groups
-from starter.input.options import LaunchFlags, ScopeFlags
-from starter.input.policy_flags import PolicyFlags
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.input.flag_groups import with_flag_groups
+from slipway_operator.starter.input.options import LaunchFlags, ScopeFlags
+from slipway_operator.starter.input.policy_flags import PolicyFlags
 
 
 def register(app: typer.Typer) -> None:
@@ -27,9 +27,9 @@ def reboot(
     policy: PolicyFlags,
 ) -> None:
     """Reboot nodes, one at a time unless told otherwise."""
-    from resources.node_rollout.models import NODE_ROLLOUT, NodeRolloutSpec
-    from resources.selectors import LabelSelector
-    from starter.handlers.starting import launch
+    from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, NodeRolloutSpec
+    from slipway_operator.core.selectors import LabelSelector
+    from slipway_operator.starter.handlers.starting import launch
 
     try:
         nodes = LabelSelector.parse(selector)

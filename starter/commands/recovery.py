@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from resources.errors import BadInput
-from starter.input.flag_groups import with_flag_groups
-from starter.input.options import Format, Launch, Output, ScopeFlags, Wait, Yes
-from starter.input.policy_flags import PacingFlags
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.input.flag_groups import with_flag_groups
+from slipway_operator.starter.input.options import Format, Launch, Output, ScopeFlags, Wait, Yes
+from slipway_operator.starter.input.policy_flags import PacingFlags
 
 
 def register(app: typer.Typer) -> None:
@@ -18,7 +18,7 @@ def register(app: typer.Typer) -> None:
 @with_flag_groups
 def certs(output: Output = Format.TEXT, yes: Yes = False, *, scope: ScopeFlags) -> None:
     """Show when the control planes' certificates expire."""
-    from starter.handlers.recovery import report_certificates
+    from slipway_operator.starter.handlers.recovery import report_certificates
 
     scope.run(lambda context: report_certificates(context, output, yes=yes))
 
@@ -41,7 +41,7 @@ def rollback(
     pacing: PacingFlags,
 ) -> None:
     """Drain nodes, and put back the kubelets that they ran before an upgrade."""
-    from resources.versions import Version
+    from slipway_operator.core.versions import Version
 
     if not (name or to):
         raise BadInput("Give the NAME of the upgrade, or the kubelet's version with --to.")
@@ -53,7 +53,7 @@ def rollback(
         raise BadInput(f"--to: {error}.") from None
     how = Launch(plan=plan, output=output, wait=wait, yes=yes)
 
-    from starter.handlers.rollback import roll_back
+    from slipway_operator.starter.handlers.rollback import roll_back
 
     scope.run(
         lambda context: roll_back(

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from resources.errors import BadInput
-from starter.input.flag_groups import with_flag_groups
-from starter.input.options import Format, Output, ScopeFlags, Wait, Yes
-from starter.input.policy_flags import PolicyFlags
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.input.flag_groups import with_flag_groups
+from slipway_operator.starter.input.options import Format, Output, ScopeFlags, Wait, Yes
+from slipway_operator.starter.input.policy_flags import PolicyFlags
 
 _FILES = typer.Option("--filename", "-f", metavar="FILE", help="A manifest, a folder of them, or -. Repeatable.")
 
@@ -22,11 +22,11 @@ def apply(
     files: Annotated[list[str], _FILES], wait: Wait = False, yes: Yes = False, *, scope: ScopeFlags, policy: PolicyFlags
 ) -> None:
     """Check, plan and start the resources in a file."""
-    from starter.input.manifests import read_manifests
+    from slipway_operator.starter.input.manifests import read_manifests
 
     documents = read_manifests(files)  # Before the slow imports, so that a refusal comes at once.
 
-    from starter.handlers import starting
+    from slipway_operator.starter.handlers import starting
 
     scope.run(lambda context: starting.apply(context, documents, policy, scope.namespace, wait=wait, yes=yes))
 
@@ -44,12 +44,12 @@ def plan(
     if bool(name) == bool(files) or (name and policy):
         raise BadInput("Give either -f FILE, with any policy flags, or the NAME of a resource that has begun.")
 
-    from starter.input.manifests import read_manifests
+    from slipway_operator.starter.input.manifests import read_manifests
 
     documents = read_manifests(files) if files else []
 
-    from starter.handlers import starting
-    from starter.views import plan_view
+    from slipway_operator.starter.handlers import starting
+    from slipway_operator.starter.views import plan_view
 
     if name:
         scope.run_on(name, lambda target: plan_view.show_frozen(target, output))

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from resources.errors import BadInput
-from starter.input.flag_groups import with_flag_groups
-from starter.input.options import Name, Scope, ScopeFlags, Wait
-from starter.input.policy_flags import PacingFlags
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.input.flag_groups import with_flag_groups
+from slipway_operator.starter.input.options import Name, Scope, ScopeFlags, Wait
+from slipway_operator.starter.input.policy_flags import PacingFlags
 
 Subjects = Annotated[
     list[str] | None,
@@ -24,7 +24,7 @@ def register(app: typer.Typer) -> None:
 @with_flag_groups
 def pause(name: Name, *, scope: ScopeFlags) -> None:
     """Stop after the steps in hand."""
-    from starter.handlers import steering
+    from slipway_operator.starter.handlers import steering
 
     scope.run_on(name, lambda target: steering.pause(target, True))
 
@@ -32,7 +32,7 @@ def pause(name: Name, *, scope: ScopeFlags) -> None:
 @with_flag_groups
 def resume(name: Name, wait: Wait = False, *, scope: ScopeFlags) -> None:
     """Go on after a pause."""
-    from starter.handlers import steering
+    from slipway_operator.starter.handlers import steering
 
     scope.run_on(name, lambda target: steering.pause(target, False, wait=wait))
 
@@ -71,7 +71,7 @@ def cancel(
     scope: ScopeFlags,
 ) -> None:
     """End it for good, and uncordon and unlock its nodes."""
-    from starter.handlers import steering
+    from slipway_operator.starter.handlers import steering
 
     scope.run_on(name, lambda target: steering.cancel(target, wait=wait))
 
@@ -79,7 +79,7 @@ def cancel(
 @with_flag_groups
 def delete(name: Name, *, scope: ScopeFlags) -> None:
     """Delete it with its records, and wait until its nodes are released."""
-    from starter.handlers import steering
+    from slipway_operator.starter.handlers import steering
 
     scope.run_on(name, steering.delete)
 
@@ -90,12 +90,12 @@ def set_pacing(name: Name, *, pacing: PacingFlags, scope: ScopeFlags) -> None:
     if not pacing:
         raise BadInput("Say what to change, as in: slipway set NAME --max-unavailable 3")
 
-    from starter.handlers import steering
+    from slipway_operator.starter.handlers import steering
 
     scope.run_on(name, lambda target: steering.set_pacing(target, pacing))
 
 
 def _answer(scope: Scope, name: str, verb: str, nodes: list[str] | None, wait: bool) -> None:
-    from starter.handlers import steering
+    from slipway_operator.starter.handlers import steering
 
     scope.run_on(name, lambda target: steering.answer(target, verb, nodes or [], wait=wait))

@@ -6,17 +6,17 @@ import shlex
 from pathlib import Path
 from urllib.parse import quote
 
-from activities.context import Context
-from lab import demo
-from lab.errors import LabError
-from lab.handle import Lab
-from lab.processes import environment
-from resources.summary import Phase
-from starter.handlers.following import Follower
-from starter.input.options import Scope
-from starter.targets import find
-from starter.views.printing import say, table
-from starter.views.progress import display_for
+from slipway_operator.activities.context import Context
+from slipway_operator.core.status import Phase
+from slipway_operator.lab import demo
+from slipway_operator.lab.errors import LabError
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.processes import environment
+from slipway_operator.starter.handlers.following import Follower
+from slipway_operator.starter.input.options import Scope
+from slipway_operator.starter.targets import find
+from slipway_operator.starter.views.printing import say, table
+from slipway_operator.starter.views.progress import display_for
 
 _NAME = "demo"
 _UPGRADE = ("upgrade", "--to", demo.TARGET, "--name", _NAME, "--canary", "1", "--max-unavailable", "2")

@@ -11,29 +11,29 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from activities.context import Context
-from kube.client import Kube
-from kube.credentials import from_environment
-from kube.errors import KubeError
-from resources.agent_pods import AGENT_ACCOUNT
-from resources.errors import BadInput
-from resources.kinds import SERVICE_ACCOUNT, Kind
-from resources.model import Json, Model
-from resources.node_task import NODE_TASK
-from resources.rbac import Permission
-from resources.text import count, first_line, some
-from starter.targets import everything
-from starter.views.printing import roughly
-from worker import access, pairing
-from worker.api import Api
-from worker.built_in.choice import built_in_apis
-from worker.built_in.footprint import Footprint
-from worker.built_in.hold import holder_of, is_held
-from worker.connections import connect_temporal, open_context
-from worker.install import AGENT_GRANTS, WORKER_ACCOUNT, worker_grants
-from worker.registry import select_apis, served_by
-from worker.settings import Settings
-from workflows import search
+from slipway_operator.activities.api import Api
+from slipway_operator.activities.context import Context
+from slipway_operator.core.agent_pods import AGENT_ACCOUNT
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import SERVICE_ACCOUNT, Kind
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.node_task import NODE_TASK
+from slipway_operator.core.rbac import Permission
+from slipway_operator.core.text import count, first_line, some
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import from_environment
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.targets import everything
+from slipway_operator.starter.views.printing import roughly
+from slipway_operator.worker import cluster_lease, install
+from slipway_operator.worker.built_in_worker import built_in_apis
+from slipway_operator.worker.command_install import Footprint
+from slipway_operator.worker.command_lease import holder_of, is_held
+from slipway_operator.worker.connections import connect_temporal, open_context
+from slipway_operator.worker.install import AGENT_GRANTS, WORKER_ACCOUNT, worker_grants
+from slipway_operator.worker.registry import select_apis, served_by
+from slipway_operator.worker.settings import Settings
+from slipway_operator.workflows import search
 
 _GRANT_ACCESS = "slipway rbac | kubectl apply -f -"
 _AS_ADMINISTRATOR = "run this as an administrator"
@@ -146,7 +146,7 @@ class Doctor:
         settings = self._settings
         try:
             async with Kube(from_environment(settings.kubeconfig, settings.context)) as kube:
-                found = await pairing.conflicts(kube, client, settings, [api.name for api in self._apis])
+                found = await cluster_lease.conflicts(kube, client, settings, [api.name for api in self._apis])
         except (BadInput, KubeError, RPCError) as error:
             return [_verdict("pairing", "", f"not checked: {error}", "see to the findings above", serious=False)]
         fine = f"neither this cluster nor the task queue {settings.task_queue} has another partner"
@@ -167,7 +167,7 @@ async def _built_in(context: Context, apis: Sequence[Api]) -> AsyncIterator[Find
 
 async def _lease(context: Context) -> Json:
     with suppress(KubeError):
-        return await context.kube.read(pairing.CLAIMS) or {}
+        return await context.kube.read(cluster_lease.CLAIMS) or {}
     return {}
 
 
@@ -190,7 +190,7 @@ async def _permissions(context: Context, who: str, user: str, grants: Sequence[P
         groups += ["system:serviceaccounts", f"system:serviceaccounts:{namespace}"]
         if not await context.kube.get(SERVICE_ACCOUNT, account, namespace):
             return _verdict(f"{who} permissions", "", f"no ServiceAccount {namespace}/{account}", _GRANT_ACCESS)
-    refused = await access.refused(context.kube, grants, context.namespace, {"user": user, "groups": groups})
+    refused = await install.refused(context.kube, grants, context.namespace, {"user": user, "groups": groups})
     fault = f"{user} may not {some(refused)}" if refused else ""
     return _verdict(f"{who} permissions", f"{user} has all that it needs", fault, _GRANT_ACCESS)
 
@@ -236,7 +236,7 @@ async def _search_attributes(client: Client) -> Finding:
 
 
 async def _workers(client: Client, queue: str, command: str, *, serious: bool) -> Finding:
-    pollers = await pairing.live_pollers(client, queue)
+    pollers = await cluster_lease.live_pollers(client, queue)
     alive = [f"{identity.partition(' ')[0]} ({roughly(silence)} ago)" for identity, silence in pollers.items()]
     fine = f"{count(len(alive), 'worker')} polled {queue}: {some(alive)}"
     fault = "" if alive else f"no worker polls the task queue {queue}"

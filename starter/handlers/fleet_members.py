@@ -4,30 +4,30 @@ import asyncio
 import re
 from dataclasses import dataclass
 
-from activities.context import Context, NotYet
-from activities.fleet.members import context_of, list_members, reach
-from kube.credentials import Credentials
-from kube.errors import KubeError
-from resources.errors import BadInput, did_you_mean
-from resources.fleet.members import Member, secret_name
-from resources.fleet.models import FLEET_ROLLOUT, NAME_PATTERN
-from resources.fleet.promotion import Promotion
-from resources.fleet.template import KINDS
-from resources.kinds import NODE, SECRET, Ref
-from resources.model import Json
-from resources.nodes import kubelet_version
-from resources.objects import annotate, dig, is_true, replacing
-from resources.rollout.policy import Options
-from resources.summary import PREFIX, is_in_hand
-from resources.text import first_line, some
-from starter.input.options import Format
-from starter.input.validation import as_flags
-from starter.views.printing import say, say_json, table, warn
-from worker.built_in.choice import standing_worker
-from worker.connections import open_context
-from worker.fleet import enrolment
-from worker.pairing import cluster_id
-from worker.settings import Settings
+from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.fleet.member_access import context_of, list_members, reach
+from slipway_operator.activities.fleet.members import Member, secret_name
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, NAME_PATTERN
+from slipway_operator.activities.fleet.promotion import Promotion
+from slipway_operator.activities.fleet.template import KINDS
+from slipway_operator.core.errors import BadInput, did_you_mean
+from slipway_operator.core.kinds import NODE, SECRET, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import kubelet_version
+from slipway_operator.core.objects import annotate, dig, is_true, replacing
+from slipway_operator.core.policy import Options
+from slipway_operator.core.status import PREFIX, is_in_hand
+from slipway_operator.core.text import first_line, some
+from slipway_operator.kube.credentials import Credentials
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.input.options import Format
+from slipway_operator.starter.input.validation import as_flags
+from slipway_operator.starter.views.printing import say, say_json, table, warn
+from slipway_operator.worker import enrolment
+from slipway_operator.worker.built_in_worker import standing_worker
+from slipway_operator.worker.cluster_lease import cluster_id
+from slipway_operator.worker.connections import open_context
+from slipway_operator.worker.settings import Settings
 
 PATIENCE = 15
 """Seconds that a command waits for a member that it only reads."""

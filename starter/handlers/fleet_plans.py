@@ -3,26 +3,26 @@
 import asyncio
 from dataclasses import dataclass
 
-from activities.context import Context, NotYet
-from activities.fleet.members import list_members, reach
-from activities.rollout.engine import make_plan
-from kube.errors import KubeError
-from resources.errors import BadInput
-from resources.fleet import template
-from resources.fleet.members import Member, choose_clusters
-from resources.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetSpec
-from resources.fleet.overview import in_brief
-from resources.kinds import Ref
-from resources.model import Json
-from resources.objects import dig
-from resources.rollout.plan import Plan
-from resources.text import first_line
-from starter.helm_releases import with_helm_warnings
-from starter.input.options import Format
-from starter.views.fleet_view import outline_lines
-from starter.views.plan_view import plan_lines
-from starter.views.printing import say, say_json
-from worker.fleet.enrolment import DRIVERS
+from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.fleet import template
+from slipway_operator.activities.fleet.member_access import list_members, reach
+from slipway_operator.activities.fleet.members import Member, choose_clusters
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetSpec
+from slipway_operator.activities.fleet.status import in_brief
+from slipway_operator.activities.rollout.engine import make_plan
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig
+from slipway_operator.core.plan import Plan
+from slipway_operator.core.text import first_line
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.helm_releases import with_helm_warnings
+from slipway_operator.starter.input.options import Format
+from slipway_operator.starter.views.fleet_view import outline_lines
+from slipway_operator.starter.views.plan_view import plan_lines
+from slipway_operator.starter.views.printing import say, say_json
+from slipway_operator.worker.enrolment import DRIVERS
 
 
 @dataclass(frozen=True)

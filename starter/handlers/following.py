@@ -8,17 +8,16 @@ from dataclasses import replace
 
 import typer
 
-from kube.errors import KubeError
-from kube.informer import Informer
-from kube.watch import watch_objects
-from resources.objects import OWNER_UID, is_deleting
-from resources.rollout.progress import State, progress_of
-from resources.summary import Phase
-from starter.input.options import Format
-from starter.targets import Target
-from starter.views.printing import warn
-from starter.views.progress import Display, display_for
-from starter.views.status_view import NodeRow, unheard
+from slipway_operator.core.objects import OWNER_UID, is_deleting
+from slipway_operator.core.progress import State, progress_of
+from slipway_operator.core.status import Phase
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.watch import Informer, watch_objects
+from slipway_operator.starter.input.options import Format
+from slipway_operator.starter.targets import Target
+from slipway_operator.starter.views.printing import warn
+from slipway_operator.starter.views.progress import Display, display_for
+from slipway_operator.starter.views.status_view import NodeRow, unheard
 
 _PATIENCE = 10
 """Seconds before saying that no worker has picked a change up."""

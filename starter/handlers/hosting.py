@@ -11,28 +11,27 @@ from pathlib import Path
 import typer
 from temporalio.client import Client
 
-from activities.context import Context
-from kube.errors import KubeError
-from kube.waits import changes_to
-from resources.errors import BadInput
-from resources.fleet.models import FLEET_ROLLOUT
-from resources.kinds import Kind, Ref
-from resources.objects import is_deleting
-from resources.summary import Phase
-from resources.text import some
-from starter.handlers.following import follow_all
-from starter.input.options import Format
-from starter.targets import Target, everything
-from starter.views.json_logs import logging_to
-from starter.views.printing import table, warn
-from worker.built_in import server
-from worker.built_in.choice import built_in_apis
-from worker.built_in.footprint import Footprint
-from worker.built_in.hold import Displaced, Hold, Superseded, is_held
-from worker.built_in.serving import is_busy, serving
-from worker.built_in.settings import BuiltInSettings, state_folder
-from worker.pairing import CLAIMS
-from worker.registry import all_apis, select_apis, served_by
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.objects import is_deleting
+from slipway_operator.core.status import Phase
+from slipway_operator.core.text import some
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import changes_to
+from slipway_operator.starter.handlers.following import follow_all
+from slipway_operator.starter.input.options import Format
+from slipway_operator.starter.targets import Target, everything
+from slipway_operator.starter.views.json_logs import logging_to
+from slipway_operator.starter.views.printing import table, warn
+from slipway_operator.worker import built_in_temporal
+from slipway_operator.worker.built_in_worker import built_in_apis, is_busy, serving
+from slipway_operator.worker.cluster_lease import CLAIMS
+from slipway_operator.worker.command_install import Footprint
+from slipway_operator.worker.command_lease import Displaced, Hold, Superseded, is_held
+from slipway_operator.worker.registry import all_apis, select_apis, served_by
+from slipway_operator.worker.settings import BuiltInSettings, state_folder
 
 _UNDER_A_POLICY = ("kubeadm", "node-rollout")
 
@@ -154,9 +153,9 @@ class Host:
             if missing:
                 lines += ["It will install these, and `slipway uninstall` removes them:", *listing(missing)]
                 lines.append(f"Agents run as privileged pods in {self._context.namespace}, while there is work.")
-            if server.needs_download(self._settings):
-                server.require_a_build()
-                lines.append(f"It will download {server.PACKAGE} from {self._settings.conda_channel}.")
+            if built_in_temporal.needs_download(self._settings):
+                built_in_temporal.require_a_build()
+                lines.append(f"It will download {built_in_temporal.PACKAGE} from {self._settings.conda_channel}.")
             if others:
                 lines.append(f"It will also go on with {some(others)}.")
             warn("\n".join(lines))
@@ -237,7 +236,7 @@ class Host:
 
     async def _serve(self, hold: Hold, folder: Path) -> str:
         """Ends only by an error."""
-        program = await server.find_program(self._settings)
+        program = await built_in_temporal.find_program(self._settings)
         async with hold.held([api.name for api in self._apis]):
             await self._footprint.install()
             with logging_to(folder / "worker.log"):

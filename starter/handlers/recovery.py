@@ -6,20 +6,20 @@ from datetime import UTC, datetime, timedelta
 
 import typer
 
-from activities.context import Context
-from kube.waits import changes_to
-from resources.kinds import Ref
-from resources.kubeadm.certificates import Certificate
-from resources.kubeadm.models import OPERATION
-from resources.kubeadm.options import REPORT_CERTIFICATES
-from resources.model import Json
-from resources.nodes import CONTROL_PLANE_LABEL
-from resources.rollout.progress import State
-from resources.summary import PREFIX, Phase
-from starter.handlers.hosting import host_for
-from starter.input.options import Format
-from starter.targets import find
-from starter.views.printing import say, say_json, table, warn
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.kubeadm.certificates import Certificate
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.activities.kubeadm.options import REPORT_CERTIFICATES
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import CONTROL_PLANE_LABEL
+from slipway_operator.core.progress import State
+from slipway_operator.core.status import PREFIX, Phase
+from slipway_operator.kube.waits import changes_to
+from slipway_operator.starter.handlers.hosting import host_for
+from slipway_operator.starter.input.options import Format
+from slipway_operator.starter.targets import find
+from slipway_operator.starter.views.printing import say, say_json, table, warn
 
 _REPORT_PATIENCE = timedelta(minutes=5)
 

@@ -11,13 +11,13 @@ from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
-from resources.errors import BadInput
-from resources.text import count
-from starter.views.printing import say
-from worker.connections import connect_temporal
-from worker.registry import all_apis
-from worker.settings import Settings
-from worker.temporal import sandbox, workflows_of
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.text import count
+from slipway_operator.starter.views.printing import say
+from slipway_operator.worker.connections import connect_temporal
+from slipway_operator.worker.registry import all_apis, workflows_of
+from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.temporal import sandbox
 
 
 async def replay(histories: Sequence[WorkflowHistory], workflows: Sequence[type] = ()) -> list[Exception | None]:

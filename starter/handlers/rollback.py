@@ -3,25 +3,25 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from activities.context import Context
-from activities.kubeadm.reading import read_control_plane
-from activities.rollout.engine import read_plan
-from resources.errors import BadInput
-from resources.kinds import NODE
-from resources.kubeadm.commands import KUBELET_BEFORE
-from resources.kubeadm.models import OPERATION
-from resources.kubeadm.options import ROLL_BACK
-from resources.kubeadm.rollback import nodes_asked_for, rollback_spec
-from resources.model import Json
-from resources.nodes import essentials, kubelet_version
-from resources.objects import annotations_of, fit, name_of
-from resources.summary import PREFIX
-from resources.text import some
-from resources.versions import Version
-from starter.handlers import steering
-from starter.handlers.starting import launch
-from starter.input.options import Launch
-from starter.targets import Target, find
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.kubeadm.commands import KUBELET_BEFORE
+from slipway_operator.activities.kubeadm.discovery import read_control_plane
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.activities.kubeadm.options import ROLL_BACK
+from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, rollback_spec
+from slipway_operator.activities.rollout.engine import read_plan
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import NODE
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import essentials, kubelet_version
+from slipway_operator.core.objects import annotations_of, fit, name_of
+from slipway_operator.core.status import PREFIX
+from slipway_operator.core.text import some
+from slipway_operator.core.versions import Version
+from slipway_operator.starter.handlers import steering
+from slipway_operator.starter.handlers.starting import launch
+from slipway_operator.starter.input.options import Launch
+from slipway_operator.starter.targets import Target, find
 
 _INHERITED = (
     *("binary-dir", "drain-force", "drain-delete-emptydir-data", "drain-grace-period", "drain-timeout"),

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from activities.context import Context, NotYet
-from kube.errors import KubeError
-from resources.errors import BadInput
-from starter.views.printing import warn
-from worker.connections import open_context
-from worker.settings import Settings
+from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.core.errors import BadInput
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.views.printing import warn
+from slipway_operator.worker.connections import open_context
+from slipway_operator.worker.settings import Settings
 
 T = TypeVar("T")
 

@@ -3,30 +3,30 @@
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from activities.context import Context, NotYet
-from activities.rollout.engine import make_plan, signature_of
-from kube.errors import KubeError
-from resources.errors import BadInput
-from resources.fleet.models import FLEET_ROLLOUT
-from resources.kinds import NAMESPACE, Kind
-from resources.model import Json
-from resources.objects import finalizers_of, is_deleting
-from resources.rollout.plan import Plan
-from resources.summary import summary_of
-from resources.text import first_line, some
-from starter.handlers import fleet_plans
-from starter.handlers.following import follow_all
-from starter.handlers.hosting import Host, host_for
-from starter.helm_releases import with_helm_warnings
-from starter.input.drafts import Draft, drafts_of, request_of
-from starter.input.manifests import Document
-from starter.input.options import Format, Launch
-from starter.input.validation import as_flags, blaming
-from starter.targets import Target
-from starter.views import plan_view
-from starter.views.printing import say, warn
-from worker.connections import connect_temporal
-from worker.settings import Settings
+from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.rollout.engine import make_plan, signature_of
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import NAMESPACE, Kind
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import finalizers_of, is_deleting
+from slipway_operator.core.plan import Plan
+from slipway_operator.core.status import summary_of
+from slipway_operator.core.text import first_line, some
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.handlers import fleet_plans
+from slipway_operator.starter.handlers.following import follow_all
+from slipway_operator.starter.handlers.hosting import Host, host_for
+from slipway_operator.starter.helm_releases import with_helm_warnings
+from slipway_operator.starter.input.drafts import Draft, drafts_of, request_of
+from slipway_operator.starter.input.manifests import Document
+from slipway_operator.starter.input.options import Format, Launch
+from slipway_operator.starter.input.validation import as_flags, blaming
+from slipway_operator.starter.targets import Target
+from slipway_operator.starter.views import plan_view
+from slipway_operator.starter.views.printing import say, warn
+from slipway_operator.worker.connections import connect_temporal
+from slipway_operator.worker.settings import Settings
 
 First = Callable[[], Awaitable[None]] | None
 """What to do once nothing more can refuse the work, just before it is written."""

@@ -4,21 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from activities.rollout.driver import RolloutDriver
-from kube.client import FIELD_MANAGER, Kube
-from kube.errors import KubeError
-from resources.errors import BadInput
-from resources.fleet.models import FLEET_ROLLOUT
-from resources.kinds import Kind
-from resources.model import Json
-from resources.objects import annotate, annotations_of, controller_of, dig, is_deleting
-from resources.rollout.policy import WIDEST
-from resources.summary import PREFIX, Phase, Question, is_switched_on, user_annotations
-from resources.text import printable, some
-from starter.handlers.hosting import see_through
-from starter.input.validation import as_flags
-from starter.targets import Target
-from starter.views.printing import say
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.rollout.driver import RolloutDriver
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Kind
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import annotate, annotations_of, controller_of, dig, is_deleting
+from slipway_operator.core.policy import WIDEST
+from slipway_operator.core.status import PREFIX, Phase, Question, is_switched_on, user_annotations
+from slipway_operator.core.text import printable, some
+from slipway_operator.kube.client import FIELD_MANAGER, Kube
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.handlers.hosting import see_through
+from slipway_operator.starter.input.validation import as_flags
+from slipway_operator.starter.targets import Target
+from slipway_operator.starter.views.printing import say
 
 _WHO_AM_I = Kind(
     api_version="authentication.k8s.io/v1", name="SelfSubjectReview", plural="selfsubjectreviews", namespaced=False

@@ -3,28 +3,28 @@
 import shutil
 from contextlib import closing
 
-from activities.context import Context
-from resources.errors import BadInput
-from resources.kinds import CRD
-from resources.objects import finalizers_of
-from resources.summary import Phase
-from resources.text import some
-from starter.handlers.hosting import confirm, listing, second_copy, ungrouped
-from starter.targets import Target, everything
-from starter.views.printing import say, warn
-from worker.built_in import footprint
-from worker.built_in.choice import standing_worker
-from worker.built_in.hold import Displaced, Hold, Superseded
-from worker.built_in.settings import BuiltInSettings, state_folder
-from worker.pairing import CLAIMS, all_claims
-from worker.registry import all_apis
+from slipway_operator.activities.context import Context
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import CRD
+from slipway_operator.core.objects import finalizers_of
+from slipway_operator.core.status import Phase
+from slipway_operator.core.text import some
+from slipway_operator.starter.handlers.hosting import confirm, listing, second_copy, ungrouped
+from slipway_operator.starter.targets import Target, everything
+from slipway_operator.starter.views.printing import say, warn
+from slipway_operator.worker import command_install
+from slipway_operator.worker.built_in_worker import standing_worker
+from slipway_operator.worker.cluster_lease import CLAIMS, all_claims
+from slipway_operator.worker.command_lease import Displaced, Hold, Superseded
+from slipway_operator.worker.registry import all_apis
+from slipway_operator.worker.settings import BuiltInSettings, state_folder
 
 
 async def uninstall(context: Context, *, yes: bool) -> None:
     kube = context.kube
     if sign := await standing_worker(kube):
         raise _not_ours(sign)
-    refs, lease = await footprint.installed(kube), await kube.read(CLAIMS)
+    refs, lease = await command_install.installed(kube), await kube.read(CLAIMS)
     if not refs and not lease:
         say("No slipway command has installed anything in this cluster.")
         return
@@ -56,7 +56,7 @@ async def uninstall(context: Context, *, yes: bool) -> None:
             with ungrouped():
                 async with hold.held([]):
                     await require_finished()
-                    await footprint.remove(kube, refs)
+                    await command_install.remove(kube, refs)
         except Displaced as error:
             raise second_copy(str(error)) from None
         except Superseded as error:

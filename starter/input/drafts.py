@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from activities.context import Context
-from kube.client import Kube
-from kube.errors import KubeError
-from resources.errors import BadInput, did_you_mean
-from resources.kinds import Kind, Ref
-from resources.model import Json
-from resources.objects import annotations_of, labels_of
-from resources.rollout.health_checks import HEALTH_CHECK
-from resources.rollout.hooks import NODE_HOOK
-from resources.summary import WRITTEN_BY_SLIPWAY
-from starter.input.manifests import Document
-from starter.input.validation import blaming, checked, cleaned, served_for
-from starter.targets import default_namespace, served_kinds
-from worker.api import Served
+from slipway_operator.activities.api import Served
+from slipway_operator.activities.context import Context
+from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
+from slipway_operator.core.errors import BadInput, did_you_mean
+from slipway_operator.core.health_checks import HEALTH_CHECK
+from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import annotations_of, labels_of
+from slipway_operator.core.status import WRITTEN_BY_SLIPWAY
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.input.manifests import Document
+from slipway_operator.starter.input.validation import blaming, checked, cleaned, served_for
+from slipway_operator.starter.targets import default_namespace, served_kinds
 
 # Not the worker's name, so that an apply never takes over, and later drops, what the worker wrote.
 _MANAGER = "slipway-cli"

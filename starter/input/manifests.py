@@ -13,10 +13,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import yaml
 
-from resources.documents import MOST_BYTES, Budget, TooBig
-from resources.errors import BadInput
-from resources.model import Json
-from resources.text import first_line
+from slipway_operator.core.documents import MOST_BYTES, Budget, TooBig
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.model import Json
+from slipway_operator.core.text import first_line
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from resources.errors import BadInput
-from starter.input.flag_groups import FlagGroup
+from slipway_operator.core.errors import BadInput
+from slipway_operator.starter.input.flag_groups import FlagGroup
 
 if TYPE_CHECKING:
-    from activities.context import Context
-    from starter.targets import Target
+    from slipway_operator.activities.context import Context
+    from slipway_operator.starter.targets import Target
 
 T = TypeVar("T")
 
@@ -36,13 +36,13 @@ class Scope:
         return replace(self, announces=False)
 
     def run(self, work: Callable[["Context"], Awaitable[T]]) -> T:
-        from starter.handlers.running import with_cluster
+        from slipway_operator.starter.handlers.running import with_cluster
 
         return with_cluster(self.kubeconfig, self.context, work, announce=self.announces)
 
     def run_on(self, name: str, work: Callable[["Target"], Awaitable[T]]) -> T:
         """Find the resource that a NAME argument stands for, and work on it."""
-        from starter.targets import find
+        from slipway_operator.starter.targets import find
 
         async def found(context: "Context") -> T:
             return await work(await find(context, name, self.namespace))
@@ -66,7 +66,7 @@ class Launch:
 
 
 def _complete_name(invocation: typer.Context, incomplete: str) -> list[str]:
-    from starter.targets import everything
+    from slipway_operator.starter.targets import everything
 
     flags = invocation.params
     scope = Scope(flags.get("kubeconfig"), flags.get("context"), flags.get("namespace"))

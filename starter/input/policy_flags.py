@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from starter.input.flag_groups import FlagGroup
+from slipway_operator.starter.input.flag_groups import FlagGroup
 
 
 def text(metavar: str, meaning: str) -> Any:

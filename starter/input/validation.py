@@ -4,13 +4,13 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from resources.errors import BadInput
-from resources.kinds import Kind
-from resources.model import Json, Model, parse
-from resources.objects import annotations_of
-from resources.summary import WRITTEN_BY_SLIPWAY
-from starter.targets import served_kinds
-from worker.api import Served
+from slipway_operator.activities.api import Served
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Kind
+from slipway_operator.core.model import Json, Model, parse
+from slipway_operator.core.objects import annotations_of
+from slipway_operator.core.status import WRITTEN_BY_SLIPWAY
+from slipway_operator.starter.targets import served_kinds
 
 _SET_BY_THE_SERVER = (
     "creationTimestamp",

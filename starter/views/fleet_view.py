@@ -3,21 +3,21 @@
 import asyncio
 from collections.abc import Sequence
 
-from activities.context import Context, NotYet
-from activities.fleet.members import reach, read_member
-from activities.rollout.records import progress_of_all
-from kube.errors import KubeError
-from resources.errors import BadInput
-from resources.fleet import template
-from resources.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetStage
-from resources.fleet.overview import condition, detail
-from resources.fleet.promotion import Promotion
-from resources.kinds import Kind, Ref
-from resources.model import Json
-from resources.rollout.progress import NodeProgress
-from resources.text import count, first_line, format_duration
-from starter.views.printing import say, say_json, table, warn
-from worker.fleet.enrolment import DRIVERS
+from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.fleet import template
+from slipway_operator.activities.fleet.member_access import reach, read_member
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetStage
+from slipway_operator.activities.fleet.promotion import Promotion
+from slipway_operator.activities.fleet.status import condition, detail
+from slipway_operator.activities.rollout.node.records import progress_of_all
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.progress import NodeProgress
+from slipway_operator.core.text import count, first_line, format_duration
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.views.printing import say, say_json, table, warn
+from slipway_operator.worker.enrolment import DRIVERS
 
 _PATIENCE = 15
 

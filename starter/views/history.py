@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from textwrap import indent
 
-from resources.errors import BadInput, did_you_mean
-from resources.kinds import EVENT
-from resources.model import Model
-from resources.rollout.decisions import LoggedDecision, decisions_of
-from resources.rollout.progress import NodeProgress, State
-from starter.targets import Target
-from starter.views.printing import clock, roughly
-from starter.views.status_view import awaited
+from slipway_operator.core.decisions import LoggedDecision, decisions_of
+from slipway_operator.core.errors import BadInput, did_you_mean
+from slipway_operator.core.kinds import EVENT
+from slipway_operator.core.model import Model
+from slipway_operator.core.progress import NodeProgress, State
+from slipway_operator.starter.targets import Target
+from slipway_operator.starter.views.printing import clock, roughly
+from slipway_operator.starter.views.status_view import awaited
 
 
 class Entry(Model):

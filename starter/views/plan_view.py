@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from activities.rollout.engine import read_plan
-from resources.errors import BadInput
-from resources.fleet.models import FLEET_ROLLOUT
-from resources.kinds import Ref
-from resources.rollout.plan import Plan, Stage, Wave
-from resources.rollout.policy import WIDEST, Policy
-from resources.text import count
-from starter.helm_releases import with_helm_warnings
-from starter.input.options import Format
-from starter.targets import Target
-from starter.views import fleet_view
-from starter.views.printing import say, say_json
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.rollout.engine import read_plan
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.plan import Plan, Stage, Wave
+from slipway_operator.core.policy import WIDEST, Policy
+from slipway_operator.core.text import count
+from slipway_operator.starter.helm_releases import with_helm_warnings
+from slipway_operator.starter.input.options import Format
+from slipway_operator.starter.targets import Target
+from slipway_operator.starter.views import fleet_view
+from slipway_operator.starter.views.printing import say, say_json
 
 _MOST_NAMES = 12
 

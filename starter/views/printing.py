@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import yaml
 
-from resources.text import format_duration, printable
+from slipway_operator.core.text import format_duration, printable
 
 
 def say(*lines: str) -> None:

@@ -12,13 +12,20 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from resources.rollout.progress import State
-from resources.summary import Phase, Summary
-from resources.text import printable
-from starter.input.options import Format
-from starter.targets import Target
-from starter.views.printing import say, say_json, warn
-from starter.views.status_view import NODE_HEADINGS, NodeRow, explanation, headline, most_telling, resource_json
+from slipway_operator.core.progress import State
+from slipway_operator.core.status import Phase, Summary
+from slipway_operator.core.text import printable
+from slipway_operator.starter.input.options import Format
+from slipway_operator.starter.targets import Target
+from slipway_operator.starter.views.printing import say, say_json, warn
+from slipway_operator.starter.views.status_view import (
+    NODE_HEADINGS,
+    NodeRow,
+    explanation,
+    headline,
+    most_telling,
+    resource_json,
+)
 
 _MOST_TO_NARRATE = 100
 _NODE_NAMES = re.compile(r"([\w.-]+(, )?)*+( and \d+ more)?")

@@ -4,18 +4,18 @@ from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from activities.rollout.engine import read_plan
-from kube.errors import KubeError
-from resources.errors import BadInput
-from resources.fleet.models import FLEET_ROLLOUT
-from resources.rollout.decisions import LoggedDecision
-from resources.text import count, printable
-from starter.targets import Target
-from starter.views.fleet_view import checked_lines, cluster_lines
-from starter.views.history import Entry, History, events_of, history_of
-from starter.views.plan_view import plan_lines
-from starter.views.printing import clock, roughly
-from starter.views.status_view import explanation, headline
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.rollout.engine import read_plan
+from slipway_operator.core.decisions import LoggedDecision
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.text import count, printable
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.targets import Target
+from slipway_operator.starter.views.fleet_view import checked_lines, cluster_lines
+from slipway_operator.starter.views.history import Entry, History, events_of, history_of
+from slipway_operator.starter.views.plan_view import plan_lines
+from slipway_operator.starter.views.printing import clock, roughly
+from slipway_operator.starter.views.status_view import explanation, headline
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; max-width: 64rem; margin: 1.5rem auto; padding: 0 1rem;

@@ -7,14 +7,14 @@ from typing import NamedTuple, Self
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_jsonable_python
 
-from resources.fleet.models import FLEET_ROLLOUT
-from resources.model import Json
-from resources.rollout.progress import NodeProgress, State, progress_of
-from resources.summary import Phase
-from resources.text import count, first_line
-from starter.targets import Target
-from starter.views.fleet_view import cluster_lines, clusters_json
-from starter.views.printing import clock, roughly, table
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.core.model import Json
+from slipway_operator.core.progress import NodeProgress, State, progress_of
+from slipway_operator.core.status import Phase
+from slipway_operator.core.text import count, first_line
+from slipway_operator.starter.targets import Target
+from slipway_operator.starter.views.fleet_view import cluster_lines, clusters_json
+from slipway_operator.starter.views.printing import clock, roughly, table
 
 _URGENCY = (State.FAILED, State.RUNNING, State.PAUSED, State.WAITING)
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)

@@ -14,16 +14,15 @@ from zipfile import ZipFile
 
 import grimp
 
-from activities.bundles import own_bundle
-from lab.machines.containers import command_of, environment_of
-from resources.agent_pods import PYTHON_IMAGE
-from resources.bundle import FILE, FOLDER, WRONG_HASH
-from resources.gardener.installer import installer
-from resources.kubeadm.actions import Rehearse, RestoreKubelet
-from resources.selectors import LabelSelector
+from slipway_operator.activities.bundles import own_bundle
+from slipway_operator.activities.gardener.installer import installer
+from slipway_operator.activities.kubeadm.actions import Rehearse, RestoreKubelet
+from slipway_operator.core.agent_pods import FILE, FOLDER, PYTHON_IMAGE, WRONG_HASH
+from slipway_operator.core.selectors import LabelSelector
+from slipway_operator.lab.machines.containers import command_of, environment_of
 
 ROOT = Path(__file__).parents[2]
-OURS = ("agent", "kube", "resources")
+OURS = "slipway_operator"
 
 
 def run_installer(tmp_path, action, content=None):
@@ -52,7 +51,7 @@ def test_it_performs_an_action_with_no_site_packages_and_exits_1_for_a_failure(t
 def test_none_of_a_bundle_with_another_hash_is_run(tmp_path):
     other = io.BytesIO()
     with ZipFile(other, "w") as archive:
-        archive.writestr("agent/importer.py", "print('it ran')")
+        archive.writestr(f"{OURS}/agent/importer.py", "print('it ran')")
     refused = run_installer(tmp_path, Rehearse(), other.getvalue())
     assert (refused.returncode, refused.stdout) == (WRONG_HASH, "")
     assert own_bundle().sha256 in refused.stderr
@@ -61,26 +60,25 @@ def test_none_of_a_bundle_with_another_hash_is_run(tmp_path):
 def test_it_holds_all_that_the_agent_imports_and_that_needs_only_the_standard_library():
     archive = ZipFile(io.BytesIO(own_bundle().content))
     files = [name for name in archive.namelist() if name.startswith(OURS)]
-    graph = grimp.build_graph(*OURS, cache_dir=None)
+    graph = grimp.build_graph(OURS, cache_dir=None)
     held = {name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in files}
-    assert graph.find_upstream_modules("agent.main") <= held
+    assert graph.find_upstream_modules(f"{OURS}.agent.main") <= held
 
     imported = set()
     for node in (node for name in files for node in ast.walk(ast.parse(archive.read(name)))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             imported |= {node.module} if isinstance(node, ast.ImportFrom) else {each.name for each in node.names}
-    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {*OURS, "tomlkit", "yaml"}
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {OURS, "tomlkit", "yaml"}
     assert len(json.dumps(own_bundle().config_map("owner", "namespace"))) < 2**20 / 3
 
 
 def test_an_installation_elsewhere_with_other_dates_packs_the_same_bytes(tmp_path):
-    for package in (*OURS, "activities"):
-        ignored = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(ROOT / package, tmp_path / package, ignore=ignored, copy_function=shutil.copy)
-    code = "import activities.bundles as b; print(b.__file__, b.own_bundle().sha256)"
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / OURS, tmp_path / OURS, ignore=ignored, copy_function=shutil.copy)
+    code = f"import {OURS}.activities.bundles as b; print(b.__file__, b.own_bundle().sha256)"
     env = os.environ | {"PYTHONPATH": str(tmp_path), "PYTHONHASHSEED": "7", "LC_ALL": "C"}
     printed = subprocess.check_output([sys.executable, "-P", "-c", code], env=env, text=True)
-    assert printed.split() == [str(tmp_path / "activities/bundles.py"), own_bundle().sha256]
+    assert printed.split() == [str(tmp_path / OURS / "activities/bundles.py"), own_bundle().sha256]
 
 
 def test_the_dockerfile_names_the_same_python():

@@ -14,15 +14,15 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from agent.downloads import download
-from agent.work import ActionFailed
-from agent.x509 import read_certificate
-from kube.errors import KubeError
-from kube.in_pod import PodKube
-from kube.watch import watch_objects
-from lab.machines.containers import project_account
-from resources.errors import BadInput
-from resources.kinds import CONFIG_MAP
+from slipway_operator.agent.certificates import read_certificate
+from slipway_operator.agent.downloads import download
+from slipway_operator.agent.work import ActionFailed
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import CONFIG_MAP
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.in_pod import PodKube
+from slipway_operator.kube.watch import watch_objects
+from slipway_operator.lab.machines.containers import project_account
 from tests.kube.relays import relay
 
 KEY = ec.generate_private_key(ec.SECP256R1())

@@ -4,10 +4,9 @@ import base64
 
 import pytest
 
-from activities.bundles import own_bundle
-from lab.settings import NAMESPACE
-from resources.agent_pods import PYTHON_IMAGE
-from resources.bundle import BUNDLE_OF, FILE, Bundle, bundle_in
+from slipway_operator.activities.bundles import own_bundle
+from slipway_operator.core.agent_pods import BUNDLE_OF, FILE, PYTHON_IMAGE, Bundle, bundle_in
+from slipway_operator.lab.settings import NAMESPACE
 from tests.support import wait_until
 from tests.support.node_rollouts import WORKERS, node_rollout
 from tests.support.rollouts import assert_nothing_left

@@ -7,10 +7,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from agent.downloads import proxy_for
-from agent.host import Host
-from agent.releases import fetch_verified
-from agent.work import ActionFailed
+from slipway_operator.agent.downloads import proxy_for
+from slipway_operator.agent.host import Host
+from slipway_operator.agent.releases import fetch_verified
+from slipway_operator.agent.work import ActionFailed
 
 
 async def test_a_download_goes_through_the_proxy_in_the_nodes_environment_file(tmp_path, monkeypatch):

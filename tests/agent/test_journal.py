@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from agent.host import Finished, Host
-from agent.journal import JOURNALS, DamagedJournal, Entry, Journal
-from agent.work import ActionFailed, Work
+from slipway_operator.agent.host import Finished, Host
+from slipway_operator.agent.journal import JOURNALS, DamagedJournal, Entry, Journal
+from slipway_operator.agent.work import ActionFailed, Work
 
 COMMAND = ["/usr/bin/kubeadm", "upgrade", "node"]
 

@@ -12,16 +12,16 @@ from typing import Any, Literal, get_args, get_origin
 
 import pytest
 
-from activities.bundles import own_bundle
-from agent.journal import Entry
-from resources import model, plain_model
-from resources.errors import BadInput
+from slipway_operator.activities.bundles import own_bundle
+from slipway_operator.agent.journal import Entry
+from slipway_operator.core import model, plain_model
+from slipway_operator.core.errors import BadInput
 
 _IN_THE_BUNDLE = """
 import importlib, json, sys
 sys.path.insert(0, sys.argv[1])
-import agent.main, agent.actions.gvisor
-from resources.model import Model, parse
+import slipway_operator.agent.main, slipway_operator.agent.actions.gvisor
+from slipway_operator.core.model import Model, parse
 def below(cls):
     return [each for child in cls.__subclasses__() for each in (child, *below(child))]
 known = {f"{cls.__module__}:{cls.__name__}": cls for cls in below(Model)}
@@ -70,10 +70,12 @@ def test_random_values_and_released_journals_come_back_byte_for_byte(tmp_path):
             return json.loads(bundle.stdout.readline())
 
         names, random = json.loads(bundle.stdout.readline()), Random(1)
-        assert {"agent.journal:Entry", "resources.kubeadm.actions:Preflight"} < set(names)
+        assert {"slipway_operator.agent.journal:Entry", "slipway_operator.activities.kubeadm.actions:Preflight"} < set(
+            names
+        )
         for name in names * 30:
             module, _, attribute = name.partition(":")
-            if name == "resources.kinds:ClusterRef":  # It only shares a file with what the agent uses.
+            if name == "slipway_operator.core.kinds:ClusterRef":  # It only shares a file with what the agent uses.
                 continue
             value = some_value(getattr(import_module(module), attribute), random)
             expected = [value.model_dump_json(), json.dumps(value.wire())]
@@ -82,7 +84,7 @@ def test_random_values_and_released_journals_come_back_byte_for_byte(tmp_path):
         journals = Path(__file__).with_name("journals").glob("*/journal/*.jsonl")
         for line in (line for file in journals for line in file.read_text().splitlines()):
             assert (
-                in_the_bundle("agent.journal:Entry", line)[0]
+                in_the_bundle("slipway_operator.agent.journal:Entry", line)[0]
                 == line
                 == Entry.model_validate_json(line).model_dump_json()
             )

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from agent import step_log
-from agent.actions.reboot import reboot
-from agent.host import STATE, Host
-from agent.journal import Journal
-from agent.work import Work
-from resources.node_rollout.actions import BOOT_ID, Reboot
+from slipway_operator.activities.node_rollout.actions import BOOT_ID, Reboot
+from slipway_operator.agent import journal
+from slipway_operator.agent.actions.reboot import reboot
+from slipway_operator.agent.host import STATE, Host
+from slipway_operator.agent.journal import Journal
+from slipway_operator.agent.work import Work
 
 RELEASED = Path(__file__).with_name("journals")
 FILES = sorted(RELEASED.glob("*/journal/*.jsonl"))
@@ -40,7 +40,7 @@ async def test_a_journal_opens_whole_and_what_it_shows_as_done_does_not_run_agai
 
 @pytest.mark.parametrize(("node", "resources"), [("control-plane", 2), ("worker", 3)])
 def test_an_itinerary_lists_every_journaled_command(node, resources, tmp_path):
-    found = step_log.read(host_with(node, tmp_path))
+    found = journal.read(host_with(node, tmp_path))
     journaled = {json.loads(line)["unit"] for file in FILES if node in file.parts[-3:] for line in file.open()}
     assert {each["unit"] for work in found for step in work["steps"] for each in step["commands"]} == journaled
     assert [work["remaining"] for work in found] == [[]] * resources

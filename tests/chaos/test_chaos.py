@@ -5,14 +5,16 @@ from random import Random
 
 import pytest
 
-from agent.host import STATE
 from benchmarks import chaos
 from benchmarks.evidence import Evidence
 from benchmarks.faults import WORKER_ENV
 from benchmarks.rules import breaches
 from benchmarks.scenarios import SCENARIOS
+from slipway_operator.agent.host import STATE
 from tests.support import wait_until
 from tests.support.rollouts import custom
+
+pytestmark = pytest.mark.e2e
 
 SLICES = {
     "kubeadm": ["409", "reply lost", "agents killed", "watches expired", "workflow terminated", "deleted"],

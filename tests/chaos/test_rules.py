@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.evidence import ELSEWHERE, Act, Evidence, Spell, acts_in, spells_in
 from benchmarks.rules import RULES, breaches
-from lab.records import Moment, Run
+from slipway_operator.lab.records import Moment, Run
 
 PATCH = Run("cp-1", ["echo", "patch"], 21, 25, 0)
 REBOOT = Run("cp-1", ["systemctl", "reboot"], 31, 32, 0)

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from lab.handle import Result
-from lab.processes import SLIPWAY, environment
-from starter.main import main
+from slipway_operator.lab.handle import Result
+from slipway_operator.lab.processes import SLIPWAY, environment
+from slipway_operator.starter.main import main
 from tests.support import wait_until
 
 

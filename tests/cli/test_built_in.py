@@ -14,21 +14,21 @@ from pathlib import Path
 import pytest
 import urllib3
 
-from kube.client import Kube
-from kube.credentials import from_environment
-from kube.errors import KubeError
-from lab.install import install
-from lab.processes import SLIPWAY, environment
-from resources.agent_pods import PYTHON_IMAGE
-from resources.kinds import CONFIG_MAP, NAMESPACE
-from resources.objects import labels_of
+from slipway_operator.core.agent_pods import PYTHON_IMAGE
+from slipway_operator.core.kinds import CONFIG_MAP, NAMESPACE
+from slipway_operator.core.objects import labels_of
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import from_environment
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.lab.install import install
+from slipway_operator.lab.processes import SLIPWAY, environment
+from slipway_operator.worker import command_lease as holds
+from slipway_operator.worker.built_in_worker import built_in_apis
+from slipway_operator.worker.cluster_lease import CLAIMS
+from slipway_operator.worker.command_lease import Displaced, FencedKube, Hold, Superseded
 from tests.support import stays, wait_until
 from tests.support.bare import only_a_kubeconfig, strip, traces
 from tests.support.rollouts import TARGET, Rollout, agents, assert_nothing_left, cordoned, kubelets, locks, repeats
-from worker.built_in import hold as holds
-from worker.built_in.choice import built_in_apis
-from worker.built_in.hold import Displaced, FencedKube, Hold, Superseded
-from worker.pairing import CLAIMS
 
 ROOT = Path(__file__).parents[2]
 UPGRADE = ("upgrade", "--to", TARGET)

@@ -3,9 +3,13 @@
 import subprocess
 from dataclasses import asdict
 
-from lab import demo, records
-from lab.handle import Lab
-from lab.processes import SLIPWAY, environment
+import pytest
+
+from slipway_operator.lab import demo, records
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.processes import SLIPWAY, environment
+
+pytestmark = pytest.mark.e2e
 
 
 def test_the_demo_survives_its_crash_and_its_verdict_can_fail(tmp_path):

@@ -8,11 +8,10 @@ from random import Random
 
 import pytest
 
-from lab.install import install
-from resources.helm.constraints import allows
-from resources.helm.releases import constraint_against
-from resources.kinds import SECRET
-from resources.versions import Version
+from slipway_operator.core.kinds import SECRET
+from slipway_operator.core.versions import Version
+from slipway_operator.lab.install import install
+from slipway_operator.starter.helm_releases import allows, constraint_against
 from tests.deploy.helm import TOOLS
 from tests.support import wait_until
 from tests.support.rollouts import TARGET

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from resources.dataplane.models import PLANE
-from resources.kinds import CONFIG_MAP
-from resources.kubeadm.models import OPERATION
-from resources.objects import annotations_of, name_of
-from resources.summary import user_annotations
+from slipway_operator.activities.dataplane.models import PLANE
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.core.kinds import CONFIG_MAP
+from slipway_operator.core.objects import annotations_of, name_of
+from slipway_operator.core.status import user_annotations
 
 GARDENER = Path(__file__).parents[2] / "examples" / "gardener" / "gvisor.yaml"
 

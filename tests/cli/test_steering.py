@@ -8,8 +8,8 @@ from html.parser import HTMLParser
 import pytest
 import yaml
 
-from resources.kubeadm.models import OPERATION
-from resources.summary import user_annotations
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.core.status import user_annotations
 from tests.support import wait_until
 from tests.support.rollouts import TARGET, Rollout, assert_nothing_left, custom, kubelets
 

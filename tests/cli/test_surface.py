@@ -8,17 +8,17 @@ from pathlib import Path
 import pytest
 import typer
 
-from lab.processes import environment
-from resources.kubeadm.options import KubeadmOptions
-from resources.rollout.policy import ControlAnnotations, Policy
-from starter.input import policy_flags
-from starter.main import build
+from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.core.policy import ControlAnnotations, Policy
+from slipway_operator.lab.processes import environment
+from slipway_operator.starter.input import policy_flags
+from slipway_operator.starter.main import build
 
 COMMANDS = typer.main.get_command(build()).commands
 MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
 HELP = """
 import sys
-from starter.main import main
+from slipway_operator.starter.main import main
 try:
     main(sys.argv[1:])
 finally:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from activities.dataplane.ansible_run import AnsibleRun
-from activities.dataplane.jobs import Host, Job
-from resources.dataplane.inventory import NETWORK_TEMPLATE, TEMPLATE_VARIABLE
-from resources.dataplane.models import DEFAULT_SERVICES, ServiceSpec
-from resources.dataplane.services import EDPM_VERSION, built_in_service, ceph_client, playbook_of
+from slipway_operator.activities.dataplane.inventory import NETWORK_TEMPLATE, TEMPLATE_VARIABLE
+from slipway_operator.activities.dataplane.jobs import Host, Job
+from slipway_operator.activities.dataplane.models import DEFAULT_SERVICES, ServiceSpec
+from slipway_operator.activities.dataplane.runner import AnsibleRun
+from slipway_operator.activities.dataplane.services import EDPM_VERSION, built_in_service, ceph_client, playbook_of
 
 OPTIONAL = [f"{stage}-{each}" for stage in ("install", "configure", "run") for each in ("frr", "ovn-bgp-agent")]
 

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from activities.dataplane.leases import report_of
-from lab.ssh_hosts import ANSIBLE_WORKER, KEY_SECRET, SshHosts, find_sshd
-from resources.dataplane.runs import run_of
-from resources.kinds import SECRET
+from slipway_operator.activities.dataplane.leases import report_of
+from slipway_operator.activities.dataplane.runs import run_of
+from slipway_operator.core.kinds import SECRET
+from slipway_operator.lab.ssh_hosts import ANSIBLE_WORKER, KEY_SECRET, SshHosts, find_sshd
 from tests.support import wait_until
 from tests.support.dataplane import EXAMPLE, Objects, journal, manifest, playbooks
 from tests.support.histories import save_history

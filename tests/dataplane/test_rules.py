@@ -12,20 +12,29 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resources.dataplane import neighbours, overview, runs
-from resources.dataplane.children import plane_spec, wanted_roles
-from resources.dataplane.inventory import Addresses, Group, node_inventory, role_inventory
-from resources.dataplane.limits import Limits
-from resources.dataplane.models import PLANE, ROLE, NodeSpec, RoleSpec, Selection, ServiceSpec, crds
-from resources.dataplane.reports import LAST_TASK, HostResult, Report, Tally, check_reportable
-from resources.dataplane.runs import Order, Run, run_of
-from resources.dataplane.services import built_in_service, playbook_of
-from resources.dataplane.variables import read_variables, to_yaml
-from resources.errors import BadInput
-from resources.kinds import Ref
-from resources.objects import annotate, replacing
-from resources.rollout.policy import Options
-from resources.summary import Phase, Summary, fingerprint
+from slipway_operator.activities.dataplane import neighbours, runs
+from slipway_operator.activities.dataplane.children import plane_spec, wanted_roles
+from slipway_operator.activities.dataplane.inventory import Addresses, Group, node_inventory, role_inventory
+from slipway_operator.activities.dataplane.models import (
+    PLANE,
+    ROLE,
+    Limits,
+    NodeSpec,
+    RoleSpec,
+    Selection,
+    ServiceSpec,
+    crds,
+)
+from slipway_operator.activities.dataplane.reports import LAST_TASK, HostResult, Report, Tally, check_reportable
+from slipway_operator.activities.dataplane.runs import Order, Run, run_of
+from slipway_operator.activities.dataplane.services import built_in_service, playbook_of
+from slipway_operator.activities.dataplane.status import judge, plane_summary, run_summary
+from slipway_operator.activities.dataplane.variables import read_variables, to_yaml
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.objects import annotate, replacing
+from slipway_operator.core.policy import Options
+from slipway_operator.core.status import Phase, Summary, fingerprint
 from tests.support import upstream
 from tests.support.crds import assert_matches_upstream
 from tests.support.dataplane import manifest
@@ -234,7 +243,7 @@ def test_an_answer_is_for_one_failure_of_one_object():
     early = merge_patch(running, annotate({runs.RETRY: run_of(running).token}))
     failed = merge_patch(early, runs.ending(early, run_of(early).token, Report(state="failed"), stopped=False))
     assert (run_of(failed).state, runs.is_wanted(failed)) == ("failed", False)
-    (question,) = overview.run_summary(Ref(kind=ROLE, name="web"), run_of(failed)).questions
+    (question,) = run_summary(Ref(kind=ROLE, name="web"), run_of(failed)).questions
     answered = merge_patch(failed, annotate({runs.RETRY: question.token}))
     ordered = merge_patch(role_object(), Order(id="o", uid="u").patch())
     for obj in (answered, ordered):
@@ -250,8 +259,8 @@ def test_a_data_planes_status_fits_however_many_roles_fail():
         return merge_patch(role, summary.but(observed=fingerprint(role)).patch() | status)
 
     roles = [failed(f"role-{number}") for number in range(400)]
-    plane = merge_patch(role_object(), overview.judge(Run(uid="u", state="running"), roles, []).patch())
-    summary = overview.plane_summary(Ref(kind=PLANE, name="site"), plane, roles, [])
+    plane = merge_patch(role_object(), judge(Run(uid="u", state="running"), roles, []).patch())
+    summary = plane_summary(Ref(kind=PLANE, name="site"), plane, roles, [])
     assert summary.phase == Phase.FAILED
     assert len(json.dumps(merge_patch(plane, summary.patch())["metadata"]["annotations"])) < 100_000
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from activities.dataplane.leases import STOP
-from lab.processes import identity
-from lab.ssh_hosts import KEY_SECRET, SshHosts, find_sshd
-from resources.dataplane.neighbours import IP_SET, NET_CONFIG
-from resources.dataplane.runs import run_of
-from resources.objects import name_of
+from slipway_operator.activities.dataplane.leases import STOP
+from slipway_operator.activities.dataplane.neighbours import IP_SET, NET_CONFIG
+from slipway_operator.activities.dataplane.runs import run_of
+from slipway_operator.core.objects import name_of
+from slipway_operator.lab.processes import identity
+from slipway_operator.lab.ssh_hosts import KEY_SECRET, SshHosts, find_sshd
 from tests.support import wait_until
 from tests.support.dataplane import Objects, add_secret, journal, manifest, playbooks, stand_in_crd
 from tests.support.histories import save_history

@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
-from resources.dataplane import neighbours
-from resources.dataplane.models import DEFAULT_SERVICES
-from resources.kinds import NAMESPACE
+from slipway_operator.activities.dataplane import neighbours
+from slipway_operator.activities.dataplane.models import DEFAULT_SERVICES
+from slipway_operator.core.kinds import NAMESPACE
 from tests.support import apply_upstream_crds, upstream, wait_until
 from tests.support.dataplane import Objects, add_secret, manifest, stand_in_crd
 from tests.support.histories import save_history

@@ -4,14 +4,21 @@ import json
 
 import pytest
 
-from resources.dataplane import neighbours
-from resources.dataplane.children import owned
-from resources.dataplane.conditions import met
-from resources.dataplane.models import PLANE, PLANE_NODE, ROLE
-from resources.dataplane.neighbours import BAREMETAL_SET, DNS_DATA, DNS_MASQ, IP_SET, NET_CONFIG, NOVA_COMPUTE
-from resources.dataplane.runs import run_of
-from resources.kinds import CONFIG_MAP, Kind, Ref
-from resources.objects import is_true, name_of
+from slipway_operator.activities.dataplane import neighbours
+from slipway_operator.activities.dataplane.children import owned
+from slipway_operator.activities.dataplane.models import PLANE, PLANE_NODE, ROLE
+from slipway_operator.activities.dataplane.neighbours import (
+    BAREMETAL_SET,
+    DNS_DATA,
+    DNS_MASQ,
+    IP_SET,
+    NET_CONFIG,
+    NOVA_COMPUTE,
+)
+from slipway_operator.activities.dataplane.runs import run_of
+from slipway_operator.activities.dataplane.status import met
+from slipway_operator.core.kinds import CONFIG_MAP, Kind, Ref
+from slipway_operator.core.objects import is_true, name_of
 from tests.support import apply_upstream_crds, wait_until
 from tests.support.dataplane import Objects, add_secret, manifest, stand_in_crd
 from tests.support.upstream import install_crd

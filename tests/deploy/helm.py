@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from resources.objects import name_of
+from slipway_operator.core.objects import name_of
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ["kubernetes-helm=4.2.0", "docker-compose=5.5.1"]

@@ -10,14 +10,14 @@ import pytest
 import yaml
 
 from deploy.generate import FOLDER, generated
-from lab.install import install
-from resources.objects import name_of
-from resources.rollout import temporal_nodes
+from slipway_operator.activities.rollout.plan import stranded_pods
+from slipway_operator.core.objects import name_of
+from slipway_operator.lab.install import install
+from slipway_operator.worker.built_in_temporal import VERSION, database_options
+from slipway_operator.worker.install import crds, manifests
+from slipway_operator.worker.registry import all_apis
+from slipway_operator.worker.settings import Settings
 from tests.deploy.helm import OWN_TEMPORAL, ROOT, TOOLS, documents, env_of, pods, render
-from worker.built_in.server import VERSION, database_options
-from worker.install import crds, manifests
-from worker.registry import all_apis
-from worker.settings import Settings
 
 REQUIRED = ("image=slipway:1", "temporal.address=temporal:7233")
 EVERY_API = tuple(f"apis.{api.name}=true" for api in all_apis())
@@ -133,7 +133,7 @@ def test_the_charts_own_temporal_is_pinned_open_to_workers_alone_and_known_as_te
     own = {each["kind"]: each["spec"] for each in documents(result) if name_of(each) == "slipway-temporal"}
     server = pods(result)["slipway-temporal"]
     labels, (container,) = server["metadata"]["labels"], server["spec"]["containers"]
-    assert labels[temporal_nodes.LABEL] == "true"
+    assert labels[stranded_pods.LABEL] == "true"
     assert container["image"].endswith(f":{VERSION}")
     tuned = database_options(Path(f"/data/temporal-{VERSION}.db"), synchronous="FULL")
     assert {"--ui-ip=127.0.0.1", *tuned} <= set(container["args"])

@@ -7,9 +7,8 @@ import yaml
 from cel_expr_python import cel
 from lupa.lua51 import LuaRuntime
 
-from resources import kstatus
-from resources.summary import Phase, Summary
-from worker.registry import all_apis, served_by
+from slipway_operator.core.status import Phase, Summary, kstatus_conditions
+from slipway_operator.worker.registry import all_apis, served_by
 
 FOLDER = Path(__file__).parents[2] / "deploy" / "gitops"
 ARGO = yaml.safe_load((FOLDER / "argocd-cm.yaml").read_text())["data"]
@@ -79,6 +78,6 @@ def test_argo_waits_for_an_edit_to_be_seen(status):
 @pytest.mark.parametrize("phase", Phase)
 @pytest.mark.parametrize("edited", [False, True])
 def test_exactly_one_of_kstatuss_conditions_is_true(phase, edited):
-    true = [each["type"] for each in kstatus.conditions(summary(phase, edited=edited), 1) if each["status"] == "True"]
+    true = [each["type"] for each in kstatus_conditions(summary(phase, edited=edited), 1) if each["status"] == "True"]
     ends = {Phase.SUCCEEDED: "Ready", Phase.FAILED: "Stalled", Phase.CANCELLED: "Stalled"}
     assert true == ["Stalled" if edited else ends.get(phase, "Reconciling")]

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lab.driver.commands import run
-from lab.guest.debian import SUITE, bootstrap
-from lab.guest.host import Cache
-from lab.install import cache_dir, install
-from lab.ports import free_port
+from labs.driver.commands import run
+from labs.guest.debian import SUITE, bootstrap
+from labs.guest.host import Cache
+from slipway_operator.lab.install import cache_dir, install
+from slipway_operator.lab.ports import free_port
 from tests.deploy.helm import OWN_TEMPORAL, ROOT, TOOLS, env_of, pods, render
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]

@@ -3,11 +3,11 @@
 import json
 import shlex
 
-from kube.client import Kube
-from kube.credentials import from_environment
-from resources.kinds import CRD, DEPLOYMENT, Kind
+from slipway_operator.activities.api import Controller, Upstream
+from slipway_operator.core.kinds import CRD, DEPLOYMENT, Kind
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import from_environment
 from tests.support.upstream import install_crd
-from worker.upstream import Controller, Upstream
 
 WIDGET = Kind(api_version="example.com/v2", name="Widget", plural="widgets")
 MANAGED = Kind(api_version="resources.gardener.cloud/v1alpha1", name="ManagedResource", plural="managedresources")

@@ -13,8 +13,8 @@ NOT_TYPED = {
     "SLIPWAY_TEST_CONTAINERD=": "it is this suite",
     "slipway demo": "tests/cli/test_demo.py runs it",
     "slipway worker": "the lab runs it",
-    "slipway real": "it needs root, and tests/real runs it",
-    "slipway guest": "it needs root, qemu and most of an hour",
+    "./run real": "it needs root, and tests/real runs it",
+    "./run guest": "it needs root, qemu and most of an hour",
     "python -m benchmarks": "each needs a quiet machine for minutes",
     "docker ": "it needs a container engine",
     "apt-get ": "it changes the machine",
@@ -23,7 +23,7 @@ NOT_TYPED = {
 
 
 def blocks(page, language):
-    """Indented blocks are steps of the restore, which lab/real/recovery.py runs."""
+    """Indented blocks are steps of the restore, which labs/real/recovery.py runs."""
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
 
 
@@ -37,7 +37,9 @@ def typed_lines(page):
 
 def write_launcher(folder, name="slipway", first=""):
     folder.mkdir(exist_ok=True)
-    (folder / name).write_text(f'#!/bin/sh\n{first}\nPYTHONPATH="{ROOT}" exec "{sys.executable}" -P -m starter "$@"\n')
+    (folder / name).write_text(
+        f'#!/bin/sh\n{first}\nPYTHONPATH="{ROOT}" exec "{sys.executable}" -P -m slipway_operator.starter "$@"\n'
+    )
     (folder / name).chmod(0o755)
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from lab.install import cache_dir, install
-from lab.ssh_hosts import SshHosts, find_sshd
-from resources.objects import is_true
+from slipway_operator.core.objects import is_true
+from slipway_operator.lab.install import cache_dir, install
+from slipway_operator.lab.ssh_hosts import SshHosts, find_sshd
 from tests.docs.pages import PAGES, ROOT, Reader, blocks, typed_lines, write_launcher
 from tests.support import wait_until
 from tests.support.bare import only_a_kubeconfig, strip, traces

@@ -6,7 +6,7 @@ import shlex
 import pytest
 import typer.main
 
-from starter.main import build
+from slipway_operator.starter.main import build
 from tests.docs.pages import PAGES, lines_of
 
 each_page = pytest.mark.parametrize("page", PAGES)

@@ -7,8 +7,13 @@ from pathlib import Path
 
 import yaml
 
-from resources.eks_anywhere.cluster_api import DEPLOYMENT_NAME, KUBE_VIP_PATH, REVISION, SKIP_REMEDIATION
-from resources.objects import annotations_of, name_of
+from slipway_operator.activities.eks_anywhere.cluster_api import (
+    DEPLOYMENT_NAME,
+    KUBE_VIP_PATH,
+    REVISION,
+    SKIP_REMEDIATION,
+)
+from slipway_operator.core.objects import annotations_of, name_of
 from tests.support import apply_upstream_crds, upstream
 from tests.support.rollouts import Rollout
 from tests.support.upstream import install_crd

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from resources.eks_anywhere.cluster_api import CLONED_FROM, CLUSTER_CONFIGURATION, KUBE_VIP_PATH
-from resources.objects import annotations_of
+from slipway_operator.activities.eks_anywhere.cluster_api import CLONED_FROM, CLUSTER_CONFIGURATION, KUBE_VIP_PATH
+from slipway_operator.core.objects import annotations_of
 from tests.eks_anywhere.fleet import ETCD, KUBE_VIP, NEW, NS, OLD, Fleet, conditions, control_plane_spec
 from tests.support import guarded_workload
 from tests.support.histories import save_history

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from resources.eks_anywhere.cluster_api import SKIP_REMEDIATION
-from resources.eks_anywhere.kinds import NodeUpgradeSpec
-from resources.eks_anywhere.upgrader import CONTAINERS, upgrader_pod
-from resources.objects import annotate, annotations_of, is_deleting, name_of
+from slipway_operator.activities.eks_anywhere.cluster_api import SKIP_REMEDIATION
+from slipway_operator.activities.eks_anywhere.models import NodeUpgradeSpec
+from slipway_operator.activities.eks_anywhere.upgrader import CONTAINERS, upgrader_pod
+from slipway_operator.core.objects import annotate, annotations_of, is_deleting, name_of
 from tests.eks_anywhere.fleet import (
     IMAGE,
     NEW,

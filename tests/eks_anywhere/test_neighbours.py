@@ -4,13 +4,18 @@ import json
 
 import pytest
 
-from activities.eks_anywhere.coredns import COPY
-from lab.simulators.eks_callers import CONTROL_PLANE, CONTROL_PLANES, HEALTH_CHECK, PAUSED, WORKERS
-from resources.eks_anywhere.cluster_api import REVISION
-from resources.eks_anywhere.kinds import CONTROL_PLANE_UPGRADE, NODE_UPGRADE, NodeUpgradeSpec, finalizer_of
-from resources.eks_anywhere.upgrader import upgrader_pod
-from resources.kinds import CONFIG_MAP, DEPLOYMENT
-from resources.objects import annotate, annotations_of, name_of
+from slipway_operator.activities.eks_anywhere.cluster_api import REVISION
+from slipway_operator.activities.eks_anywhere.models import (
+    CONTROL_PLANE_UPGRADE,
+    NODE_UPGRADE,
+    NodeUpgradeSpec,
+    finalizer_of,
+)
+from slipway_operator.activities.eks_anywhere.pods import COPY
+from slipway_operator.activities.eks_anywhere.upgrader import upgrader_pod
+from slipway_operator.core.kinds import CONFIG_MAP, DEPLOYMENT
+from slipway_operator.core.objects import annotate, annotations_of, name_of
+from slipway_operator.lab.simulators.eks_callers import CONTROL_PLANE, CONTROL_PLANES, HEALTH_CHECK, PAUSED, WORKERS
 from tests.eks_anywhere.fleet import (
     ETCD,
     IMAGE,

@@ -1,6 +1,6 @@
 """A NodeUpgrade that stands alone, and the ways in which its pod can go wrong."""
 
-from resources.objects import is_deleting
+from slipway_operator.core.objects import is_deleting
 from tests.eks_anywhere.fleet import IMAGE, NEW, NS, OLD, Fleet, conditions, machine_spec, ready_for_workers
 from tests.support import stays, wait_until
 from tests.support.histories import save_history

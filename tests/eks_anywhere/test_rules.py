@@ -7,22 +7,21 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from activities.eks_anywhere.control_plane import ControlPlaneDriver
-from activities.eks_anywhere.machine_deployment import MachineDeploymentDriver
-from activities.eks_anywhere.node_upgrade import NodeUpgradeDriver
-from resources.eks_anywhere.cluster_api import (
+from slipway_operator.activities.eks_anywhere.cluster_api import (
     SKIP_REMEDIATION,
     ControlPlaneTemplate,
     MachineTemplate,
     hold_remediation,
     release_remediation,
 )
-from resources.eks_anywhere.kinds import NodeUpgradeSpec, crds
-from resources.eks_anywhere.planning import check_versions
-from resources.eks_anywhere.upgrader import CONTAINERS, stage_of, upgrader_pod
-from resources.errors import BadInput
-from resources.objects import annotate
-from resources.versions import Version
+from slipway_operator.activities.eks_anywhere.groups import ControlPlaneDriver, MachineDeploymentDriver
+from slipway_operator.activities.eks_anywhere.models import NodeUpgradeSpec, crds
+from slipway_operator.activities.eks_anywhere.node_upgrade import NodeUpgradeDriver
+from slipway_operator.activities.eks_anywhere.plan import check_versions
+from slipway_operator.activities.eks_anywhere.upgrader import CONTAINERS, stage_of, upgrader_pod
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.objects import annotate
+from slipway_operator.core.versions import Version
 from tests.eks_anywhere.fleet import ETCD, NEW, OLD, control_plane_spec, encoded, machines, template
 from tests.support import upstream
 from tests.support.crds import assert_matches_upstream

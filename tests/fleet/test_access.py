@@ -3,9 +3,9 @@
 import base64
 import json
 
-from resources.admission import CHOOSES_PROGRAMS, COMMANDS_ROLE, FLEET_POLICY
-from resources.fleet.members import Member
-from resources.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.fleet.members import Member
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.core.rbac import CHOOSES_PROGRAMS, COMMANDS_ROLE, FLEET_POLICY
 from tests.fleet.test_promotion import HOME, PATCH, UPGRADE, promote
 from tests.node_rollout.test_access import as_account
 from tests.support import wait_until

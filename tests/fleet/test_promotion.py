@@ -10,10 +10,10 @@ import pytest
 import yaml
 from temporalio.client import Client
 
-from lab.blocking import run_blocking
-from resources.fleet.models import FLEET_ROLLOUT
-from resources.objects import is_true, name_of
-from resources.rollout.health_checks import HEALTH_CHECK
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.core.health_checks import HEALTH_CHECK
+from slipway_operator.core.objects import is_true, name_of
+from slipway_operator.lab.blocking import run_blocking
 from tests.support import stays, wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import echo

@@ -6,15 +6,15 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from resources.errors import BadInput
-from resources.fleet import progress, soak, template
-from resources.fleet.members import Member, choose_clusters
-from resources.fleet.models import FLEET_ROLLOUT, ClusterStatus, State
-from resources.fleet.overview import closing_summary, summary_in
-from resources.fleet.promotion import Promotion, Step, Task, validate
-from resources.kinds import Ref
-from resources.kubeadm.models import OPERATION
-from resources.summary import Phase, Question, Summary
+from slipway_operator.activities.fleet import progress, soak, template
+from slipway_operator.activities.fleet.members import Member, choose_clusters
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, State
+from slipway_operator.activities.fleet.promotion import Promotion, Step, Task, validate
+from slipway_operator.activities.fleet.status import closing_summary, summary_in
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.status import Phase, Question, Summary
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 UPGRADE = {"kind": "Operation", "spec": {"upgrade": {"kubernetesVersion": "v1.34.3"}}}

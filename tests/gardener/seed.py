@@ -4,10 +4,10 @@ from pathlib import Path
 
 import yaml
 
-from lab.machines.binaries import binary
-from resources.gardener.contract import OPERATION
-from resources.objects import annotations_of, dig
-from resources.summary import summary_of
+from slipway_operator.activities.gardener.contract import OPERATION
+from slipway_operator.core.objects import annotations_of, dig
+from slipway_operator.core.status import summary_of
+from slipway_operator.lab.machines.binaries import binary
 from tests.support import UPSTREAM, apply_upstream_crds, wait_until
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "gardener" / "gvisor.yaml"

@@ -1,12 +1,12 @@
 """Temporal's own Request Cancellation. One cluster is seed and Shoot."""
 
-from resources.gardener.contract import OPERATION
-from resources.gardener.models import CONTAINER_RUNTIME
-from resources.kinds import Ref
-from resources.objects import annotations_of
+from slipway_operator.activities.gardener.api import API
+from slipway_operator.activities.gardener.contract import OPERATION
+from slipway_operator.activities.gardener.models import CONTAINER_RUNTIME
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.objects import annotations_of
 from tests.gardener.seed import NAME, Seed, join_pool, runtime
 from tests.support import stays, wait_until
-from worker.apis.gardener import API
 
 RESTART = "restart containerd"
 

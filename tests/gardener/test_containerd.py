@@ -10,11 +10,10 @@ import tomlkit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.containerd import config_with_handler
-from agent.host import Finished, Host
-from agent.work import Work
-from resources.errors import BadInput
-from resources.gardener.containerd import CONFIG, side_effects, with_runtimes
+from slipway_operator.agent.containerd import CONFIG, config_with_handler, side_effects, with_runtimes
+from slipway_operator.agent.host import Finished, Host
+from slipway_operator.agent.work import Work
+from slipway_operator.core.errors import BadInput
 
 RUNSC = {
     "runtime_type": "io.containerd.runsc.v1",

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from resources.gardener.contract import FINALIZER, OPERATION
-from resources.objects import annotations_of, finalizers_of
+from slipway_operator.activities.gardener.contract import FINALIZER, OPERATION
+from slipway_operator.core.objects import annotations_of, finalizers_of
 from tests.gardener.seed import NAMESPACE, Seed, runtime
 from tests.support import stays, wait_until
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lab.admin import Rejected
-from resources.gardener.containerd import runtimes_in, side_effects, with_runtimes
+from slipway_operator.agent.containerd import runtimes_in, side_effects, with_runtimes
+from slipway_operator.lab.admin import Rejected
 from tests.gardener.test_containerd import RUNSC
 from tests.support.upstream import install_crd
 

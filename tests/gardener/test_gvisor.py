@@ -6,12 +6,12 @@ import tomllib
 import pytest
 from temporalio.client import Client
 
-from activities.bundles import own_bundle
-from resources.bundle import BUNDLE_OF, Bundle, bundle_in
-from resources.gardener.contract import FINALIZER, OPERATION
-from resources.gardener.models import CONTAINER_RUNTIME
-from resources.kinds import Ref
-from resources.objects import finalizers_of, is_true
+from slipway_operator.activities.bundles import own_bundle
+from slipway_operator.activities.gardener.contract import FINALIZER, OPERATION
+from slipway_operator.activities.gardener.models import CONTAINER_RUNTIME
+from slipway_operator.core.agent_pods import BUNDLE_OF, Bundle, bundle_in
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.objects import finalizers_of, is_true
 from tests.gardener.seed import EXAMPLE, NAME, NAMESPACE, Seed, join_pool, runtime
 from tests.support import stays, wait_until
 from tests.support.histories import save_history

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from activities.bundles import own_bundle
-from agent.host import Finished, Host
-from agent.once import perform_once
-from lab.machines import nsenter
-from lab.processes import SLIPWAY
-from resources.bundle import FILE, FOLDER
-from resources.gardener.actions import InstallGVisor
-from resources.gardener.containerd import CONFIG
-from resources.gardener.installer import containerd_nodes, installer
-from resources.selectors import LabelSelector
+from slipway_operator.activities.bundles import own_bundle
+from slipway_operator.activities.gardener.actions import InstallGVisor
+from slipway_operator.activities.gardener.installer import containerd_nodes, installer
+from slipway_operator.agent.containerd import CONFIG
+from slipway_operator.agent.host import Finished, Host
+from slipway_operator.agent.main import perform_once
+from slipway_operator.core.agent_pods import FILE, FOLDER
+from slipway_operator.core.selectors import LabelSelector
+from slipway_operator.lab.machines import nsenter
+from slipway_operator.lab.processes import SLIPWAY
 from tests.gardener.seed import files_of, leave_as_upstream_does
 from tests.support import wait_until
 

@@ -2,18 +2,23 @@
 
 import pytest
 
-from activities.gardener.gvisor import GVisor
-from resources.errors import BadInput
-from resources.gardener.actions import InstallGVisor
-from resources.gardener.contract import FINALIZER, next_operation
-from resources.gardener.gvisor import ignored_flags, runsc_flags
-from resources.gardener.installer import containerd_nodes, installer, progress_of
-from resources.gardener.models import crds, spec_of
-from resources.selectors import LabelSelector
+from slipway_operator.activities.gardener.actions import InstallGVisor
+from slipway_operator.activities.gardener.api import API
+from slipway_operator.activities.gardener.contract import FINALIZER, next_operation
+from slipway_operator.activities.gardener.gvisor import GVisor
+from slipway_operator.activities.gardener.installer import (
+    containerd_nodes,
+    ignored_flags,
+    installer,
+    progress_of,
+    runsc_flags,
+)
+from slipway_operator.activities.gardener.models import crds, spec_of
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.selectors import LabelSelector
 from tests.gardener.seed import runtime
 from tests.support import upstream
 from tests.support.crds import assert_matches_upstream
-from worker.apis.gardener import API
 
 CONFIG_GROUP = "gvisor.runtime.extensions.config.gardener.cloud"
 

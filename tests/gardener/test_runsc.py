@@ -10,13 +10,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from agent.actions import gvisor
-from agent.host import Finished, Host
-from agent.once import perform_once
-from resources.gardener.actions import InstallGVisor
-from resources.gardener.containerd import CONFIG
-from resources.gardener.gvisor import runsc_flags
-from resources.gardener.models import spec_of
+from slipway_operator.activities.gardener.actions import InstallGVisor
+from slipway_operator.activities.gardener.installer import runsc_flags
+from slipway_operator.activities.gardener.models import spec_of
+from slipway_operator.agent.actions import gvisor
+from slipway_operator.agent.containerd import CONFIG
+from slipway_operator.agent.host import Finished, Host
+from slipway_operator.agent.main import perform_once
 from tests.gardener.seed import runtime
 
 RUNSC = os.environ.get("SLIPWAY_TEST_RUNSC", "")

@@ -1,8 +1,8 @@
 """A seed that upstream's gVisor extension has served, and gardenlet's requests. One cluster is the Shoot too."""
 
-from resources.gardener.contract import FINALIZER
-from resources.gardener.gvisor import runtime_class
-from resources.objects import is_true
+from slipway_operator.activities.gardener.contract import FINALIZER
+from slipway_operator.activities.gardener.installer import runtime_class
+from slipway_operator.core.objects import is_true
 from tests.gardener.seed import NAME, NAMESPACE, Seed, files_of, join_pool, leave_as_upstream_does, runtime
 from tests.support import wait_until
 

@@ -1,17 +1,17 @@
-"""What real nodes were seen to do in `slipway guest run`, played back by the simulated lab."""
+"""What real nodes were seen to do in `./run guest run`, played back by the simulated lab."""
 
 import json
 
 import pytest
 
-from agent.host import Host
-from agent.kubelet import KUBECONFIG, api_server_address
-from lab.guest import kubeadm
-from lab.guest.kubeadm import NEW_VERSION, OLD_VERSION
-from lab.settings import NAMESPACE
-from resources.kinds import CONFIG_MAP, Ref
-from resources.kubeadm.models import OPERATION
-from resources.objects import dig
+from labs.guest import kubeadm
+from labs.guest.kubeadm import NEW_VERSION, OLD_VERSION
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.agent.host import Host
+from slipway_operator.agent.kubelet import KUBECONFIG, api_server_address
+from slipway_operator.core.kinds import CONFIG_MAP, Ref
+from slipway_operator.core.objects import dig
+from slipway_operator.lab.settings import NAMESPACE
 from tests.support import wait_until
 
 PATCH_BEFORE = "v1.34.1"

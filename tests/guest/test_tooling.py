@@ -1,4 +1,4 @@
-"""The parts of `slipway guest` that need no guest."""
+"""The parts of `./run guest` that need no guest."""
 
 import hashlib
 import json
@@ -8,12 +8,12 @@ import tarfile
 
 import pytest
 
-from lab.errors import LabError
-from lab.guest import scenario
-from lab.guest.cluster import Cluster
-from lab.guest.host import Cache, require_tools
-from lab.guest.images import Image, layer, write_archive
-from lab.guest.workload import serving_after_each_stop
+from labs.guest import scenario
+from labs.guest.cluster import Cluster
+from labs.guest.host import Cache, require_tools
+from labs.guest.images import Image, layer, write_archive
+from labs.guest.workload import serving_after_each_stop
+from slipway_operator.lab.errors import LabError
 
 
 def test_missing_tools_are_named_with_their_packages(monkeypatch, tmp_path):

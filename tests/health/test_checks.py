@@ -6,11 +6,11 @@ from pathlib import Path
 
 import yaml
 
-from resources.kinds import CRD
-from resources.node_rollout.models import NODE_ROLLOUT
-from resources.rollout.health_checks import HEALTH_CHECK
-from resources.rollout.hooks import NODE_HOOK
-from resources.rollout.progress import progress_of
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
+from slipway_operator.core.health_checks import HEALTH_CHECK
+from slipway_operator.core.kinds import CRD
+from slipway_operator.core.progress import progress_of
 from tests.support import wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import WORKERS, echo, node_rollout

@@ -11,11 +11,11 @@ import pytest
 import urllib3
 import yaml
 
-from activities.rollout.gates import ask_prometheus
-from lab.blocking import run_blocking
-from lab.install import unpack
-from lab.ports import free_port
-from resources.rollout.policy import Policy
+from labs.driver.debian import unpack
+from slipway_operator.activities.rollout.health.gates import ask_prometheus
+from slipway_operator.core.policy import Policy
+from slipway_operator.lab.blocking import run_blocking
+from slipway_operator.lab.ports import free_port
 from tests.support import wait_until
 from tests.support.node_rollouts import WORKERS, echo, node_rollout
 

@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 import yaml
 
-from activities.rollout.expressions import TOO_COSTLY, faults_of
-from activities.rollout.nodes import _is_undisturbed
-from resources.errors import BadInput
-from resources.kinds import NODE, Ref
-from resources.objects import digest
-from resources.rollout.health_checks import HEALTH_CHECK, MOST_CHECKS, READER_LABEL, checks_for
-from resources.rollout.plan import Plan, Stage
-from resources.rollout.policy import Policy
-from resources.rollout.progress import NodeProgress
-from resources.rollout.steps import ApiStep, Drain, OnNode
+from slipway_operator.activities.rollout.health.expressions import TOO_COSTLY, faults_of
+from slipway_operator.activities.rollout.node.lifecycle import _is_undisturbed
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.health_checks import HEALTH_CHECK, MOST_CHECKS, READER_LABEL, checks_for
+from slipway_operator.core.kinds import NODE, Ref
+from slipway_operator.core.objects import digest
+from slipway_operator.core.plan import Plan, Stage
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.progress import NodeProgress
+from slipway_operator.core.steps import ApiStep, Drain, OnNode
 
 ROOT = Path(__file__).parents[2]
 FALSE = "is false"

@@ -1,7 +1,6 @@
 """The cache tells of each change once, and misses none that fell between two watches."""
 
-from kube.informer import Informer
-from kube.watch import Change
+from slipway_operator.kube.watch import Change, Informer
 
 
 def test_changes_are_told_once_even_those_that_a_relist_reveals():

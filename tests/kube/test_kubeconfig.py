@@ -7,12 +7,12 @@ import shutil
 
 import pytest
 
-from kube import credentials, kubeconfig
-from kube.client import Kube
-from kube.credentials import Credentials, Handover, from_environment, from_text
-from kube.errors import KubeError
-from kube.proxies import proxy_from_environment
-from resources.errors import BadInput
+from slipway_operator.core.errors import BadInput
+from slipway_operator.kube import credentials, kubeconfig
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import Credentials, Handover, from_environment, from_text
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.proxies import proxy_from_environment
 from tests.kube.relays import relay
 
 V1 = "client.authentication.k8s.io/v1"

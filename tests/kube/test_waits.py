@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from kube import waits
-from kube.errors import KubeError
+from slipway_operator.kube import waits
+from slipway_operator.kube.errors import KubeError
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from agent.host import Finished, Host
+from slipway_operator.agent.host import Finished, Host
 
 _MOUNT = """
 set -e

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resources.errors import BadInput
-from resources.kubeadm.cluster import with_tag
-from resources.kubeadm.etcd import check_path, moves
-from resources.kubeadm.images import Images
-from resources.kubeadm.options import KubeadmOptions
-from resources.rollout.etcd import Member, ailing
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.cluster import with_tag
+from slipway_operator.activities.kubeadm.etcd import check_path, moves
+from slipway_operator.activities.kubeadm.images import Images
+from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.etcd import Member, ailing
+from slipway_operator.core.versions import Version
 from tests.support import wait_until
 from tests.support.node_rollouts import node_rollout
 from tests.support.rollouts import TARGET, assert_nothing_left, kubelets, reasons, repeats, upgrade

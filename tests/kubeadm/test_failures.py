@@ -2,7 +2,7 @@
 
 import pytest
 
-from resources.objects import name_of
+from slipway_operator.core.objects import name_of
 from tests.support import apply_upstream_crds, guarded_workload, wait_until
 from tests.support.histories import save_history
 from tests.support.rollouts import (

@@ -5,15 +5,20 @@ from functools import partial
 import pytest
 import yaml
 
-from agent.checks.hand_edits import check_manifests
-from agent.work import Work
-from lab.install import install
-from resources.kubeadm.actions import Preflight
-from resources.kubeadm.certificates import MANIFESTS, RESTARTED
-from resources.kubeadm.hand_edits import check_kubelet_config, check_manifest, patched_kubelet_fields, requested_for
-from resources.kubeadm.images import Images
-from resources.kubeadm.removals import is_refused
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.actions import Preflight
+from slipway_operator.activities.kubeadm.certificates import MANIFESTS, RESTARTED
+from slipway_operator.activities.kubeadm.hand_edits import (
+    check_kubelet_config,
+    check_manifest,
+    patched_kubelet_fields,
+    requested_for,
+)
+from slipway_operator.activities.kubeadm.images import Images
+from slipway_operator.activities.kubeadm.removals import is_refused
+from slipway_operator.agent.checks.kubeadm import check_manifests
+from slipway_operator.agent.work import Work
+from slipway_operator.core.versions import Version
+from slipway_operator.lab.install import install
 from tests.kubeadm.scratch_node import ScratchNode, why_no_scratch_node
 
 API = {"apiVersion": "kubeadm.k8s.io/v1beta4"}

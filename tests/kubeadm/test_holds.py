@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.packages.holds import Move, keep_excludes, move_lock_list, move_lock_table, move_pins
+from slipway_operator.agent.packages.holds import Move, keep_excludes, move_lock_list, move_lock_table, move_pins
 
 KUBELET, KUBEADM = (Move(name, "1.33.5-1.1", "1.34.3-2.1") for name in ("kubelet", "kubeadm"))
 

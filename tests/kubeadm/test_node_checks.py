@@ -10,16 +10,16 @@ from functools import partial
 
 import pytest
 
-from activities.kubeadm.mirror import latest_patches
-from agent import kubelet, kubelet_unit
-from agent.checks import images
-from agent.checks.kubelet import check_cgroups, check_flags
-from agent.host import Finished, Host
-from agent.installation import located
-from agent.work import Work
-from lab.driver.releases import install_release
-from resources.kubeadm.actions import CheckKubeadm, Preflight
-from resources.versions import Version
+from labs.driver.releases import install_release
+from slipway_operator.activities.kubeadm.actions import CheckKubeadm, Preflight
+from slipway_operator.activities.kubeadm.discovery import latest_patches
+from slipway_operator.agent import kubelet, kubelet_unit
+from slipway_operator.agent.checks import images
+from slipway_operator.agent.checks.kubelet import check_cgroups, check_flags
+from slipway_operator.agent.host import Finished, Host
+from slipway_operator.agent.installation import located
+from slipway_operator.agent.work import Work
+from slipway_operator.core.versions import Version
 
 
 def host_saying(root, code, output):

@@ -14,14 +14,16 @@ from typing import NamedTuple
 
 import pytest
 
-from agent.checks.installation import check_installation
-from agent.handlers import perform
-from agent.packages import locks, openpgp
-from resources.kubeadm.actions import InstallKubeadm, Preflight, RestoreKubelet, UpgradeKubelet
-from resources.kubeadm.images import Images
-from resources.node_task import NodeTaskSpec
+from slipway_operator.activities.kubeadm.actions import InstallKubeadm, Preflight, RestoreKubelet, UpgradeKubelet
+from slipway_operator.activities.kubeadm.images import Images
+from slipway_operator.agent.checks.installation import check_installation
+from slipway_operator.agent.handlers import perform
+from slipway_operator.agent.packages import locks, signing_keys
+from slipway_operator.core.node_task import NodeTaskSpec
 from tests.kubeadm.package_repositories import DROP_IN, LOOPBACK, README, SETTINGS, TAP, UNIT, Debs, Rpms
 from tests.kubeadm.scratch_node import Mirror, ScratchNode, why_no_scratch_node
+
+pytestmark = pytest.mark.e2e
 
 OLD, NEW = "1.33.5", "1.34.3"
 OWNER = uuid.uuid4()
@@ -255,17 +257,17 @@ async def test_an_expired_key_is_renewed_in_whichever_form_apt_has_it(packages, 
 @only_apt
 async def test_only_a_newer_copy_of_the_same_key_enters_a_keyring(packages, keys):
     (old,), (new,), (stranger,) = map(
-        openpgp.keys_in, (keys.expired.binary, served_key(packages), keys.stranger.binary)
+        signing_keys.keys_in, (keys.expired.binary, served_key(packages), keys.stranger.binary)
     )
     assert old.fingerprint == new.fingerprint == keys.fingerprint
-    assert openpgp.renewed(stranger.packets + old.packets, [new]) == stranger.packets + new.packets
-    assert openpgp.renewed(new.packets, [old, stranger]) == new.packets
+    assert signing_keys.renewed(stranger.packets + old.packets, [new]) == stranger.packets + new.packets
+    assert signing_keys.renewed(new.packets, [old, stranger]) == new.packets
     revocation = Path(keys.home, "openpgp-revocs.d", f"{keys.fingerprint}.rev").read_bytes().replace(b":---", b"---")
     packet = subprocess.run(
         ["gpg", f"--homedir={keys.home}", "--dearmor"], input=revocation, capture_output=True
     ).stdout
-    assert openpgp.renewed(old.packets + packet, [new]) == old.packets + packet
-    assert [openpgp.keys_in(each) for each in (b"", b"<html>", old.packets[:-1])] == [[]] * 3
+    assert signing_keys.renewed(old.packets + packet, [new]) == old.packets + packet
+    assert [signing_keys.keys_in(each) for each in (b"", b"<html>", old.packets[:-1])] == [[]] * 3
 
 
 @only_apt

@@ -7,16 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resources.errors import BadInput
-from resources.kubeadm.actions import KubeadmUpgrade
-from resources.kubeadm.addons import Addon
-from resources.kubeadm.cluster import COMPONENTS, ControlPlane
-from resources.kubeadm.commands import KubeadmEnvironment
-from resources.kubeadm.mirror import UPSTREAM_RELEASES
-from resources.kubeadm.models import GROUP, crds, spec_of
-from resources.kubeadm.options import KubeadmOptions
-from resources.kubeadm.planner import plan_operation
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.actions import UPSTREAM_RELEASES, KubeadmUpgrade
+from slipway_operator.activities.kubeadm.addons import Addon
+from slipway_operator.activities.kubeadm.cluster import COMPONENTS, ControlPlane
+from slipway_operator.activities.kubeadm.commands import KubeadmEnvironment
+from slipway_operator.activities.kubeadm.models import GROUP, crds, spec_of
+from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.plan import plan_operation
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.versions import Version
 from tests.support.crds import assert_matches_upstream
 from tests.support.upstream import upstream
 

@@ -2,8 +2,8 @@
 
 import yaml
 
-from resources.kubeadm.certificates import container_ids
-from resources.objects import name_of
+from slipway_operator.activities.kubeadm.certificates import container_ids
+from slipway_operator.core.objects import name_of
 from tests.support import wait_until
 from tests.support.rollouts import TARGET, assert_nothing_left, kubelets, operation, reasons, upgrade
 

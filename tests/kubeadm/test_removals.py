@@ -8,12 +8,11 @@ import subprocess
 import pytest
 import yaml
 
-from lab.driver.releases import install_release
-from resources.kubeadm import runtimes, settings
-from resources.kubeadm.images import Images
-from resources.kubeadm.refused import REFUSED
-from resources.kubeadm.removals import check_releases, check_settings
-from resources.versions import Version
+from labs.driver.releases import install_release
+from slipway_operator.activities.kubeadm import runtimes, settings
+from slipway_operator.activities.kubeadm.images import Images
+from slipway_operator.activities.kubeadm.removals import REFUSED, check_releases, check_settings
+from slipway_operator.core.versions import Version
 from tests.kubeadm.test_real_clusters import configure
 from tests.support.rollouts import upgrade
 

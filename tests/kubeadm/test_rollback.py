@@ -2,14 +2,14 @@
 
 import pytest
 
-from resources.errors import BadInput
-from resources.kubeadm.cluster import ControlPlane
-from resources.kubeadm.commands import KubeadmEnvironment
-from resources.kubeadm.models import spec_of
-from resources.kubeadm.options import ROLL_BACK, KubeadmOptions
-from resources.kubeadm.planner import plan_operation
-from resources.kubeadm.rollback import nodes_asked_for, rollback_spec
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.cluster import ControlPlane
+from slipway_operator.activities.kubeadm.commands import KubeadmEnvironment
+from slipway_operator.activities.kubeadm.models import spec_of
+from slipway_operator.activities.kubeadm.options import ROLL_BACK, KubeadmOptions
+from slipway_operator.activities.kubeadm.plan import plan_operation
+from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, rollback_spec
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.versions import Version
 
 OLDER, OLD, NEW = Version(1, 32, 3), Version(1, 33, 5), Version(1, 34, 3)
 NODES = [

@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-from activities.kubeadm.driver import KubeadmDriver
-from activities.rollout.engine import is_edited, signature_of
-from resources.kubeadm.models import OPERATION
-from resources.rollout.policy import Policy
+from slipway_operator.activities.kubeadm.driver import KubeadmDriver
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.activities.rollout.engine import is_edited, signature_of
+from slipway_operator.core.policy import Policy
 
 DRIVER = KubeadmDriver(SimpleNamespace(kube=None))
 OPTIONS = {"ignore-preflight-errors": "Swap", "kubeadm-config": "c"}

@@ -1,8 +1,8 @@
 """Upgrades, renewals and custom workflows that go well."""
 
-from resources.kubeadm.models import GROUP
-from resources.objects import labels_of, name_of
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.models import GROUP
+from slipway_operator.core.objects import labels_of, name_of
+from slipway_operator.core.versions import Version
 from tests.support import apply_upstream_crds, guarded_workload, wait_until
 from tests.support.rollouts import (
     TARGET,

@@ -1,9 +1,9 @@
 import pytest
 
-from lab.settings import AGENT_IMAGE, NAMESPACE
-from resources.agent_pods import AgentSettings, agent_daemon_set
-from resources.node_task import NodeTaskSpec, new_task, task_status
-from resources.nodes import set_agent
+from slipway_operator.core.agent_pods import AgentSettings, agent_daemon_set
+from slipway_operator.core.node_task import NodeTaskSpec, new_task, task_status
+from slipway_operator.core.nodes import set_agent
+from slipway_operator.lab.settings import AGENT_IMAGE, NAMESPACE
 from tests.support import stays, wait_until
 
 

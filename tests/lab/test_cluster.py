@@ -1,8 +1,8 @@
 import pytest
 
-from lab.admin import Rejected
-from resources.kinds import CONFIG_MAP
-from resources.objects import is_deleting, is_true, labels_of, name_of
+from slipway_operator.core.kinds import CONFIG_MAP
+from slipway_operator.core.objects import is_deleting, is_true, labels_of, name_of
+from slipway_operator.lab.admin import Rejected
 from tests.support import apply_upstream_crds, guarded_workload, ready_pods, run_pod, stays, upstream, wait_until
 
 API_SERVER = ("Pod", "kube-apiserver-cp-1", "kube-system")

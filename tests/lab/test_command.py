@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from lab.errors import LabError
-from lab.handle import Lab
-from lab.install import install
-from lab.processes import SLIPWAY, environment, identity
-from lab.settings import Fleet
+from slipway_operator.lab.errors import LabError
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.install import install
+from slipway_operator.lab.processes import SLIPWAY, environment, identity
+from slipway_operator.lab.settings import Fleet
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_a_failed_start_says_why_and_leaves_no_process(lab, tmp_path, monkeypatc
     for broken in ("kube-apiserver", "temporal"):
         (tmp_path / broken).write_text("#!/bin/sh\necho out of luck; exit 1\n")
         (tmp_path / broken).chmod(0o755)
-    monkeypatch.setattr("lab.handle.install", lambda: tmp_path)
+    monkeypatch.setattr("slipway_operator.lab.handle.install", lambda: tmp_path)
     with pytest.raises(LabError, match=r"kube-apiserver exited .*\nout of luck"):
         Lab.up(lab.home.path, Fleet())
     assert lab.processes.running() == []

@@ -2,9 +2,9 @@
 
 import pytest
 
-from lab.errors import LabError
-from lab.simulators.static_pods import COMPONENTS
-from resources.objects import dig, is_true, labels_of
+from slipway_operator.core.objects import dig, is_true, labels_of
+from slipway_operator.lab.errors import LabError
+from slipway_operator.lab.simulators.static_pods import COMPONENTS
 from tests.support import guarded_workload, run_pod, wait_until
 
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lab.errors import LabError
-from lab.install import install
+from slipway_operator.lab.errors import LabError
+from slipway_operator.lab.install import install
 
 PROGRAM = b"#!/bin/sh\necho hello\n"
 

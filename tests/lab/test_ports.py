@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from lab.ports import PORTS, free_port
-from lab.processes import environment
+from slipway_operator.lab.ports import PORTS, free_port
+from slipway_operator.lab.processes import environment
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,11 @@ def last_port(tmp_path, monkeypatch):
 
 
 def test_labs_that_start_together_get_no_port_in_common():
-    argv = [sys.executable, "-c", "from lab.ports import free_port; print(*(free_port() for _ in range(500)))"]
+    argv = [
+        sys.executable,
+        "-c",
+        "from slipway_operator.lab.ports import free_port; print(*(free_port() for _ in range(500)))",
+    ]
     askers = [subprocess.Popen(argv, env=environment(), stdout=subprocess.PIPE, text=True) for _ in range(2)]
     assert len({port for asker in askers for port in asker.communicate()[0].split()}) == 1000
 

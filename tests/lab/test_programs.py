@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from resources.objects import is_true
+from slipway_operator.core.objects import is_true
 from tests.support import wait_until
 
 APPLY = ("/usr/bin/kubeadm", "upgrade", "apply", "v1.34.3", "--yes")

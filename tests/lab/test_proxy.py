@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from kube.client import Kube, path_of
-from kube.credentials import from_environment
-from kube.errors import KubeError
-from resources.kinds import NODE
+from slipway_operator.core.kinds import NODE
+from slipway_operator.kube.client import Kube, path_of
+from slipway_operator.kube.credentials import from_environment
+from slipway_operator.kube.errors import KubeError
 from tests.support import wait_until
 
 WATCH = {"watch": "true", "fieldSelector": "metadata.name=cp-1"}

@@ -2,7 +2,7 @@
 
 import time
 
-from resources.nodes import agent_mark
+from slipway_operator.core.nodes import agent_mark
 from tests.support import stays, wait_until
 from tests.support.rollouts import agents, custom
 

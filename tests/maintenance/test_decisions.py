@@ -6,25 +6,25 @@ from random import Random
 
 import pytest
 
-from resources.errors import BadInput
-from resources.kinds import Ref
-from resources.kubeadm.cluster import ControlPlane
-from resources.kubeadm.models import spec_of as operation_spec
-from resources.kubeadm.options import KubeadmOptions
-from resources.maintenance.agenda import decide_from_cluster
-from resources.maintenance.children import Child, steering
-from resources.maintenance.decisions import decide_from_children
-from resources.maintenance.intent import Intent
-from resources.maintenance.models import MAINTENANCE_POLICY, Memory, Work
-from resources.maintenance.situation import Situation, Survey
-from resources.node_rollout.models import options_of, spec_of
-from resources.node_rollout.planner import plan_rollout
-from resources.nodes import CONTROL_PLANE_LABEL, kubelet_version
-from resources.objects import annotate, annotations_of, name_of, timestamp
-from resources.rollout.plan import without_excluded
-from resources.rollout.windows import window_state
-from resources.summary import Phase, Summary
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.cluster import ControlPlane
+from slipway_operator.activities.kubeadm.models import spec_of as operation_spec
+from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.maintenance.agenda import decide_from_cluster
+from slipway_operator.activities.maintenance.children import Child, steering
+from slipway_operator.activities.maintenance.decisions import decide_from_children
+from slipway_operator.activities.maintenance.intent import Intent
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Memory, Work
+from slipway_operator.activities.maintenance.situation import Situation, Survey
+from slipway_operator.activities.node_rollout.models import options_of, spec_of
+from slipway_operator.activities.node_rollout.plan import plan_rollout
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, kubelet_version
+from slipway_operator.core.objects import annotate, annotations_of, name_of, timestamp
+from slipway_operator.core.plan import without_excluded
+from slipway_operator.core.status import Phase, Summary
+from slipway_operator.core.versions import Version
+from slipway_operator.core.windows import window_state
 
 POLICY = Ref(kind=MAINTENANCE_POLICY, name="cluster", uid="uid")
 LATEST = {33: Version(1, 33, 7), 34: Version(1, 34, 3), 35: Version(1, 35, 1)}

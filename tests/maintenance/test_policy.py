@@ -8,10 +8,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import urllib3
 
-from lab.ports import free_port
-from resources.admission import COMMANDS_POLICY
-from resources.maintenance.models import MAINTENANCE_POLICY
-from resources.objects import annotations_of, condition_of
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
+from slipway_operator.core.objects import annotations_of, condition_of
+from slipway_operator.core.rbac import COMMANDS_POLICY
+from slipway_operator.lab.ports import free_port
 from tests.support import wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import WORKERS, node_rollout

@@ -5,9 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lab.simulators.machine_config import DAEMON
-from resources.kinds import Ref
-from resources.node_observability.models import (
+from slipway_operator.activities.node_observability.models import (
     CONFIG_NAME,
     FINALIZER,
     NODE_LABEL,
@@ -16,13 +14,15 @@ from resources.node_observability.models import (
     machine_config,
     pool,
 )
-from resources.node_observability.pools import POOL, ROLE, Node
-from resources.objects import condition_of, name_of
-from resources.summary import is_settled, summary_of
+from slipway_operator.activities.node_observability.pools import POOL, ROLE, Node
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.objects import condition_of, name_of
+from slipway_operator.core.status import is_settled, summary_of
+from slipway_operator.lab.simulators.machine_config import DAEMON
+from slipway_operator.worker.install import crds
 from tests.support import UPSTREAM, apply_upstream_crds, stays, upstream, wait_until
 from tests.support.histories import save_history
 from tests.support.upstream import install_crd
-from worker.install import crds
 
 KIND = PROFILING.name
 EXAMPLES = Path(__file__).parents[2] / "examples" / "node-observability"

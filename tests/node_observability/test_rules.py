@@ -7,13 +7,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resources.errors import BadInput
-from resources.kinds import Ref
-from resources.node_observability.models import CONFIG_NAME, FINALIZER, INHERITED, POOL_NAME, PROFILING, crd, validate
-from resources.node_observability.pools import Node, Pool, pool_of
-from resources.node_observability.report import Reason, assess
-from resources.node_observability.snapshot import Goal, Snapshot
-from resources.objects import OWNER_UID
+from slipway_operator.activities.node_observability.models import (
+    CONFIG_NAME,
+    FINALIZER,
+    INHERITED,
+    POOL_NAME,
+    PROFILING,
+    crd,
+    validate,
+)
+from slipway_operator.activities.node_observability.pools import Node, Pool, pool_of
+from slipway_operator.activities.node_observability.report import Reason, assess
+from slipway_operator.activities.node_observability.snapshot import Goal, Snapshot
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.objects import OWNER_UID
 from tests.support import upstream
 from tests.support.crds import assert_matches_upstream
 

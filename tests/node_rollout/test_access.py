@@ -2,13 +2,13 @@
 
 import pytest
 
-from lab.admin import Rejected
-from resources.admission import CHOOSES_PROGRAMS, COMMANDS_POLICY, COMMANDS_ROLE
-from resources.kubeadm.models import OPERATION
-from resources.maintenance.models import MAINTENANCE_POLICY
-from resources.node_rollout.models import NODE_ROLLOUT
-from resources.node_task import NodeTaskSpec, new_task
-from resources.rollout.hooks import NODE_HOOK
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
+from slipway_operator.core.node_task import NodeTaskSpec, new_task
+from slipway_operator.core.rbac import CHOOSES_PROGRAMS, COMMANDS_POLICY, COMMANDS_ROLE
+from slipway_operator.lab.admin import Rejected
 from tests.support import wait_until
 from tests.support.node_rollouts import echo, node_rollout
 from tests.support.workloads import run_pod

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from resources.rollout.hooks import NODE_HOOK, NodeHookSpec, hooks_of, with_hooks
-from resources.rollout.plan import Stage, Wave
-from resources.rollout.steps import ApiStep, Drain, Uncordon
+from slipway_operator.activities.rollout.hooks.models import NODE_HOOK, NodeHookSpec, hooks_of, with_hooks
+from slipway_operator.core.plan import Stage, Wave
+from slipway_operator.core.steps import ApiStep, Drain, Uncordon
 from tests.eks_anywhere.fleet import Fleet, ready_for_workers
 from tests.support import wait_until
 from tests.support.histories import save_history

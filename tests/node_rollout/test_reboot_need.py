@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from agent.host import Finished, Host
-from agent.reboot_need import Need, need_of
+from slipway_operator.agent.actions.reboot import Need, need_of
+from slipway_operator.agent.host import Finished, Host
 from tests.kubeadm.scratch_node import ScratchNode, why_no_scratch_node
 
 LONG_AGO, JUST_NOW = -3600, 3600

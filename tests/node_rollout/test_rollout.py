@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from resources.objects import condition_of, name_of
+from slipway_operator.core.objects import condition_of, name_of
 from tests.support import guarded_workload, stays, wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import WORKERS, boot_ids, node_rollout

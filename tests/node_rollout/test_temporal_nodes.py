@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resources.kinds import NODE
-from resources.rollout.placement import may_run_on
-from resources.rollout.plan import CANARY, Stage, arrange
-from resources.rollout.policy import Policy
-from resources.rollout.temporal_nodes import with_carriers_last
+from slipway_operator.activities.rollout.plan.placement import may_run_on
+from slipway_operator.activities.rollout.plan.stranded_pods import with_carriers_last
+from slipway_operator.core.kinds import NODE
+from slipway_operator.core.plan import CANARY, Stage, arrange
+from slipway_operator.core.policy import Policy
 from tests.support import wait_until
 from tests.support.node_rollouts import WORKERS, echo, node_rollout
 

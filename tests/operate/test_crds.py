@@ -4,11 +4,11 @@ from contextlib import suppress
 
 import pytest
 
-from kube.client import Kube
-from kube.credentials import from_environment
-from kube.errors import KubeError
-from resources.kinds import CRD
-from worker.install import install_crd
+from slipway_operator.core.kinds import CRD
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import from_environment
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.worker.install import install_crd
 
 NAME = "widgets.example.org"
 

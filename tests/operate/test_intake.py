@@ -6,9 +6,9 @@ from itertools import accumulate
 
 from temporalio.client import Client
 
-from lab.blocking import run_blocking
+from slipway_operator.lab.blocking import run_blocking
+from slipway_operator.worker.intake import WINDOW, Intake
 from tests.support.rollouts import operation
-from worker.intake import WINDOW, Intake
 
 
 def offered(intake, *uids):

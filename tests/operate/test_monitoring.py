@@ -12,17 +12,17 @@ import urllib3
 import yaml
 from temporalio.client import Client
 
-from lab.blocking import run_blocking
-from lab.ports import free_port
-from resources.errors import BadInput
-from resources.kinds import Ref
-from resources.node_rollout.models import NODE_ROLLOUT
-from resources.notifications import notifications
-from resources.summary import Summary
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.activities.notifications import notifications
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.status import Summary
+from slipway_operator.lab.blocking import run_blocking
+from slipway_operator.lab.ports import free_port
+from slipway_operator.worker.settings import Settings
 from tests.support import wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import WORKERS, echo, node_rollout
-from worker.settings import Settings
 
 SECRET = "s3cr3t-path"
 ALERTS = Path(__file__).parents[2] / "deploy" / "alerts.yaml"

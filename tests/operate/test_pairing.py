@@ -6,13 +6,13 @@ from datetime import timedelta
 
 import pytest
 
-from resources.errors import BadInput
+from slipway_operator.core.errors import BadInput
+from slipway_operator.worker import cluster_lease
+from slipway_operator.worker.cluster_lease import Identity, Pairing, cluster_id
+from slipway_operator.worker.connections import connect_temporal, open_context
+from slipway_operator.worker.settings import Settings
 from tests.support import wait_until
 from tests.support.rollouts import custom
-from worker import pairing
-from worker.connections import connect_temporal, open_context
-from worker.pairing import Identity, Pairing, cluster_id
-from worker.settings import Settings
 
 
 def doctor(lab, **env):
@@ -23,8 +23,8 @@ def doctor(lab, **env):
 @pytest.fixture
 async def start(monkeypatch):
     """`await start(lab, **settings)` does what a worker does before it polls, and returns its hold."""
-    monkeypatch.setattr(pairing, "_TIME_TO_OBJECT", timedelta(seconds=2))
-    monkeypatch.setattr(pairing, "_BETWEEN_LOOKS", 0.2)
+    monkeypatch.setattr(cluster_lease, "_TIME_TO_OBJECT", timedelta(seconds=2))
+    monkeypatch.setattr(cluster_lease, "_BETWEEN_LOOKS", 0.2)
     contexts, holds = [], []
 
     async def worker(lab, apis=("kubeadm",), **given):
@@ -59,7 +59,7 @@ async def test_a_second_temporal_or_a_second_cluster_is_refused_and_named(make_l
     with pytest.raises(BadInput, match=r"(?s)slipway serves another cluster.*its own --task-queue"):
         await start(other, **shared)
     assert doctor(lab, KUBECONFIG=str(other.kubeconfig))["result"] == "failed"
-    monkeypatch.setattr(pairing, "_POLLER_ALIVE", timedelta(0))
+    monkeypatch.setattr(cluster_lease, "_POLLER_ALIVE", timedelta(0))
     wait_until(
         lambda: "operation/-/" in lab.run("temporal", "workflow", "list", "-q", "ExecutionStatus='Running'").stdout
     )

@@ -8,9 +8,9 @@ import pytest
 import tomlkit
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
-from resources.errors import BadInput
-from worker.connections import connect_temporal
-from worker.settings import Settings
+from slipway_operator.core.errors import BadInput
+from slipway_operator.worker.connections import connect_temporal
+from slipway_operator.worker.settings import Settings
 
 
 async def pipe(reader, writer):

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from lab.processes import SLIPWAY, environment, identity
-from lab.real import launch
-from lab.real.layout import LOGS, RELEASES
+from labs.real import launch
+from labs.real.layout import LOGS, RELEASES
+from slipway_operator.lab.processes import environment, identity
 from tests.support import wait_until
 
-pytestmark = pytest.mark.skipif(bool(launch.obstacle()), reason=launch.obstacle())
+pytestmark = [pytest.mark.e2e, pytest.mark.skipif(bool(launch.obstacle()), reason=launch.obstacle())]
 
 
 @pytest.mark.timeout(1500)
@@ -51,7 +51,18 @@ open("{LOGS}/looked", "w").close()
 
 def test_kill_9_of_the_command_ends_every_process_and_leaves_the_machine_as_it_was():
     before = _state_of_the_machine()
-    argv = [*SLIPWAY, "real", "shell", "--from", RELEASES[-1], "--control-planes=1", "--workers=0"]
+    argv = [
+        sys.executable,
+        "-P",
+        "-m",
+        "labs",
+        "real",
+        "shell",
+        "--from",
+        RELEASES[-1],
+        "--control-planes=1",
+        "--workers=0",
+    ]
     with subprocess.Popen(argv, env=environment(), stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as command:
         try:
             wait_until(lambda: "etcd" in _descendants(command.pid).values() or command.poll() is not None, timeout=400)

@@ -1,14 +1,14 @@
-"""The parts of `slipway real` that need no root."""
+"""The parts of `./run real` that need no root."""
 
 import subprocess
 
 import pytest
 
-from lab.errors import LabError
-from lab.real import launch
-from lab.real.events import Event, most_down_at_once
-from lab.real.recovery import runbook_blocks
-from resources.errors import BadInput
+from labs.real import launch
+from labs.real.events import Event, most_down_at_once
+from labs.real.recovery import runbook_blocks
+from slipway_operator.core.errors import BadInput
+from slipway_operator.lab.errors import LabError
 
 
 def restart(container, stopping, ready):

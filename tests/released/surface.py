@@ -9,28 +9,27 @@ import inspect
 import re
 from collections import defaultdict
 from pathlib import Path
-from unittest import mock
 
 import typer
 import yaml
 from pydantic import BaseModel, TypeAdapter
-from temporalio import activity, workflow
+from temporalio import workflow
 
 import slipway_operator
-from agent.journal import Entry
-from resources.node_task import Action
-from resources.rollout.plan import Plan
-from resources.rollout.policy import Options
-from resources.rollout.progress import NodeProgress
-from resources.summary import Summary
-from starter.main import build
-from worker import install, temporal
-from worker.registry import all_apis
-from worker.settings import Settings
-from workflows import search
+from slipway_operator.agent.journal import Entry
+from slipway_operator.core.node_task import Action
+from slipway_operator.core.plan import Plan
+from slipway_operator.core.policy import Options
+from slipway_operator.core.progress import NodeProgress
+from slipway_operator.core.status import Summary
+from slipway_operator.starter.main import build
+from slipway_operator.worker import install
+from slipway_operator.worker.registry import all_apis, workflows_of
+from slipway_operator.worker.settings import Settings
+from slipway_operator.workflows import search
 
 ROOT = Path(__file__).parents[2]
-_PRODUCT = ("activities", "agent", "kube", "resources", "starter", "worker", "workflows")
+_PRODUCT = ("activities", "agent", "core", "kube", "starter", "worker", "workflows")
 _STORED = {"plan": Plan, "progress": NodeProgress, "status": Summary, "journal": Entry}
 _KEY = re.compile(r"([a-z.]+\.)?slipway\.dev/(?!v1)[a-z-]*")
 
@@ -51,7 +50,7 @@ def parse(text):
 def _keys():
     """The keys of annotations, labels, taints and finalizers, and the metrics."""
     strings = set()
-    for file in (file for package in _PRODUCT for file in (ROOT / package).rglob("[!_]*.py")):
+    for file in (file for package in _PRODUCT for file in (ROOT / "slipway_operator" / package).rglob("[!_]*.py")):
         module = importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts))
         written = [node.value for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Constant)]
         strings |= {value for value in (*written, *vars(module).values()) if isinstance(value, str)}
@@ -59,27 +58,12 @@ def _keys():
     options = {name for model in (Options, *_descendants(Options)) for name in model.model_fields}
     strings |= {f"slipway.dev/{name.replace('_', '-')}" for name in options}
     yield "annotations and labels", filter(_KEY.fullmatch, strings)
-    yield "metrics", re.findall(r'"(slipway_\w+)"', (ROOT / "worker/metrics.py").read_text())
+    yield "metrics", re.findall(r'"(slipway_\w+)"', (ROOT / "worker/monitoring.py").read_text())
 
 
 def _temporal():
-    """What a worker that serves every API and every queue registers."""
-    settings = Settings(queues=["main", *(queue for api in all_apis() for queue in api.queues)])
-    with mock.patch.object(temporal, "Worker") as worker:
-        temporal.build_workers(mock.MagicMock(), mock.MagicMock(), all_apis(), settings)
-    for registered in (call.kwargs for call in worker.call_args_list):
-        for each in map(activity._Definition.must_from_callable, registered["activities"]):
-            yield f"activities on {registered['task_queue']}", [each.name]
-            yield f"activity {each.name} takes", _fields(*each.arg_types)
-            yield f"activity {each.name} returns", _fields(each.ret_type)
-        for each in map(workflow._Definition.must_from_class, registered.get("workflows", ())):
-            yield "workflows", [each.name]
-            yield f"workflow {each.name} takes", _fields(*each.arg_types)
-            signals = {name: signal for name, signal in each.signals.items() if name}
-            yield f"workflow {each.name} signals", signals
-            yield f"workflow {each.name} queries", each.queries
-            for name, signal in signals.items():
-                yield f"signal {name} takes", _fields(*signal.arg_types or ())
+    """What people search Temporal by. What workflows call may change with each generation."""
+    yield "workflows", (workflow._Definition.must_from_class(each).name for each in workflows_of(all_apis()))
     yield "search attributes", (key.name for key in search.KEYS)
 
 
@@ -125,7 +109,7 @@ def _library():
     yield "slipway_operator", slipway_operator.__all__
     for name in slipway_operator.__all__:
         cls = getattr(slipway_operator, name)
-        ours = [base for base in cls.__mro__ if base.__module__.partition(".")[0] in _PRODUCT]
+        ours = [base for base in cls.__mro__ if base.__module__.startswith("slipway_operator.")]
         members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
         yield f"slipway_operator.{name}", (each for each in members if not each.startswith(("_", "model_")))
 

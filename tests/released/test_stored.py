@@ -8,14 +8,14 @@ from unittest import mock
 
 import pytest
 
-from activities.rollout.engine import read_plan, signature_of
-from agent.handlers import _HANDLERS
-from resources.kinds import Ref
-from resources.node_task import NodeTaskSpec, task_status
-from resources.objects import annotations_of
-from resources.rollout.progress import progress_of
-from resources.summary import PROGRESS, STATUS, fingerprint, summary_of
-from worker.registry import all_apis, served_by
+from slipway_operator.activities.rollout.engine import read_plan, signature_of
+from slipway_operator.agent.handlers import _HANDLERS
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.node_task import NodeTaskSpec, task_status
+from slipway_operator.core.objects import annotations_of
+from slipway_operator.core.progress import progress_of
+from slipway_operator.core.status import PROGRESS, STATUS, fingerprint, summary_of
+from slipway_operator.worker.registry import all_apis, served_by
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda file: file.stem)

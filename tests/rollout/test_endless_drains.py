@@ -3,10 +3,10 @@
 import json
 import re
 
-from lab.admin import Rejected
-from resources.kinds import BUDGET, DEPLOYMENT, POD
-from resources.objects import condition_of, is_deleting, name_of
-from resources.rollout.occupancy import needs_of
+from slipway_operator.activities.rollout.plan.placement import needs_of
+from slipway_operator.core.kinds import BUDGET, DEPLOYMENT, POD
+from slipway_operator.core.objects import condition_of, is_deleting, name_of
+from slipway_operator.lab.admin import Rejected
 from tests.support import wait_until
 from tests.support.rollouts import custom
 

@@ -1,9 +1,9 @@
 """A cluster's only node keeps its pods through an upgrade, a rollback and a reboot."""
 
-from resources.kinds import DEPLOYMENT
-from resources.objects import annotate, name_of
-from resources.rollout.health_checks import HEALTH_CHECK
-from resources.rollout.hooks import NODE_HOOK
+from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
+from slipway_operator.core.health_checks import HEALTH_CHECK
+from slipway_operator.core.kinds import DEPLOYMENT
+from slipway_operator.core.objects import annotate, name_of
 from tests.support import wait_until
 from tests.support.node_rollouts import boot_ids, echo, node_rollout
 from tests.support.rollouts import TARGET, assert_nothing_left, custom, kubelets

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resources.errors import BadInput
-from resources.rollout.health import query_obstacle
-from resources.rollout.policy import Options
-from resources.rollout.windows import window_state
-from resources.selectors import LabelSelector
-from resources.text import format_duration, parse_duration
-from resources.versions import Version
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.health import query_obstacle
+from slipway_operator.core.policy import Options
+from slipway_operator.core.selectors import LabelSelector
+from slipway_operator.core.text import format_duration, parse_duration
+from slipway_operator.core.versions import Version
+from slipway_operator.core.windows import window_state
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

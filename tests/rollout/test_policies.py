@@ -10,9 +10,9 @@ from urllib.parse import parse_qs, urlparse
 
 import pytest
 
-from resources.kinds import DAEMON_SET
-from resources.objects import annotate, condition_of, dig, labels_of, name_of
-from resources.rollout.progress import progress_of
+from slipway_operator.core.kinds import DAEMON_SET
+from slipway_operator.core.objects import annotate, condition_of, dig, labels_of, name_of
+from slipway_operator.core.progress import progress_of
 from tests.support import guarded_workload, wait_until
 from tests.support.histories import save_history
 from tests.support.rollouts import (

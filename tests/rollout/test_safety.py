@@ -2,10 +2,10 @@
 
 import pytest
 
-from resources.nodes import CONTROL_PLANE_LABEL
-from resources.objects import annotations_of, is_true, name_of
-from resources.rollout.decisions import decisions_of
-from resources.rollout.progress import progress_of
+from slipway_operator.core.decisions import decisions_of
+from slipway_operator.core.nodes import CONTROL_PLANE_LABEL
+from slipway_operator.core.objects import annotations_of, is_true, name_of
+from slipway_operator.core.progress import progress_of
 from tests.support import guarded_workload, stays, wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import WORKERS, echo, node_rollout

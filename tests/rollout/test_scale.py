@@ -4,18 +4,18 @@ import time
 
 import pytest
 
-from resources.errors import BadInput
-from resources.kinds import Ref
-from resources.kubeadm.models import OPERATION
-from resources.nodes import agent_mark, set_agent
-from resources.objects import name_of
-from resources.rollout.plan import MOST_NODES, MOST_STEPS, MOST_WAVES, Plan, PlannedNode, Stage, Wave
-from resources.rollout.policy import Policy
-from resources.rollout.steps import Drain
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.nodes import agent_mark, set_agent
+from slipway_operator.core.objects import name_of
+from slipway_operator.core.plan import MOST_NODES, MOST_STEPS, MOST_WAVES, Plan, PlannedNode, Stage, Wave
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.steps import Drain
+from slipway_operator.worker.registry import all_apis, served_by
 from tests.support import wait_until
 from tests.support.histories import save_history
 from tests.support.rollouts import assert_nothing_left, custom, reasons
-from worker.registry import all_apis, served_by
 
 
 def agent_nodes(lab):

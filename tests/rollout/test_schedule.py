@@ -5,14 +5,13 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resources.kinds import NODE, Ref
-from resources.objects import labels_of, name_of
-from resources.rollout.controls import Controls
-from resources.rollout.outline import Outline, StageOutline, WaveOutline
-from resources.rollout.plan import arrange
-from resources.rollout.policy import Policy
-from resources.rollout.progress import NodeState, State
-from resources.rollout.schedule import Done, StartNodes, Wait, WaveRef, WaveState, decide
+from slipway_operator.core.controls import Controls
+from slipway_operator.core.kinds import NODE, Ref
+from slipway_operator.core.objects import labels_of, name_of
+from slipway_operator.core.plan import Outline, StageOutline, WaveOutline, arrange
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.progress import NodeState, State
+from slipway_operator.core.schedule import Done, StartNodes, Wait, WaveRef, WaveState, decide
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 ZONE = "topology.kubernetes.io/zone"

@@ -4,11 +4,11 @@ from datetime import timedelta
 
 import pytest
 
-from lab.settings import AGENT_IMAGE
-from resources.agent_pods import AgentSettings, agent_daemon_set
-from resources.objects import annotate, name_of
-from resources.rollout.progress import progress_of
-from resources.summary import PROGRESS
+from slipway_operator.core.agent_pods import AgentSettings, agent_daemon_set
+from slipway_operator.core.objects import annotate, name_of
+from slipway_operator.core.progress import progress_of
+from slipway_operator.core.status import PROGRESS
+from slipway_operator.lab.settings import AGENT_IMAGE
 from tests.support import guarded_workload, wait_until
 from tests.support.histories import save_history
 from tests.support.rollouts import (

@@ -9,12 +9,12 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resources.kinds import BUDGET, JOB, STATEFUL_SET
-from resources.objects import annotate, name_of, timestamp
-from resources.rollout.health import disrupted_later
-from resources.rollout.plan import Plan
-from resources.rollout.workloads import Budget, Load, choose
-from starter.views.plan_view import plan_lines
+from slipway_operator.core.health import disrupted_later
+from slipway_operator.core.kinds import BUDGET, JOB, STATEFUL_SET
+from slipway_operator.core.objects import annotate, name_of, timestamp
+from slipway_operator.core.plan import Plan
+from slipway_operator.core.workloads import Budget, Load, choose
+from slipway_operator.starter.views.plan_view import plan_lines
 from tests.support import wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import WORKERS, echo, node_rollout

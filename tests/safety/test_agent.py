@@ -4,12 +4,12 @@ import itertools
 import os
 import uuid
 
-from agent import kubelet
-from agent.actions.backup import back_up
-from agent.host import Finished, Host
-from agent.journal import JOURNALS
-from agent.work import Work
-from resources.kubeadm.actions import BackUp
+from slipway_operator.activities.kubeadm.actions import BackUp
+from slipway_operator.agent import kubelet
+from slipway_operator.agent.actions.backup import back_up
+from slipway_operator.agent.host import Finished, Host
+from slipway_operator.agent.journal import JOURNALS
+from slipway_operator.agent.work import Work
 
 
 async def test_a_crash_loop_is_given_up_on_before_the_deadline(tmp_path):

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 import pytest
 from cryptography import x509
 
-from lab.simulators.certificates import issue
-from resources.kubeadm.certificates import container_ids, validity_hours
-from resources.objects import name_of
+from slipway_operator.activities.kubeadm.certificates import container_ids, validity_hours
+from slipway_operator.core.objects import name_of
+from slipway_operator.lab.simulators.certificates import issue
 from tests.support import wait_until
 from tests.support.rollouts import assert_nothing_left, operation, upgrade
 

@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from lab.install import install
-from resources.kubeadm.actions import KubeadmUpgrade, Preflight, RenewCertificate
-from resources.kubeadm.images import Images
-from resources.kubeadm.models import CERTIFICATES
+from slipway_operator.activities.kubeadm.actions import KubeadmUpgrade, Preflight, RenewCertificate
+from slipway_operator.activities.kubeadm.images import Images
+from slipway_operator.activities.kubeadm.models import CERTIFICATES
+from slipway_operator.lab.install import install
 
 
 @pytest.fixture(scope="module")

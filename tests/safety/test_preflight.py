@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from lab.machines.binaries import RELEASED, binary
+from slipway_operator.lab.machines.binaries import RELEASED, binary
 from tests.support import guarded_workload, wait_until
 from tests.support.rollouts import TARGET, kubelets, upgrade
 

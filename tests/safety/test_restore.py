@@ -4,14 +4,16 @@ import re
 
 import pytest
 
-from lab.handle import Lab
-from lab.real.recovery import runbook_blocks
-from lab.servers import servers
-from lab.settings import Fleet
-from resources.kinds import CONFIG_MAP
+from labs.real.recovery import runbook_blocks
+from slipway_operator.core.kinds import CONFIG_MAP
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.servers import servers
+from slipway_operator.lab.settings import Fleet
 from tests.support import wait_until, waiting
 from tests.support.histories import save_history
 from tests.support.rollouts import TARGET, upgrade
+
+pytestmark = pytest.mark.e2e
 
 
 @pytest.fixture

@@ -2,15 +2,11 @@
 
 import pytest
 
-from resources.kubeadm.addons import Addon
-from resources.kubeadm.certificates import RESTARTED, restart_obstacle
-from resources.kubeadm.findings import (
-    Capacity,
-    check_nodes,
-    check_removed_apis,
-)
-from resources.quantities import quantity
-from resources.versions import Version
+from slipway_operator.activities.kubeadm.addons import Addon
+from slipway_operator.activities.kubeadm.certificates import RESTARTED, restart_obstacle
+from slipway_operator.activities.kubeadm.findings import Capacity, check_nodes, check_removed_apis
+from slipway_operator.core.quantities import quantity
+from slipway_operator.core.versions import Version
 
 READY = {"conditions": [{"type": "Ready", "status": "True"}]}
 

@@ -1,9 +1,9 @@
 """A lab that has never heard of Slipway, and a user who has only its kubeconfig."""
 
-from lab.settings import NAMESPACE
-from resources.objects import name_of
+from slipway_operator.core.objects import name_of
+from slipway_operator.lab.settings import NAMESPACE
+from slipway_operator.worker.install import crds, manifests
 from tests.support.waiting import wait_until
-from worker.install import crds, manifests
 
 
 def strip(lab):

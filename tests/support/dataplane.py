@@ -4,10 +4,10 @@ from pathlib import Path
 
 import yaml
 
-from resources.dataplane.models import PLANE, PLANE_NODE, ROLE, SERVICE
-from resources.kinds import CRD, SECRET
-from resources.objects import condition_of
-from resources.summary import is_settled, summary_of
+from slipway_operator.activities.dataplane.models import PLANE, PLANE_NODE, ROLE, SERVICE
+from slipway_operator.core.kinds import CRD, SECRET
+from slipway_operator.core.objects import condition_of
+from slipway_operator.core.status import is_settled, summary_of
 from tests.support.waiting import wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "dataplane" / "two-roles.yaml"

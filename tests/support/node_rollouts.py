@@ -1,7 +1,7 @@
 """NodeRollouts and NodeHooks for tests."""
 
-from resources.node_rollout.models import NODE_ROLLOUT
-from resources.objects import name_of
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.core.objects import name_of
 from tests.support.rollouts import Rollout
 
 WORKERS = {"matchExpressions": [{"key": "node-role.kubernetes.io/control-plane", "operator": "DoesNotExist"}]}

@@ -6,11 +6,11 @@ import re
 
 import urllib3
 
-from lab.blocking import run_blocking
-from lab.handle import Lab
-from lab.ports import free_port
-from lab.settings import Fleet
-from lab.snapshot import Snapshot
+from slipway_operator.lab.blocking import run_blocking
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.ports import free_port
+from slipway_operator.lab.settings import Fleet
+from slipway_operator.lab.snapshot import Snapshot
 from tests.support.waiting import wait_until
 
 _BUSY = re.compile(r'^temporal_worker_task_slots_used\{.*ActivityWorker".*\} [1-9]', re.MULTILINE)

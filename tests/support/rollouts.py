@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from resources.kubeadm.models import OPERATION
-from resources.nodes import is_cordoned
-from resources.objects import dig, labels_of, name_of
-from resources.summary import summary_of
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.core.nodes import is_cordoned
+from slipway_operator.core.objects import dig, labels_of, name_of
+from slipway_operator.core.status import summary_of
 from tests.support.waiting import wait_until
 
 TARGET = "v1.34.3"

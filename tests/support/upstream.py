@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from resources.objects import is_true
+from slipway_operator.core.objects import is_true
 from tests.support.waiting import wait_until
 
 UPSTREAM = Path(__file__).resolve().parents[3] / "shared" / "upstream"

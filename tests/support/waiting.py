@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from lab.admin import Rejected
-from resources.objects import annotations_of, dig, full_name, is_true
+from slipway_operator.core.objects import annotations_of, dig, full_name, is_true
+from slipway_operator.lab.admin import Rejected
 
 labs_in_use = []
 

@@ -1,7 +1,7 @@
 """Pods for drains to meet."""
 
-from resources.kinds import BUDGET, DEPLOYMENT, POD
-from resources.objects import dig, is_deleting, is_true
+from slipway_operator.core.kinds import BUDGET, DEPLOYMENT, POD
+from slipway_operator.core.objects import dig, is_deleting, is_true
 from tests.support.waiting import wait_until
 
 _CONTAINERS = [{"name": "app", "image": "app:1"}]

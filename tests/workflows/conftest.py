@@ -7,8 +7,8 @@ import pytest
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 
-from lab.install import install
-from lab.ports import free_port
+from slipway_operator.lab.install import install
+from slipway_operator.lab.ports import free_port
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,9 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
-from activities.requests import RequestActivities, ResourceInput, Start
-from activities.rollout.payloads import (
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.activities.requests import RequestActivities, ResourceInput, Start
+from slipway_operator.activities.rollout.payloads import (
     STEP_FAILED,
     Admission,
     CleanUpCall,
@@ -26,18 +27,16 @@ from activities.rollout.payloads import (
     StepEnd,
     WaveCall,
 )
-from resources.kinds import Ref
-from resources.node_rollout.models import NODE_ROLLOUT
-from resources.rollout.controls import Controls
-from resources.rollout.decisions import LoggedDecision, subject_of
-from resources.rollout.outline import Outline
-from resources.rollout.plan import Plan, Stage, Wave
-from resources.rollout.policy import Policy
-from resources.rollout.progress import NodeProgress, NodeState, Outcome, State
-from resources.rollout.steps import OnNode
-from resources.summary import Summary, child_workflow_id
-from worker.registry import all_apis
-from worker.temporal import sandbox, workflows_of
+from slipway_operator.core.controls import Controls
+from slipway_operator.core.decisions import LoggedDecision, subject_of
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.plan import Outline, Plan, Stage, Wave
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.progress import NodeProgress, NodeState, Outcome, State
+from slipway_operator.core.status import Summary, child_workflow_id
+from slipway_operator.core.steps import OnNode
+from slipway_operator.worker.registry import all_apis, workflows_of
+from slipway_operator.worker.temporal import sandbox
 
 
 def now():

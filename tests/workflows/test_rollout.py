@@ -8,7 +8,7 @@ import pytest
 from temporalio.api.sdk.v1 import WorkflowMetadata
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 
-from resources.rollout.policy import Policy
+from slipway_operator.core.policy import Policy
 from tests.workflows.stand_ins import StandIns, now, stage
 
 

@@ -11,13 +11,13 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, is_cancelled_exception
 
-from activities.dataplane.deploys import DeployActivities, Following
-from activities.dataplane.launching import ANSIBLE_QUEUE, LaunchActivities
-from activities.dataplane.observation import Observation, Playbook, Query
-from activities.dataplane.planes import PlaneActivities
-from resources.summary import Summary
-from workflows.base import ObjectWorkflow, Start, history_is_long
-from workflows.calls import Method, run_activity
+from slipway_operator.activities.dataplane.deploys import DeployActivities, Following
+from slipway_operator.activities.dataplane.launch import ANSIBLE_QUEUE, LaunchActivities
+from slipway_operator.activities.dataplane.observation import Observation, Playbook, Query
+from slipway_operator.activities.dataplane.planes import PlaneActivities
+from slipway_operator.core.status import Summary
+from slipway_operator.workflows.base import ObjectWorkflow, Start, history_is_long
+from slipway_operator.workflows.calls import Method, run_activity
 
 _USUAL_LAUNCH = timedelta(seconds=5)
 

@@ -5,11 +5,17 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from activities.gardener.operations import ActuateInput, ActuatorResult, BeginInput, OperationActivities, RecordInput
-from resources.gardener.contract import Operation
-from resources.summary import Phase, Summary
-from workflows.base import ObjectWorkflow
-from workflows.calls import run_activity, run_local_activity
+from slipway_operator.activities.gardener.contract import Operation
+from slipway_operator.activities.gardener.operations import (
+    ActuateInput,
+    ActuatorResult,
+    BeginInput,
+    OperationActivities,
+    RecordInput,
+)
+from slipway_operator.core.status import Phase, Summary
+from slipway_operator.workflows.base import ObjectWorkflow
+from slipway_operator.workflows.calls import run_activity, run_local_activity
 
 _FIRST_PAUSE = timedelta(seconds=2)
 _LONGEST_PAUSE = timedelta(minutes=1)

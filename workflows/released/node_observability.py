@@ -2,12 +2,12 @@
 
 from temporalio import workflow
 
-from activities.node_observability.steps import Claim, ConditionsInput, ProfilingActivities, WaitInput
-from resources.node_observability.report import Report
-from resources.node_observability.snapshot import Goal
-from resources.summary import Phase, Summary
-from workflows.base import ObjectWorkflow, history_is_long
-from workflows.calls import run_activity, run_local_activity
+from slipway_operator.activities.node_observability.report import Report
+from slipway_operator.activities.node_observability.snapshot import Goal
+from slipway_operator.activities.node_observability.steps import Claim, ConditionsInput, ProfilingActivities, WaitInput
+from slipway_operator.core.status import Phase, Summary
+from slipway_operator.workflows.base import ObjectWorkflow, history_is_long
+from slipway_operator.workflows.calls import run_activity, run_local_activity
 
 
 class Released:

@@ -12,8 +12,8 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError, WorkflowAlreadyStartedError
 
-from activities.rollout.ending import EndActivities
-from activities.rollout.payloads import (
+from slipway_operator.activities.rollout.finish import EndActivities
+from slipway_operator.activities.rollout.payloads import (
     NOTE,
     CleanUpCall,
     ControlsCall,
@@ -27,23 +27,21 @@ from activities.rollout.payloads import (
     ShowCall,
     WaveCall,
 )
-from activities.rollout.planning import PlanActivities
-from activities.rollout.status import StatusActivities
-from activities.rollout.waves import WaveActivities
-from resources.events import Event
-from resources.kinds import Ref
-from resources.rollout.controls import Controls
-from resources.rollout.outline import Outline, StageOutline, WaveOutline
-from resources.rollout.overview import EDITED, Overview
-from resources.rollout.plan import CANARY
-from resources.rollout.policy import WIDEST, ControlAnnotations, Policy, share
-from resources.rollout.progress import Decision, NodeState, State, Verb
-from resources.summary import Phase, Question, Summary
-from resources.text import count, first_line, format_duration, some
-from workflows import search
-from workflows.base import CHANGED, ObjectWorkflow, Start, history_is_long
-from workflows.calls import cause_of, run_activity, run_local_activity
-from workflows.node import NODE_FAILED, MaintainNode
+from slipway_operator.activities.rollout.plan.freeze import PlanActivities
+from slipway_operator.activities.rollout.stage import WaveActivities
+from slipway_operator.activities.rollout.status import StatusActivities
+from slipway_operator.core.controls import Controls
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.overview import EDITED, Overview
+from slipway_operator.core.plan import CANARY, Outline, StageOutline, WaveOutline
+from slipway_operator.core.policy import WIDEST, ControlAnnotations, Policy, share
+from slipway_operator.core.progress import Decision, NodeState, State, Verb
+from slipway_operator.core.status import Event, Phase, Question, Summary
+from slipway_operator.core.text import count, first_line, format_duration, some
+from slipway_operator.workflows import search
+from slipway_operator.workflows.base import CHANGED, ObjectWorkflow, Start, history_is_long
+from slipway_operator.workflows.calls import cause_of, run_activity, run_local_activity
+from slipway_operator.workflows.node import NODE_FAILED, MaintainNode
 
 _BETWEEN_TALLIES = timedelta(seconds=2)
 _BETWEEN_STARTS, _LONGEST_RAMP = timedelta(milliseconds=300), timedelta(seconds=3)

@@ -1,0 +1,248 @@
+"""The steps that a Role or a Node takes before Ansible runs, and Nova, which comes after."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from temporalio.exceptions import ApplicationError
+
+from slipway_operator.activities.dataplane import neighbours, runs, status
+from slipway_operator.activities.dataplane.child_objects import Target, by_name, check_free, hand_over, put, read_target
+from slipway_operator.activities.dataplane.children import owned
+from slipway_operator.activities.dataplane.inventory import Addresses, inventory_name, node_inventory, role_inventory
+from slipway_operator.activities.dataplane.models import PLANE_NODE, PRIVATE_KEY, ROLE, SERVICE
+from slipway_operator.activities.dataplane.neighbours import (
+    ATTACHMENT,
+    BAREMETAL_SET,
+    DNS_DATA,
+    DNS_MASQ,
+    IP_SET,
+    NET_CONFIG,
+)
+from slipway_operator.activities.dataplane.observation import DEPLOY_FAILED, Observation, Query, Step, Steps, step
+from slipway_operator.activities.dataplane.runs import run_of
+from slipway_operator.activities.dataplane.services import built_in_service
+from slipway_operator.activities.dataplane.status import (
+    BAREMETAL,
+    DNS,
+    INPUT,
+    IP_RESERVATION,
+    NOVA,
+    READY,
+    SETUP,
+    met,
+    unknown,
+    unmet,
+)
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import CONFIG_MAP, SECRET, Kind
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import (
+    annotate,
+    annotations_of,
+    condition_of,
+    dig,
+    is_true,
+    labels_of,
+    name_of,
+    timestamp,
+)
+from slipway_operator.core.status import Event
+from slipway_operator.core.text import format_duration, some
+from slipway_operator.kube import events
+from slipway_operator.kube.waits import Subject
+
+INVENTORY_OF = "slipway.dev/inventory-of"
+
+
+@dataclass
+class Result:
+    conditions: list[Json] = field(default_factory=list)
+    waiting_for: str = ""
+    notes: list[str] = field(default_factory=list)
+    needs_a_person: bool = False
+    """Only such a wait has no deadline."""
+
+
+def node_mark(node: Json) -> object:
+    return node["metadata"]["generation"], is_true(node, SETUP)
+
+
+def _step(name: str) -> Callable[[Callable[[Any, Target], Awaitable[Result]]], Step]:
+    return lambda act: step(name, Subject(PLANE_NODE, mark=node_mark))(partial(_report_on, act))
+
+
+async def _report_on(
+    act: Callable[[Any, Target], Awaitable[Result]], steps: Steps, query: Query, obj: Json
+) -> Observation:
+    """Runs a step of the setup, puts its result into the status, and holds its wait to the deadline."""
+    owner = query.owner
+    target = await read_target(steps.kube, owner, obj)
+    target.group.check()
+    result = await act(steps, target)
+    await steps.write_status(owner, obj, result.conditions, target)
+    if (waiting_for := result.waiting_for) and query.since and not result.needs_a_person:
+        limit = (await steps.limits(obj)).ready_timeout
+        if datetime.now(UTC) > query.since + limit:
+            cause = f"timed out after {format_duration(limit)} (slipway.dev/ready-timeout), waiting for {waiting_for}"
+            if (run := run_of(obj)).state != "running":
+                raise BadInput(f"The setup {cause}. It goes on once that is ready.")
+            await steps.kube.edit(owner, lambda now: runs.failing(now, run, cause) if run_of(now) == run else {})
+            raise ApplicationError(cause, type=DEPLOY_FAILED, non_retryable=True)
+        waiting_for += f", until {timestamp(query.since + limit)}"
+    summary = status.setup_summary(owner, obj, waiting_for, query.notes + result.notes)
+    return Observation(outcome="waiting" if waiting_for else "done", summary=summary, notes=result.notes)
+
+
+class SetupActivities(Steps):
+    @_step("dataplane-reserve-addresses")
+    async def reserve_addresses(self, target: Target) -> Result:
+        owner, wanted = target.owner, neighbours.ip_sets(target.owner, target.group)
+        if not await by_name(self.kube, NET_CONFIG, owner.namespace):
+            notes = ["No addresses are reserved for `networks`: the namespace has no NetConfig."] if wanted else []
+            return Result([unknown(IP_RESERVATION)], notes=notes)
+        return await self._delegate(IP_RESERVATION, IP_SET, wanted) if wanted else Result([unknown(IP_RESERVATION)])
+
+    @_step("dataplane-register-names")
+    async def register_names(self, target: Target) -> Result:
+        if not (server := await self._dns_server(target)):
+            return Result([unknown(DNS)])
+        if not is_true(server, READY):
+            return Result([unmet(DNS)], f"DNSMasq {name_of(server)}")
+        names = neighbours.dns_data(target.owner, target.group, await self._addresses(target))
+        return await self._delegate(DNS, DNS_DATA, [names])
+
+    @_step("dataplane-write-inventory")
+    async def write_inventory(self, target: Target) -> Result:
+        owner, name = target.owner, inventory_name(target.owner)
+        data = (role_inventory if owner.kind == ROLE else node_inventory)(target.group, await self._addresses(target))
+        if existing := await self.kube.get(CONFIG_MAP, name, owner.namespace):
+            check_free(CONFIG_MAP, existing, owner)
+        labels = labels_of(target.obj) | {INVENTORY_OF: owner.kind.name}
+        await put(self.kube, CONFIG_MAP, owned(CONFIG_MAP, name, owner, labels=labels) | {"data": data}, existing)
+        return Result()
+
+    @_step("dataplane-check-input")
+    async def check_input(self, target: Target) -> Result:
+        missing = await self._missing_services(target) + await self._missing_secrets(target)
+        wanted = {name for node in target.group.nodes.values() for name in node.network_attachments}
+        present = await by_name(self.kube, ATTACHMENT, target.owner.namespace) if wanted else {}
+        missing += [f"network-attachment-definition/{name}" for name in wanted - present.keys()]
+        if missing:
+            return Result(
+                [unmet(INPUT, f"Waiting for input {some(missing)}, not yet ready")], some(missing), needs_a_person=True
+            )
+        return Result([met(INPUT, "Input data complete")])
+
+    @_step("dataplane-provision")
+    async def provision(self, target: Target) -> Result:
+        """The bare-metal operator wipes a host that leaves the set, so none does until a person names it."""
+        owner, role = target.owner, target.group.role
+        hosts = await self._deprovision(target)
+        kept = hosts.keys() - neighbours.host_names(target.group)
+        command = f"kubectl annotate {owner.argument} {runs.DEPROVISION}=HOST"
+        notes = [f"No longer listed, and still provisioned: {some(kept)}. To wipe one, run: {command}"] if kept else []
+        if not role.baremetal_set_template.baremetal_hosts or role.pre_provisioned:
+            return Result([unknown(BAREMETAL)], notes=notes)
+        wanted = neighbours.baremetal_set(owner, target.group, await self._addresses(target), hosts)
+        result = await self._delegate(BAREMETAL, BAREMETAL_SET, [wanted])
+        if result.waiting_for:
+            notes.append("If the hosts already run an operating system, set preProvisioned on the role.")
+        return replace(result, notes=notes)
+
+    @_step("dataplane-check-nodes")
+    async def check_nodes(self, target: Target) -> Result:
+        unready = [name_of(node) for node in target.nodes if not is_true(node, SETUP)]
+        return Result([unmet(SETUP, "Setup started")], f"the setup of Node {some(unready)}") if unready else Result()
+
+    @_step("dataplane-hand-to-nova")
+    async def hand_to_nova(self, target: Target) -> Result:
+        wanted = neighbours.nova_computes(target.owner, target.group, await self._addresses(target))
+        result = await self._delegate(NOVA, neighbours.NOVA_COMPUTE, wanted)
+        if result.waiting_for and not await self.kube.serves(neighbours.NOVA_COMPUTE):
+            result.waiting_for += " (nova-operator has dropped it; to deploy without it, remove `nova`)"
+        if not result.waiting_for and (run := run_of(target.obj)).state == "running":
+            await self.patch(target.owner, target.obj, run.but(state="succeeded").patch())
+        return result
+
+    async def _deprovision(self, target: Target) -> Json:
+        """Acts on a request once, or refuses it. Returns the hosts that stay in the set."""
+        owner = target.owner
+        present = (await by_name(self.kube, BAREMETAL_SET, owner.namespace)).get(owner.name)
+        hosts: Json = dig(present, "spec", "baremetalHosts", default={})
+        asked = set(annotations_of(target.obj).get(runs.DEPROVISION, "").replace(",", " ").split())
+        going = asked & hosts.keys() - neighbours.host_names(target.group)
+        if present and going:
+            await self.kube.patch(BAREMETAL_SET, present, {"spec": {"baremetalHosts": dict.fromkeys(going)}})
+            message = f"{some(going)} left the {BAREMETAL_SET.name}, as {runs.DEPROVISION} asked."
+            await events.record(self.kube, owner, Event(reason="Deprovisioned", message=message))
+        if asked - going:
+            message = (
+                f"{runs.DEPROVISION}: {some(asked - going)} is not in the set, or is listed. Delete its Node first."
+            )
+            await events.record(self.kube, owner, Event(reason="Refused", message=message, warning=True))
+        await self.patch(owner, target.obj, annotate({runs.DEPROVISION: None}))
+        return {name: host for name, host in hosts.items() if name not in going}
+
+    async def _addresses(self, target: Target) -> Addresses:
+        namespace, names = target.owner.namespace, target.group.nodes
+        if target.owner.kind == ROLE:
+            sets = await by_name(self.kube, IP_SET, namespace)
+        elif await self.kube.serves(IP_SET):
+            sets = {name: await self.kube.get(IP_SET, name, namespace) or {} for name in names}
+        else:
+            return Addresses()
+        reservations = {name: dig(sets.get(name), "status", "reservations", default=[]) for name in names}
+        return Addresses(reservations, dig(await self._dns_server(target), "status", "dnsAddresses", default=[]))
+
+    async def _dns_server(self, target: Target) -> Json | None:
+        return next(iter((await by_name(self.kube, DNS_MASQ, target.owner.namespace)).values()), None)
+
+    async def _missing_services(self, target: Target) -> list[str]:
+        """Creates the built-in ones. One that exists is left alone, since someone may have adapted it."""
+        namespace, deploying, missing = target.owner.namespace, runs.is_wanted(target.obj), []
+        if target.owner.kind == ROLE or deploying:
+            if await self.kube.serves(neighbours.NODE_SET):
+                raise BadInput(f"{neighbours.LATER_OPERATOR}. Use a cluster without it.")
+            for name in set(target.group.role.services) - (await by_name(self.kube, SERVICE, namespace)).keys():
+                if service := built_in_service(name, namespace):
+                    await self.kube.ensure(SERVICE, service)
+                elif deploying:
+                    missing.append(f"service/{name}")
+        return missing
+
+    async def _missing_secrets(self, target: Target) -> list[str]:
+        role, missing = target.group.role, []
+        needs = {target.group.secret(node): [PRIVATE_KEY] for node in target.group.nodes}
+        if target.owner.kind == ROLE and role.node_template.ssh_secret:
+            extra = ["authorized_keys"] if role.baremetal_set_template.baremetal_hosts else []
+            needs[role.node_template.ssh_secret] = [PRIVATE_KEY, *extra]
+        for name, keys in needs.items():
+            secret = await self.kube.get(SECRET, name, target.owner.namespace)
+            lacking = [f"key {key} of secret/{name}" for key in keys if key not in dig(secret, "data", default={})]
+            missing += lacking if secret else [f"secret/{name}"]
+        return missing
+
+    async def _delegate(self, condition: str, kind: Kind, wanted: list[Json]) -> Result:
+        """Create another operator's resources, and wait until it calls them ready."""
+        if wanted and not await self.kube.serves(kind):
+            missing = f"the CRD {kind.qualified}, which is not installed"
+            return Result(
+                [unmet(condition, f"{condition} not yet ready: waiting for {missing}")],
+                missing,
+                needs_a_person=condition != NOVA,
+            )
+        existing = await by_name(self.kube, kind, wanted[0]["metadata"]["namespace"]) if wanted else {}
+        objects = [await hand_over(self.kube, kind, each, existing.get(name_of(each))) for each in wanted]
+        if unready := [each for each in objects if not _is_ready(each)]:
+            said = condition_of(unready[0], READY).get("message")
+            cause = f"{kind.name} {some(map(name_of, unready))}" + (f" ({said})" if said else "")
+            return Result([unmet(condition)], cause)
+        return Result([met(condition)])
+
+
+def _is_ready(obj: Json) -> bool:
+    generation = obj["metadata"]["generation"]
+    return is_true(obj, READY) and dig(obj, "status", "observedGeneration", default=generation) == generation

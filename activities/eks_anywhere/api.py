@@ -1,0 +1,56 @@
+"""EKS Anywhere's in-place upgrades. In a workload cluster the worker acts with that cluster's own kubeconfig."""
+
+from slipway_operator.activities.api import Api, Conflict, Served, Upstream
+from slipway_operator.activities.eks_anywhere.cluster_api import (
+    INFRASTRUCTURE_MACHINES,
+    KUBEADM_CONFIG,
+    MACHINE,
+    MACHINE_DEPLOYMENT,
+    MACHINE_SET,
+)
+from slipway_operator.activities.eks_anywhere.driver import UpgradeDriver
+from slipway_operator.activities.eks_anywhere.groups import ControlPlaneDriver, MachineDeploymentDriver
+from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM, NODE_UPGRADE, crds
+from slipway_operator.activities.eks_anywhere.node_upgrade import NodeUpgradeDriver
+from slipway_operator.activities.eks_anywhere.upgrader import IMAGES
+from slipway_operator.core.kinds import CONFIG_MAP, CRD, DEPLOYMENT, SECRET
+from slipway_operator.core.objects import dig
+from slipway_operator.core.rbac import Grant
+from slipway_operator.kube.client import Kube
+
+
+def _served(driver: type[UpgradeDriver]) -> Served:
+    return Served(driver.kind, validate=driver.validate, needs_work=driver.needs_work, rollout=driver)
+
+
+async def _manager(kube: Kube) -> list[Conflict]:
+    """Only a warning: a build without the three reconcilers is meant to run, and looks the same from outside."""
+    if not dig(await kube.get(DEPLOYMENT, "eksa-controller-manager", EKSA_SYSTEM), "spec", "replicas"):
+        return []
+    detail = f"Deployment {EKSA_SYSTEM}/eksa-controller-manager runs, and as released it upgrades nodes too"
+    fix = (
+        "run a build without the NodeUpgrade, ControlPlaneUpgrade and MachineDeploymentUpgrade reconcilers, or stop it"
+    )
+    return [Conflict(detail, fix, serious=False)]
+
+
+API = Api(
+    name="eks-anywhere",
+    served=[
+        _served(MachineDeploymentDriver),
+        _served(ControlPlaneDriver),
+        _served(NodeUpgradeDriver),
+    ],
+    crds=crds,
+    upstream=Upstream(checks=[_manager]),
+    grants=[
+        Grant(NODE_UPGRADE, ("create", "delete")),
+        Grant(MACHINE, ("get", "list", "patch")),
+        Grant(MACHINE_SET, ("get", "list", "patch")),
+        Grant(MACHINE_DEPLOYMENT, ("get",)),
+        *(Grant(kind, ("get", "patch")) for kind in (KUBEADM_CONFIG, *INFRASTRUCTURE_MACHINES)),
+        Grant(CRD, ("get",), names=tuple(kind.qualified for kind in (MACHINE, MACHINE_SET, MACHINE_DEPLOYMENT))),
+        Grant(CONFIG_MAP, ("get",), names=(IMAGES.name,)),
+        Grant(SECRET, ("get",)),
+    ],
+)

@@ -1,0 +1,36 @@
+"""FleetRollouts, which work through Operations and NodeRollouts in the hub's members."""
+
+from slipway_operator.activities.api import Api, Served
+from slipway_operator.activities.fleet.clusters import ClusterActivities
+from slipway_operator.activities.fleet.models import FINALIZER, FLEET_ROLLOUT, crd
+from slipway_operator.activities.fleet.promotion import validate
+from slipway_operator.activities.fleet.steps import FleetActivities
+from slipway_operator.core.kinds import SECRET
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import finalizers_of, is_deleting
+from slipway_operator.core.rbac import ADMISSION_KINDS, FLEET_POLICY, READ, Grant
+from slipway_operator.core.status import is_settled
+
+
+def _needs_work(fleet: Json) -> bool:
+    return FINALIZER in finalizers_of(fleet) if is_deleting(fleet) else not is_settled(fleet)
+
+
+API = Api(
+    name="fleet",
+    served=[
+        Served(
+            FLEET_ROLLOUT,
+            lambda fleet: validate(fleet, exact=True),
+            needs_work=_needs_work,
+            steerable=True,
+            unhurried=True,
+        )
+    ],
+    crds=lambda: [crd()],
+    grants=[
+        Grant(SECRET, READ, at_home=True),
+        *(Grant(kind, ("get",), names=(FLEET_POLICY,)) for kind in ADMISSION_KINDS),
+    ],
+    activities=lambda context: [FleetActivities(context), ClusterActivities(context)],
+)

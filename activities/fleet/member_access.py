@@ -1,0 +1,31 @@
+"""Reaching the hub's members. Workflows know a member only by its name, so no kubeconfig enters a history."""
+
+from slipway_operator.activities.context import Cluster, Context, NotYet
+from slipway_operator.activities.fleet.members import MEMBER_LABEL, Member, access_to, is_member, secret_name
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import SECRET
+
+
+async def list_members(hub: Context) -> list[Member]:
+    secrets = hub.kube.each(SECRET, hub.namespace, labels=MEMBER_LABEL, metadata_only=True)
+    return [Member.of(secret) async for secret in secrets if is_member(secret)]
+
+
+async def read_member(hub: Context, name: str) -> Member:
+    secret = await hub.kube.get(SECRET, secret_name(name), hub.namespace)
+    if not (secret and is_member(secret)):
+        raise NotYet(f"it is no longer a member. Add it again with: slipway fleet add {name} --context CONTEXT")
+    return Member.of(secret)
+
+
+async def reach(hub: Context, member: Member) -> Context:
+    """The hub closes the connection."""
+    return context_of(hub, member, await hub.cluster(access_to(member.name, hub.namespace)))
+
+
+def context_of(hub: Context, member: Member, cluster: Cluster) -> Context:
+    """The hub's default options and its API server's address are its own, and stay behind."""
+    if not cluster.kube.credentials.choice.cluster.server.startswith("https://"):
+        # Such a server takes no credentials, so it would be something that trusts the hub for where it runs.
+        raise BadInput(f"Secret {secret_name(member.name)}: a member's server must start with https://.")
+    return Context(cluster, hub.agents.but(api_server=member.agent_api_server), hub.release_url)

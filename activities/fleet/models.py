@@ -1,0 +1,119 @@
+"""FleetRollout. Its status is also its record: a new workflow goes on from what that says."""
+
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from slipway_operator.core.crd import Column, definition
+from slipway_operator.core.kinds import Kind
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.policy import Amount
+from slipway_operator.core.selectors import LabelSelector
+from slipway_operator.core.status import ObservedStatus, Question
+from slipway_operator.core.text import Duration
+
+FLEET_ROLLOUT = Kind(api_version="slipway.dev/v1alpha1", name="FleetRollout", plural="fleetrollouts", namespaced=False)
+FINALIZER = "slipway.dev/fleet"
+NAME_PATTERN = "^[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?$"
+MOST_CLUSTERS = 200
+"""They share one status, which must fit in etcd."""
+
+
+class Template(Model):
+    """The resource that each cluster gets."""
+
+    kind: Literal["Operation", "NodeRollout"]
+    spec: Json
+    options: dict[str, str | int | bool] = Field(
+        default={}, description="Its slipway.dev/ annotations, without that prefix."
+    )
+
+
+class FleetStage(Model):
+    name: str = Field(pattern=NAME_PATTERN)
+    clusters: list[str] = Field(default=[], description="Members by name, in the order in which they start.")
+    cluster_selector: LabelSelector | None = Field(default=None, description="Members by their labels.")
+    max_concurrent: Amount = Field(default=1, description="How many clusters change at once: a count or a percentage.")
+    failure_budget: Amount = Field(default=0, description="How many may have failed while others still start.")
+    soak: Duration = Field(default=timedelta(), description="How long the clusters must stay healthy afterwards.")
+    approval: bool = Field(default=False, description="Wait for a person before the stage begins.")
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if bool(self.clusters) == (self.cluster_selector is not None):
+            raise ValueError("give either clusters or a clusterSelector")
+        if self.max_concurrent in (0, "0%"):
+            raise ValueError("a maxConcurrent of zero would let no cluster start. Use at least 1, or pause instead")
+        return self
+
+
+class FleetSpec(Model):
+    """What to do, and to which clusters in which order. It runs once."""
+
+    template: Template
+    stages: list[FleetStage] = Field(min_length=1)
+
+
+class State(StrEnum):
+    """How far a cluster has come. A failure or an outage leaves this as it is."""
+
+    PENDING = "Pending"
+    CHECKING = "Checking"
+    CHECKED = "Checked"
+    RUNNING = "Running"
+    APPLIED = "Applied"
+    SOAKING = "Soaking"
+    SUCCEEDED = "Succeeded"
+    SKIPPED = "Skipped"
+    CANCELLED = "Cancelled"
+
+
+class Outage(Model):
+    cause: str
+    since: datetime
+    lasting: bool = Field(default=False, description="It is no brief restart, so a person may skip the cluster.")
+
+
+class ClusterStatus(Model):
+    name: str
+    stage: str
+    state: State = State.PENDING
+    attempt: int = 1
+    plan: str = Field(default="", description="What its check found to do.")
+    warnings: list[str] = []
+    resource: str = Field(default="", description="The name of the Operation or NodeRollout in the cluster.")
+    uid: str = ""
+    done: int = 0
+    total: int = 0
+    waiting_for: str = ""
+    message: str = ""
+    failed: bool = False
+    questions: list[Question] = []
+    relayed: bool = Field(default=False, description="The questions are its resource's, and answers are passed on.")
+    outage: Outage | None = None
+    window_closed: bool = False
+    leaving: bool = Field(default=False, description="It was skipped, and its resource is being stopped.")
+    problems_before: list[str] = Field(default=[], description="The soak does not hold these against the change.")
+    soak_from: str = Field(default="", description="The cluster's latest change to a node when the soak began.")
+    soaked_seconds: int = Field(default=0, description="For how long it has been seen to be healthy.")
+
+
+class FleetStatus(ObservedStatus):
+    phase: str = ""
+    progress: str = ""
+    waiting_for: str = ""
+    begun_stages: list[str] = []
+    stopped: bool = Field(default=False, description="A cancellation has been seen, and cannot be taken back.")
+    clusters: list[ClusterStatus] = Field(default=[], description="In the order of their stages. Chosen once.")
+
+
+def crd() -> Json:
+    columns = [
+        Column("Phase", ".status.phase"),
+        Column("Done", ".status.progress"),
+        Column("Waiting for", ".status.waitingFor"),
+        Column("Age", ".metadata.creationTimestamp", "date"),
+    ]
+    return definition(FLEET_ROLLOUT, FleetSpec, FleetStatus, columns=columns, names={"shortNames": ["fro"]})

@@ -1,0 +1,164 @@
+"""How a FleetRollout is going, in words for people and in its status fields."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from slipway_operator.activities.fleet.models import ClusterStatus, State
+from slipway_operator.activities.fleet.promotion import Promotion, Step, Task
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import with_conditions
+from slipway_operator.core.plan import Plan
+from slipway_operator.core.status import Event, Phase, Question, Summary, kstatus_conditions
+from slipway_operator.core.text import count, first_line, format_duration, some
+
+_MOST_LINES = 8
+_OVER = (State.APPLIED, State.SOAKING, State.SUCCEEDED, State.SKIPPED)
+
+
+def summary_in(promotion: Promotion, step: Step) -> Summary:
+    clusters, name = promotion.unfinished(step), promotion.ref.argument
+    questions = promotion.open_questions(clusters)
+    if step.task == Task.APPROVAL and not promotion.problem and not promotion.may_begin(step.stage):
+        questions.append(promotion.approval(step.stage))
+    failures = _open_failures(promotion, clusters)
+    halted = bool(failures) and (len(failures) > promotion.failures_allowed(step) or failures == clusters)
+    phase = Phase.FAILED if halted else Phase.PAUSED if promotion.controls.paused else Phase.RUNNING
+    if promotion.stop:
+        phase = Phase.DELETING if promotion.deleting else Phase.CANCELLING
+
+    lines = [f"{failures[0].name}: {failures[0].message}"] if failures else []
+    lines.append(_tally(promotion, step) + ("; no other will start." if halted else "."))
+    notes = [f"{each.name}: {note}" for each in clusters if each not in failures[:1] and (note := _note(each))]
+    lines += [*notes[:_MOST_LINES], *([f"And {len(notes) - _MOST_LINES} more."] if notes[_MOST_LINES:] else [])]
+    lines += [f"Nothing starts until this is corrected: {promotion.problem}"] if promotion.problem else []
+    if any(question.answer == "retry" for question in questions):
+        lines += [f"Fix the cause, then run: slipway retry {name}"] if failures else []
+        lines.append(f"To go on without a cluster, run: slipway skip {name} --whole-cluster --cluster NAME")
+    if any(question.answer == "approve" for question in questions):
+        lines.append(f"To go on, run: slipway approve {name}")
+    if phase == Phase.PAUSED:
+        lines.append(f"To go on, run: slipway resume {name}")
+    return _counts(promotion, step).but(
+        phase=phase,
+        waiting_for=_waiting_for(promotion, step, phase, questions),
+        message="\n".join(lines),
+        questions=questions,
+    )
+
+
+def closing_summary(promotion: Promotion) -> Summary:
+    def those(*states: State) -> list[str]:
+        return [cluster.name for cluster in promotion.status.clusters if cluster.state in states]
+
+    stopped = promotion.stop and those(*State) != those(State.SUCCEEDED, State.SKIPPED)
+    phase = Phase.CANCELLED if stopped or not those(*State) else Phase.SUCCEEDED
+    changed = those(State.APPLIED, State.SOAKING, State.SUCCEEDED)
+    lines = [f"{'Done' if phase == Phase.SUCCEEDED else 'Cancelled'}. {count(len(changed), 'cluster')} got the change."]
+    for what, names in (
+        ("Skipped", those(State.SKIPPED)),
+        ("Stopped part of the way", those(State.CANCELLED)),
+        ("Not started", those(State.PENDING, State.CHECKED)),
+    ):
+        lines += [f"{what}: {some(names, 20)}."] if names else []
+    return _counts(promotion, None).but(
+        phase=Phase.DELETING if promotion.deleting else phase, message="\n".join(lines), finished=True
+    )
+
+
+def status_for(fleet: Json, summary: Summary, now: datetime) -> Json:
+    """A merge patch for the fields that only repeat the summary."""
+    generation, clusters = fleet["metadata"]["generation"], fleet.get("status", {}).get("clusters", [])
+    left_out = summary.phase == Phase.SUCCEEDED and any(each.get("state") == State.SKIPPED for each in clusters)
+    conditions = kstatus_conditions(summary, generation, "ClustersLeftOut" if left_out else "")
+    status = {
+        "phase": summary.phase,
+        "progress": f"{summary.done}/{summary.total}" if summary.total else None,
+        "waitingFor": summary.waiting_for or None,
+        "observedGeneration": generation,
+        "conditions": with_conditions(fleet, conditions, now),
+    }
+    return {"status": status}
+
+
+def events_between(before: ClusterStatus, after: ClusterStatus) -> Iterator[Event]:
+    occasion = f"{after.attempt}/{[question.token for question in after.questions]}"
+    if after.failed and not before.failed:
+        yield Event(reason="ClusterFailed", message=f"{after.name}: {after.message}", warning=True, occasion=occasion)
+    if after.outage and not before.outage:
+        message, since = f"{after.name}: {after.outage.cause}", str(after.outage.since)
+        yield Event(reason="ClusterUnreachable", message=message, warning=True, occasion=since)
+    if after.state != before.state:
+        yield Event(reason=f"Cluster{after.state}", message=f"{after.name}, in the stage {after.stage}")
+
+
+def in_brief(plan: Plan) -> str:
+    nodes = {node for stage in plan.stages for node in stage.nodes}
+    return f"{plan.goal}: {count(len(nodes), 'node') if nodes else 'nothing to do'}"
+
+
+def condition(cluster: ClusterStatus) -> str:
+    """One word."""
+    return "Unreachable" if cluster.outage else "Failed" if cluster.failed else cluster.state
+
+
+def detail(cluster: ClusterStatus) -> str:
+    """One line."""
+    planned = cluster.plan if cluster.state == State.CHECKED else ""
+    return _note(cluster) or planned or first_line(cluster.message)
+
+
+def _note(cluster: ClusterStatus) -> str:
+    if cluster.outage:
+        return f"unreachable since {cluster.outage.since:%a %H:%M} UTC, and waited for: {cluster.outage.cause}"
+    if cluster.failed:
+        return first_line(cluster.message)
+    if cluster.state == State.SOAKING:
+        return f"healthy for {format_duration(timedelta(seconds=cluster.soaked_seconds))}"
+    return f"waiting for {cluster.waiting_for}" if cluster.waiting_for else ""
+
+
+def _open_failures(promotion: Promotion, clusters: list[ClusterStatus]) -> list[ClusterStatus]:
+    """One that has its answer is as good as running again."""
+    return [
+        cluster
+        for cluster in clusters
+        if cluster.failed and not promotion.stop
+        if any(each.answer == "retry" and not promotion.answer_to(each) for each in cluster.questions)
+    ]
+
+
+def _counts(promotion: Promotion, step: Step | None) -> Summary:
+    clusters, stages = promotion.status.clusters, promotion.stages
+    return Summary(
+        done=sum(cluster.state in _OVER for cluster in clusters),
+        total=len(clusters),
+        stage=stages.index(step.stage) + 1 if step and step.stage else 0,
+        stages=len(stages),
+    )
+
+
+def _tally(promotion: Promotion, step: Step) -> str:
+    size, pacing = len(promotion.in_stage(step.stage)), promotion.pacing(step.stage)
+    so_far = f"{size - len(promotion.unfinished(step))} of {count(size, 'cluster')}"
+    if promotion.stop:
+        return "Stopping once the commands in hand have ended"
+    return {
+        Task.CHECK: f"{so_far} planned and checked",
+        Task.APPROVAL: f"The stage {step.stage} is next, with {some(c.name for c in promotion.in_stage(step.stage))}",
+        Task.ROLL_OUT: f"{so_far} done in {step.stage}",
+        Task.SOAK: f"Soaking {step.stage}" + (f" for {format_duration(pacing.soak)}" if pacing else ""),
+    }[step.task]
+
+
+def _waiting_for(promotion: Promotion, step: Step, phase: Phase, questions: list[Question]) -> str:
+    clusters = promotion.unfinished(step)
+    approvals = [question.node or f"the stage {step.stage}" for question in questions if question.answer == "approve"]
+    if phase in (Phase.FAILED, Phase.PAUSED):
+        return "retry, skip or cancel" if phase == Phase.FAILED else "resume"
+    if promotion.problem and not promotion.stop:
+        return "a valid spec"
+    if approvals:
+        return f"approval of {some(approvals)}"
+    if step.task == Task.SOAK:
+        return f"the soak of {step.stage}"
+    return some([each.name for each in clusters if each.state != State.CHECKED] or [each.name for each in clusters])

@@ -1,0 +1,122 @@
+"""What preflight finds, and the checks that need only the API server."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from slipway_operator.activities.kubeadm.rules import most_minors_behind
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.nodes import is_control_plane, is_down, kubelet_version
+from slipway_operator.core.objects import controller_of, dig, full_name, is_true, name_of
+from slipway_operator.core.quantities import quantity
+from slipway_operator.core.text import some
+from slipway_operator.core.versions import Version
+
+CHECKS = (
+    *("addons", "backup", "budgets", "capacity", "certificates", "cgroups", "disk", "etcd", "etcd-version"),
+    *("hand-edits", "images", "install", "kubeadm", "kubelet-flags", "manifests", "readiness", "release"),
+    *("removed-apis", "removed-settings", "runtime", "skew"),
+)
+_RESOURCES = ("cpu", "memory")
+
+
+class Finding(Model):
+    check: str
+    subject: str
+    text: str
+    """What is wrong, and the fix."""
+    blocking: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.check}/{self.subject}"
+
+    def blocks(self, ignored: Collection[str]) -> bool:
+        return self.blocking and not is_ignored(self.name, ignored)
+
+    def __str__(self) -> str:
+        return f"[{self.name}] {self.text}"
+
+
+def is_ignored(name: str, ignored: Collection[str]) -> bool:
+    """A name also accepts those below it, as hand-edits/cp-1 does hand-edits/cp-1/etcd."""
+    return any(f"{name}/".startswith(f"{each}/") for each in ignored)
+
+
+def check_nodes(nodes: Iterable[Json], version: Version) -> list[Finding]:
+    """A node may have joined, or been left behind, since the plan was made."""
+    found = []
+    for node in nodes:
+        name, running = name_of(node), kubelet_version(node)
+        if running and version.minor - running.minor > most_minors_behind(version):
+            text = f"The kubelet on {name} is {running}, too old for {version}. Upgrade or remove that node first."
+            found.append(Finding(check="skew", subject=name, text=text))
+        if is_control_plane(node) and not is_true(node, "Ready"):
+            text = f"The control plane {name} is not Ready. Repair or remove it first."
+            found.append(Finding(check="readiness", subject=name, text=text))
+    return found
+
+
+def check_removed_apis(metric_lines: Iterable[str], target: Version) -> list[Finding]:
+    found = {}
+    for line in metric_lines:
+        labels = dict(re.findall(r'(\w+)="([^"]*)"', line))
+        removed = Version.find(f"{labels.get('removed_release')}.0")
+        if removed and removed <= target:
+            api = ".".join(filter(None, (labels["resource"], labels["version"], labels["group"])))
+            text = (
+                f"A client has requested {api}, which v{labels['removed_release']} removes. Find it in the audit log "
+                "by the annotation k8s.io/removed-release, and update it. An API server forgets this when it restarts."
+            )
+            found[api] = Finding(check="removed-apis", subject=api, text=text)
+    return list(found.values())
+
+
+def check_budgets(budgets: Iterable[Json]) -> list[Finding]:
+    """Only a warning: some operators hold such a budget on purpose, and relax it when a node is cordoned."""
+    return [
+        Finding(
+            check="budgets",
+            subject=full_name(budget),
+            text=f"PodDisruptionBudget {full_name(budget)} needs all its {pods} pods, so it never allows an eviction. "
+            "Add a replica or relax the budget.",
+            blocking=False,
+        )
+        for budget in budgets
+        if 0 < (pods := dig(budget, "status", "expectedPods", default=0)) <= budget["status"].get("desiredHealthy", 0)
+    ]
+
+
+class Capacity:
+    """Sums requests as pods stream by. It compares totals, and knows nothing of affinity."""
+
+    def __init__(self) -> None:
+        self._room: dict[str, dict[str, float]] = {}
+        self._movable: dict[str, Counter[str]] = {}
+
+    def add_node(self, node: Json) -> None:
+        repels = any(taint["effect"] != "PreferNoSchedule" for taint in dig(node, "spec", "taints", default=[]))
+        if not repels and not is_down(node):
+            self._room[name_of(node)] = {key: quantity(dig(node, "status", "allocatable", key)) for key in _RESOURCES}
+
+    def add_pod(self, pod: Json) -> None:
+        if (node := pod["spec"].get("nodeName")) not in self._room:
+            return
+        stays = dig(controller_of(pod), "kind") in ("DaemonSet", "Node")
+        for key in _RESOURCES:
+            asked = sum(quantity(dig(each, "resources", "requests", key)) for each in pod["spec"]["containers"])
+            self._room[node][key] -= asked
+            self._movable.setdefault(node, Counter())[key] += 0 if stays else round(asked * 1000)
+
+    def check(self, drained: Collection[str]) -> list[Finding]:
+        found = []
+        for key in _RESOURCES:
+            free = {node: max(0, round(room[key] * 1000)) for node, room in self._room.items()}
+            total = sum(free.values())
+            if short := [n for n, needs in self._movable.items() if n in drained and needs[key] > total - free[n]]:
+                text = (
+                    f"The other nodes lack the {key} for the pods of {some(short)}, so some will be Pending until "
+                    "their node is back. Add a node or scale down."
+                )
+                found.append(Finding(check="capacity", subject=key, text=text, blocking=False))
+        return found

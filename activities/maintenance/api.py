@@ -1,0 +1,94 @@
+"""MaintenancePolicies, which work through the kubeadm and node-rollout APIs."""
+
+import time
+from dataclasses import dataclass, field
+
+from slipway_operator.activities.api import Api, Gauge, Related, Served
+from slipway_operator.activities.kubeadm.models import TASK
+from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL, policy_of
+from slipway_operator.activities.maintenance.intent import Intent
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, certificate_expiry, crd
+from slipway_operator.activities.maintenance.steps import PolicyActivities
+from slipway_operator.activities.node_rollout.models import RECORD
+from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import kubelet_version
+from slipway_operator.core.objects import digest, is_deleting, labels_of
+from slipway_operator.core.rbac import ADMISSION_KINDS, COMMANDS_POLICY, MANAGE, RUN_COMMANDS, Grant
+from slipway_operator.core.status import fingerprint, is_settled, summary_of
+from slipway_operator.kube.client import Kube
+
+
+def _needs_work(policy: Json) -> bool:
+    return not (is_deleting(policy) or is_settled(policy))
+
+
+async def _owner(_: Kube, child: Json) -> list[Ref]:
+    return policy_of(child)
+
+
+def _progress(child: Json) -> object:
+    """In steps of a twentieth, so that a rollout of thousands of nodes does not send a signal for each."""
+    summary = summary_of(child)
+    return summary.phase, summary.finished, bool(summary.questions), summary.done * 20 // max(1, summary.total)
+
+
+async def _awake_policies(kube: Kube, other: Json) -> list[Ref]:
+    policies = await kube.list_if_served(MAINTENANCE_POLICY)
+    others = [each for each in policies if each["metadata"]["uid"] != other["metadata"]["uid"]]
+    return [Ref.to(MAINTENANCE_POLICY, each) for each in others if _needs_work(each)]
+
+
+@dataclass
+class _PoliciesForNodes:
+    """A watch begins by telling of every node, and one list of the policies answers for all in that second."""
+
+    _listed_at: float = float("-inf")
+    _policies: list[Ref] = field(default_factory=list)
+
+    async def __call__(self, kube: Kube, node: Json) -> list[Ref]:
+        if time.monotonic() - self._listed_at > 1:
+            self._policies = await _awake_policies(kube, node)
+            self._listed_at = time.monotonic()
+        return self._policies
+
+
+def _version_and_labels(node: Json) -> object:
+    """Without the labels that rollouts put on nodes and take off again."""
+    return digest([kubelet_version(node), {k: v for k, v in labels_of(node).items() if "slipway.dev/" not in k}])
+
+
+API = Api(
+    name="maintenance-policy",
+    served=[
+        Served(
+            MAINTENANCE_POLICY,
+            lambda policy: Intent.of(policy, {}, exact=True),
+            needs_work=_needs_work,
+            related=[
+                *(Related(kind, _owner, _progress, labels=POLICY_LABEL) for kind in CHILD_KINDS),
+                Related(NODE, _PoliciesForNodes(), _version_and_labels),
+                Related(MAINTENANCE_POLICY, _awake_policies, fingerprint),
+            ],
+            steerable=True,
+            standing=True,
+            gauges=[
+                Gauge(
+                    "slipway_certificate_expiry_timestamp_seconds",
+                    "When the first control plane certificate expires. 0 until a MaintenancePolicy has read them.",
+                    certificate_expiry,
+                )
+            ],
+        )
+    ],
+    crds=lambda: [crd()],
+    grants=[
+        *(Grant(kind, MANAGE) for kind in CHILD_KINDS),
+        *(Grant(kind, ("list",)) for kind in (TASK, RECORD, POD)),
+        Grant(CONFIG_MAP, ("get",), names=("kubeadm-config",)),
+        Grant(CONFIG_MAP, ("get",), at_home=True),
+        *(Grant(kind, ("get",), names=(COMMANDS_POLICY,)) for kind in ADMISSION_KINDS),
+        RUN_COMMANDS,  # To pass on a mirror that the policy's author had the right to choose.
+    ],
+    activities=lambda context: [PolicyActivities(context)],
+)

@@ -1,0 +1,167 @@
+"""The Operations and NodeRollouts that a policy creates: their manifests, and how it reads and steers them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Self
+
+from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.activities.kubeadm.options import REPORT_CERTIFICATES, KubeadmOptions
+from slipway_operator.activities.maintenance.intent import ROLLOUT_OPTIONS, Intent
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Work
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, is_control_plane, kubelet_version
+from slipway_operator.core.objects import annotations_of, digest, finalizers_of, fit, is_deleting, labels_of, name_of
+from slipway_operator.core.selectors import LabelSelector, Requirement
+from slipway_operator.core.status import PREFIX, ROUTINE, Summary, summary_of
+from slipway_operator.core.versions import Version
+
+POLICY_LABEL = "slipway.dev/policy"
+CHILD_KINDS = (OPERATION, NODE_ROLLOUT)
+_WORK, _NUMBER, _GENERATION, _HANDED = (
+    f"policy.slipway.dev/{each}" for each in ("work", "number", "generation", "options")
+)
+_HOSTNAME = "kubernetes.io/hostname"
+_FROZEN = frozenset(name.replace("_", "-") for name in KubeadmOptions.PLANNED)
+_FOR_CHECKS = frozenset({"exclude-selector", "agent-timeout", "command-timeout"})
+
+
+def kind_for(work: Work) -> Kind:
+    return NODE_ROLLOUT if work in (Work.REBOOT, Work.CHECK_REBOOTS) else OPERATION
+
+
+@dataclass(frozen=True)
+class Child:
+    ref: Ref
+    work: Work
+    number: int
+    generation: int
+    """Of the policy, when this was made."""
+    created: datetime
+    summary: Summary
+    planned: bool = False
+    deleting: bool = False
+    version: str = ""
+
+    @classmethod
+    def of(cls, obj: Json) -> Self | None:
+        """None for one whose marks someone has removed."""
+        marks = annotations_of(obj)
+        try:
+            work, number, generation = Work(marks[_WORK]), int(marks[_NUMBER]), int(marks[_GENERATION])
+        except (KeyError, ValueError):
+            return None
+        return cls(
+            ref=Ref.to(kind_for(work), obj),
+            work=work,
+            number=number,
+            generation=generation,
+            created=datetime.fromisoformat(obj["metadata"]["creationTimestamp"]),
+            summary=summary_of(obj),
+            planned=bool(finalizers_of(obj)),
+            deleting=is_deleting(obj),
+            version=obj["spec"].get("upgrade", {}).get("kubernetesVersion", ""),
+        )
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """Makes the manifest of a policy's next child."""
+
+    policy: Ref
+    generation: int
+    number: int
+    intent: Intent
+    nodes: Sequence[Json]
+    """All of the cluster's."""
+
+    def upgrade(self, target: Version, running: Version) -> Json:
+        """An Operation takes in every node, but passes over those that are up to date."""
+        behind = {name_of(node) for node in self.nodes if (kubelet_version(node) or target) < target}
+        spec = {"upgrade": {"kubernetesVersion": str(target)}}
+        between = [(text, Version.find(text)) for text in self.intent.options.via]
+        via = [text for text, version in between if version and running.minor <= version.minor < target.minor]
+        return self._manifest(Work.UPGRADE, spec, self.nodes, self._others(self.nodes) & behind, via=",".join(via))
+
+    def renewal(self, certificates: Sequence[str]) -> Json:
+        masters = [node for node in self.nodes if is_control_plane(node)]
+        spec = {"renewCertificates": {"commands": list(certificates) or ["all"]}}
+        return self._manifest(Work.RENEW, spec, masters, self._others(masters), via="")
+
+    def certificate_check(self, wanted: Sequence[Json]) -> Json:
+        masters = [node for node in self.nodes if is_control_plane(node)]
+        selector = LabelSelector(match_expressions=[Requirement(key=CONTROL_PLANE_LABEL, operator="Exists")])
+        group = {"nodeSelector": selector.wire(), "template": {"spec": {"commands": [{"preflight": {}}]}}}
+        spec, others = {"custom": {"workflow": [{"spec": group}]}}, _names(masters) - _names(wanted)
+        return self._manifest(Work.CHECK_CERTIFICATES, spec, masters, others, purpose=REPORT_CERTIFICATES)
+
+    def reboot_check(self, wanted: Sequence[Json]) -> Json:
+        return self._node_rollout(Work.CHECK_REBOOTS, "Report", self.intent.spec.node_selector, wanted)
+
+    def reboot(self, wanted: Sequence[Json]) -> Json:
+        selector, hosts = self.intent.spec.node_selector, {labels_of(node).get(_HOSTNAME, "") for node in wanted}
+        if all(hosts):
+            only = Requirement(key=_HOSTNAME, operator="In", values=sorted(hosts))
+            selector = selector.but(match_expressions=[*selector.match_expressions, only])
+        return self._node_rollout(Work.REBOOT, "IfRequired", selector, wanted)
+
+    def _node_rollout(self, work: Work, reboot: str, selector: LabelSelector, wanted: Sequence[Json]) -> Json:
+        matching = [node for node in self.nodes if selector.matches(labels_of(node))]
+        spec = {"reboot": reboot, "nodeSelector": selector.wire()}
+        return self._manifest(work, spec, matching, _names(matching) - _names(wanted))
+
+    def _others(self, nodes: Sequence[Json]) -> set[str]:
+        return {name_of(node) for node in nodes if not self.intent.claims(node)}
+
+    def _manifest(self, work: Work, spec: Json, among: Sequence[Json], exclude: set[str], **own: str) -> Json:
+        """A rollout refuses a name that is not among its nodes, so the policy's lists are cut down to those."""
+        canaries = [] if work.is_check else sorted(set(self.intent.options.canary_nodes) & _names(among) - exclude)
+        options = _options_for(work, self.intent) | own
+        options |= {"exclude": ",".join(sorted(exclude)), "canary-nodes": ",".join(canaries)}
+        marks = {_WORK: work.value, _NUMBER: str(self.number), _GENERATION: str(self.generation)}
+        marks[_HANDED] = json.dumps(live_options(work, self.intent), sort_keys=True)
+        # The digest keeps the name clear of what an earlier policy of the same name has left.
+        name = f"{fit(self.policy.name, 30)}-{work}-{self.number}-{digest(self.policy.uid, 4)}"
+        manifest = kind_for(work).new(
+            name,
+            labels={POLICY_LABEL: fit(self.policy.name, 63)} | ({ROUTINE: "true"} if work.is_check else {}),
+            annotations={PREFIX + key: value for key, value in options.items() if value} | marks,
+            ownerReferences=[self.policy.as_owner()],
+        )
+        return manifest | {"spec": spec}
+
+
+def _names(nodes: Sequence[Json]) -> set[str]:
+    return set(map(name_of, nodes))
+
+
+def _options_for(work: Work, intent: Intent) -> dict[str, str]:
+    taken = _FOR_CHECKS if work.is_check else ROLLOUT_OPTIONS if work == Work.REBOOT else intent.given.keys()
+    return {name: value for name, value in intent.given.items() if name in taken}
+
+
+def live_options(work: Work, intent: Intent) -> dict[str, str]:
+    """Those that a rollout takes up while it runs. None of them chooses a program that it was not planned with."""
+    return {name: value for name, value in _options_for(work, intent).items() if name not in _FROZEN}
+
+
+def steering(child: Json, options: dict[str, str] | None, *, paused: bool, cancel: bool) -> Json:
+    """Passes on only what has changed on the policy, so that what a person set on the child itself stays.
+
+    No `options` means that the policy's cannot be understood, and the child keeps those that it has.
+    """
+    before: dict[str, str] = json.loads(annotations_of(child).get(_HANDED, "{}"))
+    wanted = {name: value for name, value in (before if options is None else options).items() if name != "paused"}
+    wanted |= {"paused": "true"} if paused else {}
+    changed = {PREFIX + name: wanted.get(name) for name in {*before, *wanted} if before.get(name) != wanted.get(name)}
+    changed |= {f"{PREFIX}cancel": "true"} if cancel else {}
+    return {"metadata": {"annotations": changed | {_HANDED: json.dumps(wanted, sort_keys=True)}}}
+
+
+def policy_of(child: Json) -> list[Ref]:
+    owners = child["metadata"].get("ownerReferences", [])
+    ours = [each for each in owners if each["kind"] == MAINTENANCE_POLICY.name]
+    return [Ref(kind=MAINTENANCE_POLICY, name=each["name"], uid=each["uid"]) for each in ours]

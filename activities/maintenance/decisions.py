@@ -1,0 +1,162 @@
+"""What a policy does about its children, and about a person's word to stop. These come before any new work."""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from slipway_operator.activities.kubeadm.certificates import LEAVES, Certificate
+from slipway_operator.activities.maintenance.children import Child
+from slipway_operator.activities.maintenance.models import (
+    CertificateCheck,
+    Halt,
+    LastUpgrade,
+    Memory,
+    RebootCheck,
+    Work,
+)
+from slipway_operator.activities.maintenance.situation import DOING, Situation, Verdict
+from slipway_operator.activities.node_rollout.actions import REQUIRED
+from slipway_operator.activities.node_rollout.status import doubts, reboots_in_vain
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import digest
+from slipway_operator.core.status import Event, Phase, Question, Summary
+from slipway_operator.core.text import first_line, format_duration
+
+
+def learn(memory: Memory, child: Child, reports: Mapping[str, Json], now: datetime) -> Memory:
+    """`reports` holds what each node told the child. Work that changes certificates has them read again."""
+    memory = memory.but(concluded=child.number)
+    match child.work:
+        case Work.UPGRADE:
+            done = LastUpgrade(time=now, generation=child.generation, version=child.version, start_time=child.created)
+            return memory.but(last_upgrade=done, certificates=_outdated(memory.certificates))
+        case Work.RENEW:
+            return memory.but(just_renewed=True, certificates=_outdated(memory.certificates))
+        case Work.REBOOT:
+            if (last := memory.reboots) is None:
+                return memory
+            known = [*last.doubts, *doubts(reports)]
+            return memory.but(reboots=last.but(required=child.summary.left_out, tried=True, doubts=known))
+        case Work.CHECK_REBOOTS:
+            required = sorted(node for node, report in reports.items() if report.get(REQUIRED))
+            check = RebootCheck(time=now, generation=child.generation, required=required, doubts=doubts(reports))
+            return memory.but(reboots=check)
+        case Work.CHECK_CERTIFICATES:
+            return memory.but(just_renewed=False, certificates=_certificates(child, reports, now))
+
+
+def _outdated(check: CertificateCheck | None) -> CertificateCheck | None:
+    """It stays, so that the metric does."""
+    return check and check.but(generation=0, renewable_expiry=None)
+
+
+def _certificates(child: Child, reports: Mapping[str, Json], now: datetime) -> CertificateCheck:
+    found = [Certificate.model_validate(each) for report in reports.values() for each in report.get("certificates", [])]
+    external = {each.name for each in found if each.name in LEAVES and each.external}
+    renewable = [each for each in found if each.name in LEAVES and each.name not in external]
+    return CertificateCheck(
+        time=now,
+        generation=child.generation,
+        expiry=min((each.expires for each in found), default=None),
+        renewable_expiry=min((each.expires for each in renewable), default=None),
+        renewable=sorted({each.name for each in renewable}) if external else [],
+    )
+
+
+def decide_from_children(at: Situation) -> Verdict | None:
+    """None means that nothing is in hand and nothing holds the policy back."""
+    verdict = _about_children(at) or _held_back(at)
+    return verdict and verdict.but(generation=at.generation, memory=verdict.memory or at.memory, discard=at.surplus())
+
+
+def _about_children(at: Situation) -> Verdict | None:
+    memory = at.memory
+    if child := at.in_hand:
+        memory = memory.but(started=max(memory.started, child.number))
+        if child.summary.finished and child.summary.phase != Phase.DELETING:
+            return _conclude(at, child, memory)
+        if _is_superseded(at, child):
+            return Verdict(action="conclude", reason="Superseded", memory=memory.but(concluded=child.number))
+        return _follow(at, child).but(memory=memory)
+    if memory.started > memory.concluded:
+        halt = _halt(at, "RolloutDeleted", "Its rollout was deleted before it had ended.")
+        return Verdict(action="conclude", reason="Deleted", memory=memory.but(concluded=memory.started, halt=halt))
+    if leaving := next((each for each in at.children if not each.summary.finished), None):
+        summary = Summary(phase=Phase.RUNNING, message=f"Removing {leaving.ref}, which an edit has superseded.")
+        return Verdict(action="follow", reason="Superseded", summary=summary)
+    if memory.halt and (memory.halt.token in at.retries or memory.halt.generation != at.generation):
+        return Verdict(action="conclude", reason="Released", memory=memory.but(halt=None))
+    return None
+
+
+def _is_superseded(at: Situation, child: Child) -> bool:
+    """It failed before it disturbed a node, and the spec has been edited since. An upgrade opens with its preflight."""
+    in_preflight = child.work == Work.UPGRADE and child.summary.stage == 1
+    harmless = child.work.is_check or in_preflight or not child.planned
+    edited = child.generation != at.generation and not at.suspended
+    return child.summary.phase == Phase.FAILED and harmless and edited and at.intent is not None
+
+
+def _follow(at: Situation, child: Child) -> Verdict:
+    theirs, reason = child.summary, DOING[child.work]
+    lines = [f"{reason} with {child.ref}.", *filter(None, [at.problem])]
+    phase: Phase = theirs.phase if theirs.phase in (Phase.FAILED, Phase.PAUSED) else Phase.RUNNING
+    if at.cancelled:
+        phase = Phase.CANCELLING
+    elif phase == Phase.FAILED:
+        reason = "RolloutFailed"
+        lines[0] = f"{child.ref} failed: {first_line(theirs.message)}"
+        lines.append("Nothing else starts until it is retried, skipped or cancelled.")
+    elif at.problem:
+        phase, reason, lines = Phase.FAILED, "Invalid", lines[::-1]
+    elif any(question.answer == "approve" for question in theirs.questions):
+        reason = "AwaitingApproval"
+        lines.append(f"To go on, run: slipway approve {child.ref}")
+    elif child.work.is_check and at.was_ready and phase == Phase.RUNNING:
+        return Verdict(action="follow", reason=reason, child=child.ref)
+    message = "\n".join([*lines, f"See: slipway status {child.ref}"])
+    summary = Summary(phase=phase, message=message, done=theirs.done, total=theirs.total)
+    return Verdict(action="follow", reason=reason, summary=summary, child=child.ref)
+
+
+def _conclude(at: Situation, child: Child, memory: Memory) -> Verdict:
+    if child.summary.phase != Phase.SUCCEEDED:
+        halt = _halt(at, "RolloutCancelled", f"{child.ref} was cancelled.")
+        return Verdict(action="conclude", reason="Cancelled", memory=memory.but(concluded=child.number, halt=halt))
+    learnt, margin = learn(memory, child, at.reports, at.now), at.intent and at.intent.spec.renew_certificates_within
+    expiry = learnt.certificates and learnt.certificates.renewable_expiry
+    if memory.just_renewed and not learnt.just_renewed and margin and expiry and expiry - margin <= at.now:
+        message = (
+            f"After a renewal, a certificate still expires on {expiry:%Y-%m-%d}, within {format_duration(margin)}. "
+            "Either a control plane was skipped, or spec.renewCertificatesWithin is longer than the certificates' life."
+        )
+        learnt = learnt.but(halt=_halt(at, "StillExpiring", message))
+    if in_vain := reboots_in_vain(at.reports):
+        learnt = learnt.but(halt=_halt(at, "StillRequired", " ".join(in_vain)))
+    event = Event(reason="Finished", message=f"{child.ref}: {first_line(child.summary.message)}")
+    return Verdict(action="conclude", reason="Finished", memory=learnt, events=[] if child.work.is_check else [event])
+
+
+def _halt(at: Situation, reason: str, message: str) -> Halt | None:
+    """A policy that is cancelled itself needs no second thing to hold it."""
+    token = f"{reason}@{digest([at.policy.uid, at.memory.concluded, at.now], 8)}"
+    return None if at.cancelled else Halt(reason=reason, message=message, generation=at.generation, token=token)
+
+
+def _held_back(at: Situation) -> Verdict | None:
+    if at.cancelled:
+        again = f"kubectl annotate {at.policy} slipway.dev/cancel-"
+        return _stop("Cancelled", Phase.CANCELLED, f"Cancelled, so nothing is started.\nTo go on, run: {again}")
+    if at.problem:
+        return _stop("Invalid", Phase.FAILED, at.problem)
+    if halt := at.memory.halt:
+        message = f"{halt.message}\nNothing else starts until you edit the policy, or run: slipway retry {at.policy}"
+        return _stop(halt.reason, Phase.FAILED, message, Question(answer="retry", token=halt.token))
+    if at.suspended:
+        return _stop("Suspended", Phase.PAUSED, "Suspended, so nothing is checked or started.")
+    return None
+
+
+def _stop(reason: str, phase: Phase, message: str, *questions: Question) -> Verdict:
+    summary = Summary(phase=phase, message=message, questions=list(questions), settled=True)
+    event = Event(reason=reason, message=message, warning=phase != Phase.PAUSED)
+    return Verdict(action="stop", reason=reason, summary=summary, events=[event])

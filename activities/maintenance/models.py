@@ -1,0 +1,150 @@
+"""MaintenancePolicy: what people ask for, and what it remembers in its status."""
+
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from slipway_operator.core.crd import Column, definition
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Kind
+from slipway_operator.core.model import Json, Model, parse
+from slipway_operator.core.objects import dig
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.selectors import LabelSelector
+from slipway_operator.core.status import ObservedStatus
+from slipway_operator.core.text import Duration
+from slipway_operator.core.versions import VersionOrMinor, suffix_of
+
+MAINTENANCE_POLICY = Kind(
+    api_version="slipway.dev/v1alpha1", name="MaintenancePolicy", plural="maintenancepolicies", namespaced=False
+)
+_SHORTEST_INTERVAL = timedelta(seconds=5)
+
+
+def _interval(interval: timedelta) -> timedelta:
+    if interval < _SHORTEST_INTERVAL:
+        raise ValueError("is too short. The least is 5s, and 1h suits most clusters")
+    return interval
+
+
+def _margin(margin: timedelta) -> timedelta:
+    if not margin:
+        raise ValueError("zero would let the certificates expire first. Give a margin, such as 30d")
+    return margin
+
+
+def _release(version: str) -> str:
+    if suffix := suffix_of(version):
+        raise ValueError(f"releases cannot be ordered by a suffix such as {suffix}. Leave it out")
+    return version
+
+
+class PolicySpec(Model):
+    """What to keep true of which nodes."""
+
+    kubernetes_version: Annotated[VersionOrMinor, AfterValidator(_release)] | None = Field(
+        default=None, description="Such as v1.34.3, or v1.34 to follow its patches."
+    )
+    reboot: Literal["Never", "IfRequired"] = "Never"
+    renew_certificates_within: Annotated[Duration, AfterValidator(_margin)] | None = Field(
+        default=None, description="Renew the control planes' certificates this long before they expire, such as 30d."
+    )
+    check_interval: Annotated[Duration, AfterValidator(_interval)] = timedelta(hours=1)
+    node_selector: LabelSelector = LabelSelector()
+    suspend: bool = Field(default=False, description="Start nothing, and pause the rollout in hand.")
+    history_limit: int = Field(default=3, ge=0, le=100, description="How many finished rollouts to keep.")
+    policy: Policy = Policy()
+
+
+class Work(StrEnum):
+    UPGRADE = "upgrade"
+    RENEW = "renew"
+    REBOOT = "reboot"
+    CHECK_CERTIFICATES = "check-certs"
+    CHECK_REBOOTS = "check-reboots"
+
+    @property
+    def is_check(self) -> bool:
+        return self in (Work.CHECK_CERTIFICATES, Work.CHECK_REBOOTS)
+
+
+class Occasion(Model):
+    """When something was last done, and for which generation of the policy."""
+
+    time: datetime
+    generation: int
+
+
+class LastUpgrade(Occasion):
+    version: str
+    start_time: datetime
+
+
+class RebootCheck(Occasion):
+    required: list[str] = Field(default=[], description="The nodes that need a reboot.")
+    tried: bool = Field(default=False, description="A rollout has left them out since.")
+    doubts: list[str] = Field(default=[], description="Which nodes could not tell, and why.")
+
+
+class CertificateCheck(Occasion):
+    expiry: datetime | None = Field(default=None, description="The earliest, among authorities too.")
+    renewable_expiry: datetime | None = Field(default=None, description="The earliest that kubeadm can renew.")
+    renewable: list[str] = Field(default=[], description="Set when an external CA signs the others.")
+
+
+class Halt(Model):
+    """It lasts until a person retries, or edits the spec."""
+
+    reason: str
+    message: str
+    generation: int
+    token: str
+
+
+class Memory(Model):
+    """All that a policy knows beyond the cluster itself, so that any run of its workflow can go on from it."""
+
+    started: int = Field(default=0, description="The number of the last rollout or check that was started.")
+    concluded: int = Field(default=0, description="The number of the last one whose result was taken in.")
+    last_upgrade: LastUpgrade | None = None
+    reboots: RebootCheck | None = None
+    certificates: CertificateCheck | None = None
+    just_renewed: bool = False
+    halt: Halt | None = None
+
+
+class PolicyStatus(ObservedStatus, Memory):
+    phase: str = ""
+    active: str = Field(default="", description="The rollout or check in hand.")
+    target_version: str = ""
+    next_check_time: str = ""
+
+
+def spec_of(policy: Json, *, exact: bool = False) -> PolicySpec:
+    spec = parse(PolicySpec, policy.get("spec", {}), at="spec", exact=exact)
+    if not (spec.kubernetes_version or spec.renew_certificates_within) and spec.reboot == "Never":
+        raise BadInput("spec: there is nothing to keep up. Set kubernetesVersion, reboot or renewCertificatesWithin.")
+    return spec
+
+
+def memory_of(policy: Json) -> Memory:
+    return Memory.model_validate(dig(policy, "status", default={}))
+
+
+def certificate_expiry(policy: Json) -> float | None:
+    expiry = dig(policy, "status", "certificates", "expiry")
+    return datetime.fromisoformat(expiry).timestamp() if expiry else None
+
+
+def crd() -> Json:
+    ready = '.status.conditions[?(@.type=="Ready")]'
+    columns = [
+        Column("Version", ".status.targetVersion"),
+        Column("Ready", f"{ready}.status"),
+        Column("Reason", f"{ready}.reason"),
+        Column("Active", ".status.active"),
+        Column("Age", ".metadata.creationTimestamp", "date"),
+    ]
+    return definition(MAINTENANCE_POLICY, PolicySpec, PolicyStatus, columns=columns, names={"shortNames": ["mpol"]})

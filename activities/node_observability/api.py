@@ -1,0 +1,49 @@
+"""OpenShift's NodeObservabilityMachineConfig."""
+
+from slipway_operator.activities.api import Api, Controller, Related, Served, Upstream
+from slipway_operator.activities.node_observability.models import CONFIG_NAME, POOL_NAME, PROFILING, crd, validate
+from slipway_operator.activities.node_observability.pools import MACHINE_CONFIG, POOL, ROLE, WORKER_LABEL, Node, Pool
+from slipway_operator.activities.node_observability.steps import ProfilingActivities, outdated, outdated_by_node
+from slipway_operator.core.kinds import NODE
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig
+from slipway_operator.core.rbac import EDIT, READ, Grant
+
+_STOP = (
+    "delete its Subscription and ClusterServiceVersion in {namespace}, or without OLM scale it to 0. "
+    "NodeObservabilityRun then stops working"
+)
+
+
+def _if_managed(obj: Json) -> Node | None:
+    """Nodes that the Machine Config Operator does not manage cause no calls."""
+    node = Node.of(obj)
+    return node if node.current else None
+
+
+API = Api(
+    name="node-observability",
+    served=[
+        Served(
+            kind=PROFILING,
+            validate=validate,
+            related=[
+                Related(NODE, outdated_by_node, _if_managed, labels=WORKER_LABEL),
+                Related(POOL, outdated, lambda pool: (dig(pool, "spec", "nodeSelector"), Pool(pool).target)),
+                # These matter when one goes. The last also catches up with what changed while no worker ran.
+                Related(MACHINE_CONFIG, outdated, lambda _: None, labels=f"{ROLE}={POOL_NAME}"),
+                Related(PROFILING, outdated, lambda _: True),
+            ],
+        )
+    ],
+    crds=lambda: [crd()],
+    grants=[
+        Grant(NODE, EDIT),
+        Grant(MACHINE_CONFIG, (*READ, "create")),
+        Grant(MACHINE_CONFIG, ("patch", "delete"), names=(CONFIG_NAME,)),
+        Grant(POOL, (*READ, "create")),
+        Grant(POOL, ("patch", "delete"), names=(POOL_NAME,)),
+    ],
+    activities=lambda context: [ProfilingActivities(context)],
+    upstream=Upstream([Controller("node-observability-operator-controller-manager", _STOP)]),
+)

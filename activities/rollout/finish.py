@@ -1,0 +1,149 @@
+"""The end of a rollout: its last hooks, cleaning up, and the closing message."""
+
+from contextlib import suppress
+from functools import partial
+
+from pydantic import ValidationError
+from temporalio import activity
+
+from slipway_operator.activities.context import NotYet
+from slipway_operator.activities.rollout.clean_up import CleanUp
+from slipway_operator.activities.rollout.engine import Engine, plan_ref
+from slipway_operator.activities.rollout.hooks.commands import OpenHooks
+from slipway_operator.activities.rollout.hooks.undo import RolloutHooks
+from slipway_operator.activities.rollout.node.agents import Agents
+from slipway_operator.activities.rollout.node.records import Record, progress_of_all
+from slipway_operator.activities.rollout.payloads import CleanUpCall, FinishCall, RolloutResult
+from slipway_operator.activities.rollout.status import StatusActivities, going_on_from
+from slipway_operator.core.controls import how_to_override
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig
+from slipway_operator.core.overview import EDITED, Overview
+from slipway_operator.core.plan import Plan
+from slipway_operator.core.progress import State
+from slipway_operator.core.status import Event, Phase, Summary, summary_of
+from slipway_operator.core.text import printable, some
+
+_MOST_LEFT_OUT = 200
+_ENDINGS = {"succeeded": Phase.SUCCEEDED, "cancelled": Phase.CANCELLED, "deleted": Phase.DELETING}
+
+
+class EndActivities:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._context, self._kube = engine, engine.context, engine.kube
+        self._status = StatusActivities(engine)
+
+    @activity.defn(name="finish-rollout")
+    async def finish(self, call: FinishCall) -> RolloutResult:
+        """Clean up, and then say how it ended."""
+        ref, outline = call.owner, call.outline
+        owner, plan = await self._kube.read(ref), await self._engine.plan(ref)
+        controls, before = self._engine.controls(plan, owner), summary_of(owner) if owner else Summary()
+        open_hooks = OpenHooks(self._context, ref)
+        if before.finished and not controls.deleting:  # An earlier try at this activity got as far as the status.
+            summary = before
+            await self._status.show_summary(ref, call.last, before)
+        else:
+            call = call.but(ending="deleted") if call.ending == "cancelled" and controls.deleting else call
+            last = call.last or Overview(
+                summary=Summary(total=outline.size, done=before.done), stages=len(outline.stages)
+            )
+            summary = await self._closing_summary(call, plan, last, await self._clean_up(call, last))
+            ending = Event(reason=call.ending.capitalize(), message=summary.message)
+            await self._status.show_summary(ref, last, summary, ending)
+        for hook in await open_hooks.innermost_first():  # Only now that the message has named them.
+            await open_hooks.close(hook)
+        # A resource that had already ended is not cancelled by its deletion.
+        outcome = "removed" if before.finished and controls.deleting else call.ending
+        return RolloutResult(outcome=outcome, message=summary.message)
+
+    async def _closing_summary(
+        self, call: FinishCall, plan: Plan | None, last: Overview, remarks: list[str]
+    ) -> Summary:
+        outline, owner = call.outline, await self._kube.read(call.owner)
+        controls = self._engine.controls(plan, owner)
+        summary = going_on_from(last, call.owner, controls.fingerprint)
+        if call.ending == "succeeded":
+            result = "nothing to do" if not outline.stages else "dry run done" if outline.dry_run else "done"
+            left_out = await self._left_out(plan) if plan else []
+            lines = [f"{outline.goal}: {result}.", *_describe_left_out(left_out)]
+            summary = summary.but(done=outline.size, left_out=left_out[:_MOST_LEFT_OUT])
+        else:
+            lines = [f"{call.ending.capitalize()}. Its nodes were uncordoned and unlocked."]
+        return summary.but(
+            phase=_ENDINGS[call.ending],
+            message="\n".join([*lines, *remarks, *([EDITED] if controls.edited else [])]),
+            finished=True,
+            edited=controls.edited,
+            signature=plan.signature if plan else "",
+            generation=dig(owner, "metadata", "generation", default=0),
+        )
+
+    @activity.defn(name="clean-up")
+    async def clean_up(self, call: CleanUpCall) -> list[str]:
+        """For workflows of format 1, which show the end themselves."""
+        plan = await self._engine.plan(call.owner) if call.ending == "succeeded" else None
+        left_out = _describe_left_out(await self._left_out(plan) if plan else [])
+        return [*left_out, *await self._clean_up(call, Overview(summary=Summary()))]
+
+    async def _clean_up(self, call: CleanUpCall, last: Overview) -> list[str]:
+        ref, driver, succeeded = call.owner, self._engine.driver(call.owner), call.ending == "succeeded"
+        owner, plan = await self._kube.read(ref), await self._engine.plan(ref)
+        open_hooks = OpenHooks(self._context, ref)
+        try:
+            cluster = await self._context.cluster(call.cluster)
+        except NotYet:
+            if call.ending != "deleted":
+                raise
+            not_undone = await open_hooks.innermost_first()
+        else:
+            clean_up = CleanUp(self._engine, ref, plan, cluster)
+            hooks = RolloutHooks(self._engine, ref, plan, cluster, partial(self._status.show_wait, ref, last))
+            if succeeded:
+                await hooks.after()
+            not_undone = await open_hooks.innermost_first()
+            if not succeeded:
+                # The next rollout must not run a `before` on a node that this one has yet to undo.
+                await clean_up.await_idle_nodes(partial(self._show_busy, ref, last), {hook.node for hook in not_undone})
+            not_undone = await hooks.undo(not_undone)
+            await hooks.remove_jobs()
+            await clean_up.remove_everything(plan.left_cordoned() if plan and succeeded else set())
+        remarks = await driver.complete(owner, plan) if owner and plan and succeeded else []
+        if not_undone:
+            remarks.append(
+                f"These hooks ran their `before`, and nothing has undone it: {some(map(str, not_undone), 20)}."
+            )
+        if plan and call.ending == "cancelled":
+            with suppress(ValidationError):  # A damaged record must not keep it from ending.
+                await self._cancel_records(plan)
+        if owner and call.ending == "deleted":
+            await driver.delete(owner)
+        if call.ending == "deleted" and owner is None:
+            await self._kube.delete(plan_ref(self._context.namespace, ref))
+        return remarks
+
+    @activity.defn(name="stop-agents")
+    async def stop_agents(self, call: CleanUpCall) -> None:
+        await Agents(self._context, await self._context.cluster(call.cluster), call.owner).stop()
+
+    async def _show_busy(self, ref: Ref, last: Overview, owner: Json, busy: dict[str, str]) -> None:
+        reasons = [printable(f"{node}: waiting for {what}") for node, what in busy.items()]
+        lines = [*reasons[:5], "A node stays cordoned and locked for as long as a command may run on it."]
+        lines.append(f"If it will never end, run: {how_to_override(ref, owner, 'command', *busy)}")
+        await self._status.show_wait(ref, last, owner, f"the commands on {some(busy)} to end", "\n".join(lines), [])
+
+    async def _left_out(self, plan: Plan) -> list[str]:
+        records = progress_of_all(self._kube, self._engine.driver(plan.owner).record_kind, plan.owner)
+        return sorted({progress.node async for _, progress in records if progress.state == State.SKIPPED})
+
+    async def _cancel_records(self, plan: Plan) -> None:
+        driver = self._engine.driver(plan.owner)
+        async for position, progress in progress_of_all(self._kube, driver.record_kind, plan.owner):
+            if not progress.over and progress.state != State.FAILED:
+                record = Record(driver, plan, plan.stages[int(position.partition(".")[0])], progress.node)
+                await record.update(lambda p: p.waiting("").but(state=State.CANCELLED, holding=False))
+
+
+def _describe_left_out(nodes: list[str]) -> list[str]:
+    return [f"Skipped, or gone from the cluster: {some(nodes)}."] if nodes else []

@@ -1,0 +1,1 @@
+"""Judging nodes, control planes and workloads."""

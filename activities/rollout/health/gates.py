@@ -1,0 +1,163 @@
+"""Health gates: the node before it is uncordoned, and its workloads, the Prometheus query and HealthChecks after."""
+
+from datetime import datetime, timedelta
+from itertools import takewhile
+
+import aiohttp
+
+from slipway_operator.activities.rollout.health.health_checks import judge
+from slipway_operator.activities.rollout.node.drain import DAEMON_SETS, DRAINED_AT, pods_on
+from slipway_operator.activities.rollout.node.guards import CONTROL_PLANES, await_idle, own_control_plane
+from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.core import health, nodes
+from slipway_operator.core.health import WORKLOAD_KINDS, Baseline, NodeBaseline, Workload
+from slipway_operator.core.health_checks import PlannedCheck
+from slipway_operator.core.kinds import POD
+from slipway_operator.core.model import Json
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.progress import Outcome, progress_of
+from slipway_operator.core.selectors import LabelSelector
+from slipway_operator.core.steps import HealthGate, OnNode
+from slipway_operator.core.text import format_duration
+from slipway_operator.kube.waits import Subject, changes_to
+
+QUERY_INTERVAL = 5.0
+_TO_REPLACE_A_POD = timedelta(milliseconds=500)
+
+
+async def wait_until_healthy(run: NodeRun, gate: HealthGate) -> Outcome:
+    baseline, before = await _baselines(run)
+    fresh = True
+
+    async def observe() -> WaitReason | Outcome:
+        nonlocal fresh
+        node = run.node_object if fresh else await run.read_node()
+        fresh = False
+        if node is None:
+            return run.gone()
+        obstacle = health.node_obstacle(node, gate.version, before) or await _daemon_sets(run, baseline)
+        obstacle = obstacle or await own_control_plane(run, before)
+        return WaitReason(obstacle) if obstacle else Outcome()
+
+    subjects = [changes_to(run.node_ref), *([pods_on(run.node), DAEMON_SETS] if baseline.daemon_sets else [])]
+    subjects += CONTROL_PLANES if run.plan.nodes[run.node].control_plane else ()
+    return await run.wait(observe, *subjects, limit=lambda policy: policy.ready_timeout)
+
+
+async def uncordon(run: NodeRun) -> Outcome:
+    if (outcome := await await_idle(run)).result != "done":
+        return outcome
+    if _changed_since_the_gate(run) and (outcome := await wait_until_healthy(run, HealthGate())).result != "done":
+        return outcome
+    if await run.edit_node(nodes.back_in_service) is None:
+        return run.gone()
+    baseline, _ = await _baselines(run)
+    workloads = baseline.workloads
+
+    async def observe() -> WaitReason | Outcome:
+        for before in workloads:
+            current = await run.cluster.kube.get(WORKLOAD_KINDS[before.kind], before.name, before.namespace)
+            if current and health.workload_obstacle(before, current):
+                excused = await _down_for_other_nodes(run, before, current, baseline)
+                if obstacle := health.workload_obstacle(before, current, excused):
+                    return WaitReason(obstacle)
+        obstacle = await ask_prometheus(run.policy, run.node)
+        return WaitReason(obstacle, blocking=True) if obstacle else Outcome()
+
+    subjects = [Subject(WORKLOAD_KINDS[each.kind], name=each.name) for each in workloads]
+    poll = QUERY_INTERVAL if run.policy.prometheus_query else None
+    return await run.wait(observe, *subjects, limit=lambda policy: policy.ready_timeout, poll=poll)
+
+
+async def _down_for_other_nodes(run: NodeRun, workload: Workload, current: Json, baseline: Baseline) -> int:
+    """Each of those nodes waits for its own. Waiting here as well could last as long as nodes keep being drained."""
+    if (run.policy.limit(len(run.stage.nodes)) or 1) == 1:
+        return 0
+    progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
+    if not (drained := progress and progress.data.get(DRAINED_AT)):
+        return 0
+    selector = LabelSelector.model_validate(current["spec"]["selector"])
+    pods = await run.cluster.kube.list(POD, workload.namespace, labels=str(selector))
+    after = datetime.fromisoformat(drained) + _TO_REPLACE_A_POD
+    return health.disrupted_later(pods, workload.kind, after, baseline.pods)
+
+
+def health_checks_of(run: NodeRun, *, returned: bool) -> list[PlannedCheck]:
+    """None applies while the plan itself keeps the node drained, since that may be the very reason why one fails."""
+    checks = [check for check in run.plan.health_checks if check.guards(run.node)]
+    if not checks or run.stage.non_disruptive:
+        return []
+    behind = [*takewhile(lambda stage: stage is not run.stage, run.plan.stages), *([run.stage] if returned else [])]
+    return [] if run.node in run.plan.but(stages=behind).left_cordoned() else checks
+
+
+async def failing_health_check(run: NodeRun, checks: list[PlannedCheck]) -> WaitReason | None:
+    for check in checks:
+        finding, here = await judge(run.cluster.kube, check.spec, run.node), f"{check.name}/{run.node}"
+        if finding is None:
+            continue
+        despite = f"HealthCheck {check.name} does not hold"
+        if not (await run.overridden("health", check.name, despite) or await run.overridden("health", here, despite)):
+            advice = f"{finding.fix} Or, to go on with this node regardless, run: {run.how_to_override('health', here)}"
+            return WaitReason(f"HealthCheck {check.name} to hold: {finding.what}", blocking=True, advice=advice)
+    return None
+
+
+async def await_health_checks(run: NodeRun) -> Outcome:
+    """A status may lag behind what it describes, so a check can ask to be seen holding for a while."""
+    checks = health_checks_of(run, returned=True)
+    if not checks:
+        return Outcome(result="skipped", output="Not for this node.")
+    longest = max(check.spec.stable_for for check in checks)
+    holding_since: dict[str, datetime] = {}
+
+    async def observe() -> WaitReason | Outcome:
+        reasons = []
+        for check in checks:
+            if reason := await failing_health_check(run, [check]):
+                holding_since.pop(check.name, None)
+                reasons.append(reason)
+                continue
+            since = holding_since.setdefault(check.name, now())
+            waived = {f"health/{check.name}", f"health/{check.name}/{run.node}"} & set(run.policy.override)
+            if now() - since < check.spec.stable_for and not waived:
+                stable_for = format_duration(check.spec.stable_for)
+                reasons.append(WaitReason(f"HealthCheck {check.name} to keep holding for {stable_for}"))
+        return max(reasons, key=lambda reason: reason.blocking) if reasons else Outcome()
+
+    return await run.wait(observe, limit=lambda policy: policy.ready_timeout + longest, poll=QUERY_INTERVAL)
+
+
+async def ask_prometheus(policy: Policy, node: str) -> str:
+    """What the query holds against the node. `$node` in it stands for the node's name."""
+    if not policy.prometheus_query:
+        return ""
+    params = {"query": policy.prometheus_query.replace("$node", node)}
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=10)) as session,
+            session.get(f"{policy.prometheus_url}/api/v1/query", params=params, allow_redirects=False) as response,
+        ):
+            return health.query_obstacle(await response.json(content_type=None))
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+        return f"Prometheus at {policy.prometheus_url} to answer the query ({type(error).__name__})"
+
+
+def _changed_since_the_gate(run: NodeRun) -> bool:
+    """A stage that has no health gate of its own after its last command still gets one."""
+    earlier = [step for step in run.stage.steps[: run.node_state.step] if isinstance(step, OnNode | HealthGate)]
+    return bool(earlier) and isinstance(earlier[-1], OnNode)
+
+
+async def _baselines(run: NodeRun) -> tuple[Baseline, NodeBaseline | None]:
+    """Only earlier steps write them."""
+    progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
+    return (progress.baseline or Baseline(), progress.before) if progress else (Baseline(), None)
+
+
+async def _daemon_sets(run: NodeRun, baseline: Baseline) -> str:
+    if not baseline.daemon_sets:
+        return ""
+    ready = health.ready_daemon_sets(await run.cluster.kube.list(POD, fields=pods_on(run.node).fields))
+    existing = await run.cluster.waits.marks(DAEMON_SETS)
+    return health.daemon_set_obstacle(name for name in baseline.daemon_sets if name in existing and name not in ready)

@@ -1,0 +1,1 @@
+"""NodeHooks: the commands that an administrator has every rollout run."""

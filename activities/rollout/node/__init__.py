@@ -1,0 +1,1 @@
+"""What is done to one node, from its lock to its release."""

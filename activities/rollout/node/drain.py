@@ -1,0 +1,205 @@
+"""Cordon and drain, through the Eviction API."""
+
+import asyncio
+from datetime import datetime, timedelta
+from itertools import takewhile
+
+from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE
+from slipway_operator.activities.rollout.node.guards import await_agent, await_idle, await_quorum
+from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.activities.rollout.plan.stranded_pods import awaited
+from slipway_operator.core import nodes
+from slipway_operator.core.commands import nodes_for
+from slipway_operator.core.drain import covering, daemon_set_of, describe_remaining, held_by, judge
+from slipway_operator.core.health import WORKLOAD_KINDS, Baseline, Workload, ready_daemon_sets, ready_replicas
+from slipway_operator.core.kinds import BUDGET, DAEMON_SET, DEPLOYMENT, POD
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import OWNER_UID, controller_of, full_name, is_true, labels_of, name_of
+from slipway_operator.core.progress import Outcome, progress_of
+from slipway_operator.core.status import Event
+from slipway_operator.core.steps import OnNode, Step
+from slipway_operator.kube import events
+from slipway_operator.kube.client import path_of
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import Subject
+
+DAEMON_SETS = Subject(DAEMON_SET, mark=bool)
+DRAINED_SINCE, DRAINED_AT = "drainedSince", "drainedAt"
+_EVICTION_RETRY, _EVICTION_SECONDS = 5.0, 10
+_NO_ANSWER = "cannot be evicted: the call got no answer in time. Check the webhooks on pods/eviction"
+_FRESH = timedelta(seconds=10)
+
+
+def pods_on(node: str) -> Subject:
+    return Subject(POD, fields=f"spec.nodeName={node}")
+
+
+def _allowance(budget: Json) -> object:
+    return budget["metadata"]["generation"], budget.get("status", {}).get("disruptionsAllowed")
+
+
+async def drain(run: NodeRun) -> Outcome:
+    checks = [await_idle, *([await_agent] if needs_proof_of_agent(run) else []), await_quorum]
+    for check in checks:
+        if (outcome := await check(run)).result != "done":
+            return outcome
+    if now() - run.since > _FRESH and (problem := await run.lost_node()):
+        return problem
+    outcome = await _Drain(run, run.since).perform()
+    times = {DRAINED_SINCE: run.since.isoformat(), DRAINED_AT: now().isoformat()}
+    return outcome.but(data=times) if outcome.result == "done" else outcome
+
+
+async def keep_pods(run: NodeRun) -> Outcome:
+    async def observe() -> WaitReason | Outcome:
+        present = await _pods_but_agents(run)
+        if reasons := awaited(present, run.policy):
+            return WaitReason(describe_remaining(reasons), blocking=True)
+        await _note_baseline(run, present, [])
+        return Outcome()
+
+    return await run.wait(observe, pods_on(run.node), limit=lambda policy: policy.drain_timeout)
+
+
+def needs_proof_of_agent(run: NodeRun) -> bool:
+    """It is needed before the node returns, and has not just done the step before this one."""
+    steps, index = run.stage.steps, run.node_state.step
+
+    def uses_agent(step: Step) -> bool:
+        return isinstance(step, OnNode) and run.node in nodes_for(step, [run.node])
+
+    just_used = index and uses_agent(steps[index - 1]) and now() - run.since < _FRESH and run.node_state.attempt == 1
+    return not just_used and any(map(uses_agent, takewhile(lambda step: step.cordons is not False, steps[index:])))
+
+
+async def was_drained(run: NodeRun) -> datetime | None:
+    """When the drain began that the step in hand relies on. Our mark on the node outlasts a person's uncordon."""
+    earlier = [index for index, step in enumerate(run.stage.steps[: run.node_state.step]) if step.cordons is not None]
+    if earlier and (earlier[-1] in run.node_state.skipped or not run.stage.steps[earlier[-1]].cordons):
+        return None
+    if not earlier and labels_of(run.node_object or {}).get(nodes.CORDONED_BY) != run.plan.owner.uid:
+        return None
+    progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
+    began = progress and progress.data.get(DRAINED_SINCE)
+    return datetime.fromisoformat(began) if began else run.since
+
+
+async def keep_drained(run: NodeRun) -> Outcome:
+    began = await was_drained(run)
+    return await _Drain(run, began, again=True).perform() if began else Outcome()
+
+
+class _Drain:
+    def __init__(self, run: NodeRun, began: datetime, *, again: bool = False) -> None:
+        self._run, self._began, self._again = run, began, again
+        self._first = True
+        self._baseline: Baseline | None = None
+        self._evicted: set[str] = set()
+
+    async def perform(self) -> Outcome:
+        run = self._run
+        subjects = (pods_on(run.node), Subject(BUDGET, mark=_allowance), NODE_PRESENCE._replace(name=run.node))
+        outcome = await run.wait(self._observe, *subjects, limit=lambda p: p.drain_timeout, poll=_EVICTION_RETRY)
+        # An earlier try at this activity may have evicted some of those that were there at first.
+        at_first = self._baseline.pods if self._baseline and outcome.result == "done" else []
+        run.evicted |= {*self._evicted, *at_first}
+        return outcome
+
+    async def _observe(self) -> WaitReason | Outcome:
+        run = self._run
+        if not await self._cordon():
+            return run.gone()
+        present = await _pods_but_agents(run)
+        known = await run.cluster.waits.marks(DAEMON_SETS) if any(map(daemon_set_of, present)) else {}
+        judged = [(pod, judge(pod, run.policy, known, self._began)) for pod in present]
+        leaving = [pod for pod, verdict in judged if verdict.action == "evict"]
+        if (leaving or (present and not self._again)) and self._baseline is None:
+            self._baseline = await _note_baseline(run, present, leaving)
+        reasons = {full_name(pod): verdict.reason for pod, verdict in judged if verdict.reason}
+        # As in kubectl, one pod that cannot go keeps the others from being disturbed for nothing.
+        if any(verdict.action == "refuse" for _, verdict in judged):
+            return WaitReason(describe_remaining(reasons), blocking=True)
+        run.unanswered = (
+            describe_remaining(reasons | dict.fromkeys(map(full_name, leaving), _NO_ANSWER)) if leaving else ""
+        )
+        refusals = await asyncio.gather(*(_evict(run, pod) for pod in leaving))
+        run.unanswered = ""
+        for pod, refusal in zip(leaving, refusals, strict=True):
+            reasons[full_name(pod)] = refusal or "is terminating"
+            self._evicted |= set() if refusal else {full_name(pod)}
+        return WaitReason(describe_remaining(reasons), blocking=any(refusals)) if reasons else Outcome()
+
+    async def _cordon(self) -> bool:
+        """False means that the node is gone."""
+        run, first = self._run, self._first
+        self._first = False
+        node = run.node_object if first else await run.read_node()
+        if node and not nodes.is_cordoned(node) and (self._again or not first):
+            message = f"{run.node} was uncordoned while Slipway held it. It is cordoned and drained again."
+            event = Event(
+                reason="Uncordoned", message=message, warning=True, occasion=node["metadata"]["resourceVersion"]
+            )
+            await events.record(run.engine.kube, run.plan.owner, event)
+        return bool(node and await run.edit_node(nodes.cordon))
+
+
+async def _pods_but_agents(run: NodeRun) -> list[Json]:
+    """Agents tolerate everything, and the pod of one whose DaemonSet has just gone is about to follow it."""
+    listed, home = await run.cluster.kube.list(POD, fields=pods_on(run.node).fields), run.engine.context.namespace
+    return [pod for pod in listed if pod["metadata"]["namespace"] != home or OWNER_UID not in labels_of(pod)]
+
+
+async def _evict(run: NodeRun, pod: Json) -> str:
+    """Returns why it was refused. A pod that is gone or replaced counts as evicted."""
+    kube, namespace = run.cluster.kube, pod["metadata"]["namespace"]
+    options: Json = {"preconditions": {"uid": pod["metadata"]["uid"]}}
+    if run.policy.drain_grace_period is not None:
+        options["gracePeriodSeconds"] = int(run.policy.drain_grace_period.total_seconds())
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name_of(pod)}}
+    try:
+        async with asyncio.timeout(_EVICTION_SECONDS + 1):
+            path, limit = path_of(POD, namespace, name_of(pod), "eviction"), {"timeout": f"{_EVICTION_SECONDS}s"}
+            await kube.request("POST", path, params=limit, body=eviction | {"deleteOptions": options})
+    except TimeoutError:
+        return _NO_ANSWER
+    except KubeError as error:
+        if error.code in (404, 409):
+            return ""
+        if error.code in (0, 504):  # If the API server itself is away, the next listing says so.
+            return _NO_ANSWER
+        if error.code not in (400, 403, 422, 429, 500):
+            raise
+        budgets = covering(pod, await kube.list(BUDGET, namespace))
+        if budgets and (len(budgets) > 1 or "disruption budget" in str(error)):
+            return held_by(pod, budgets)
+        return f"cannot be evicted: {str(error)[:300]}"
+    return ""
+
+
+async def _note_baseline(run: NodeRun, pods: list[Json], leaving: list[Json]) -> Baseline:
+    """Once, before the first eviction. A retry must not take the half-drained state for how things were."""
+    progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
+    if progress and progress.baseline:
+        return progress.baseline
+    controllers = {
+        (controller["kind"], pod["metadata"]["namespace"], controller["name"])
+        for pod in pods
+        if (controller := controller_of(pod)) and controller["kind"] in WORKLOAD_KINDS and is_true(pod, "Ready")
+    }
+    found = await asyncio.gather(*(_workload(run, *controller) for controller in sorted(controllers)))
+    baseline = Baseline(
+        daemon_sets=sorted(ready_daemon_sets(pods)),
+        workloads=list(dict.fromkeys(filter(None, found))),
+        pods=sorted(map(full_name, leaving)),
+    )
+    await run.record.update(lambda progress: progress if progress.baseline else progress.but(baseline=baseline))
+    return baseline
+
+
+async def _workload(run: NodeRun, kind: str, namespace: str, name: str) -> Workload | None:
+    workload = await run.cluster.kube.get(WORKLOAD_KINDS[kind], name, namespace)
+    if workload is None:
+        return None
+    if (parent := controller_of(workload)) and parent["kind"] == DEPLOYMENT.name:
+        return await _workload(run, DEPLOYMENT.name, namespace, parent["name"])
+    return Workload(kind=kind, namespace=namespace, name=name, ready=ready_replicas(workload))

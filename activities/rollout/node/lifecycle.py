@@ -1,0 +1,229 @@
+"""Locking a node, noting each step's end on its record, and unlocking it."""
+
+import asyncio
+
+from temporalio import activity
+
+from slipway_operator.activities.rollout.engine import Engine
+from slipway_operator.activities.rollout.health import gates
+from slipway_operator.activities.rollout.hooks.steps import undo_skipped
+from slipway_operator.activities.rollout.node import guards
+from slipway_operator.activities.rollout.node.drain import needs_proof_of_agent
+from slipway_operator.activities.rollout.node.locks import DOWN_NODES
+from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now, open_run
+from slipway_operator.activities.rollout.node.tasks import check_idle_early
+from slipway_operator.activities.rollout.payloads import Admission, NodeCall, StepEnd
+from slipway_operator.activities.rollout.plan.warnings import read_control_planes
+from slipway_operator.core import nodes
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.health import NodeBaseline, problems_of
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig
+from slipway_operator.core.plan import Stage
+from slipway_operator.core.progress import NodeProgress, NodeState, Outcome, State, progress_of
+from slipway_operator.core.status import Event, Phase, summary_of
+from slipway_operator.core.steps import ApiStep, Disturbing, Drain
+from slipway_operator.kube import events
+
+
+class NodeActivities:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @activity.defn(name="lock-node")
+    async def lock_node(self, call: Admission) -> NodeState | None:
+        """Adopt or create the node's record, apply a person's answer, and wait for its lock.
+
+        As a local activity it does not wait, and gives None where it would have to.
+        """
+        await asyncio.sleep(call.delay.total_seconds())
+        run, decision = await open_run(self._engine, call, refresh=False), call.decision
+        if run is None:
+            return call.node_state
+        record, *_ = await asyncio.gather(run.record.read(), run.read_node(), run.refresh())
+        if run.owner_object is None or run.controls.stop or run.controls.paused:
+            return call.node_state
+        if record is None and call.node_state.state == State.WAITING and _held_back(run):
+            return call.node_state
+        try:
+            record = record or await _create_record(run, run.owner_object, f"{call.stage}.{call.wave}")
+        except BadInput as error:
+            if decision and decision.verb != "retry" and not await run.locks.holds(run.node):
+                return call.node_state.but(state=State.SKIPPED)
+            attempt = call.node_state.attempt + bool(decision)
+            return call.node_state.but(attempt=attempt).failed(f"{run.node}: {error}.", now())
+        progress = progress_of(record)
+        if decision:
+            progress = await run.record.update(lambda current: current.decided(decision, now()), known=record)
+            record = None
+        if progress is None or progress.over or progress.state == State.FAILED:
+            return progress.node_state() if progress else call.node_state
+        outcome = await explain(run, await _lock(run, progress), "admission")
+        if outcome.result == "stopped":
+            return None if activity.info().is_local else progress.node_state()
+        before = progress.before or await _baseline(run)
+
+        def admitted(current: NodeProgress) -> NodeProgress:
+            return current.admitted(now(), before) if outcome.result == "done" else current.after(outcome, now())
+
+        early = [check_idle_early(run)] if outcome.result == "done" and _opens_with_a_drain(run, progress) else []
+        updated, *_ = await asyncio.gather(run.record.update(admitted, known=record), *early)
+        return (updated or progress).node_state()
+
+    @activity.defn(name="record-step")
+    async def record_step(self, end: StepEnd) -> NodeState:
+        """Returns where the node now stands. A pause takes effect here, from a fresh read."""
+        run = await open_run(self._engine, end, refresh=False)
+        stopped = end.node_state.but(state=State.PAUSED)
+        if run is None:
+            return stopped
+        if end.outcome.result != "done" or end.node_state.step + 1 < len(run.stage.steps):
+            await run.refresh()
+        outcome = await explain(run, end.outcome, run.stage.steps[end.node_state.step].title)
+
+        def advance(progress: NodeProgress) -> NodeProgress:
+            same_step = (progress.step, progress.attempt) == (end.node_state.step, end.node_state.attempt)
+            if progress.state != State.RUNNING or not same_step:
+                return progress
+            after = progress.after(outcome, now())
+            ahead = run.stage.steps[after.step :]
+            held = ahead and (run.controls.stop or (run.controls.paused and not ahead[0].restores))
+            return after.but(state=State.PAUSED) if held and after.state == State.RUNNING else after
+
+        progress = await run.record.update(advance, known=run.record.as_last_written(end.node_state))
+        return progress.node_state() if progress else stopped
+
+    @activity.defn(name="unlock-node")
+    async def unlock_node(self, call: NodeCall) -> NodeState:
+        run = await open_run(self._engine, call)
+        record = await run.record.as_it_stands(call.node_state) if run else None
+        if run is None or record is None or (progress := progress_of(record)) is None:
+            return call.node_state.but(state=State.PAUSED)
+        if not run.plan.dry_run and not progress.over:
+            outcome = await explain(run, await _await_return(run, progress), "release")
+            if outcome.result == "done":
+                await _uncordon_if_skipped(run, progress)
+                outcome = await explain(run, await undo_skipped(run, progress), "release")
+            if outcome.result != "done":
+                ended = await run.record.update(lambda current: current.after(outcome, now()))
+                return (ended or progress.but(state=State.PAUSED)).node_state()
+            await _release(run, progress)
+        released = await run.record.update(lambda p: p if p.over else p.released(now()), known=record)
+        return (released or progress.released(now())).node_state()
+
+
+async def _create_record(run: NodeRun, owner: Json, position: str) -> Json:
+    """If a record was deleted, the workflow still knows the step and the attempt, though not what may be running."""
+    titles = [step.title for step in run.stage.steps]
+    progress = NodeProgress(**dict(run.node_state), stage=run.stage.name, titles=titles)
+    if progress.state != State.WAITING and (progress.step or await run.locks.holds(run.node)):
+        progress = progress.but(holding=True, busy=True)
+        message = f"The record of {run.node} was deleted, and its log with it. It goes on from {progress.title}."
+        await events.record(run.engine.kube, run.plan.owner, Event(reason="RecordLost", message=message, warning=True))
+    return await run.record.create(owner, position, progress)
+
+
+def _opens_with_a_drain(run: NodeRun, progress: NodeProgress) -> bool:
+    """One that will first ask its agent to answer."""
+    if run.plan.dry_run or progress.holding or progress.attempt > 1 or f"agent/{run.node}" in run.policy.override:
+        return False
+    return progress.step == 0 and isinstance(run.stage.steps[0], Drain) and needs_proof_of_agent(run)
+
+
+async def _lock(run: NodeRun, progress: NodeProgress) -> Outcome:
+    if run.plan.dry_run or run.stage.non_disruptive or progress.step == len(progress.titles):
+        return Outcome()
+    control_plane = run.plan.nodes[run.node].control_plane
+    run.node_state = run.node_state.but(since=None)
+    health_checks = gates.health_checks_of(run, returned=False) if _is_undisturbed(run.stage, progress) else []
+
+    async def observe() -> WaitReason | Outcome:
+        seen = await try_lock()
+        return Outcome(result="stopped") if isinstance(seen, WaitReason) and activity.info().is_local else seen
+
+    async def try_lock() -> WaitReason | Outcome:
+        if run.controls.paused or (not progress.holding and progress.attempt == 1 and _held_back(run)):
+            return Outcome(result="stopped")
+        # Before the lock is taken, since whoever repairs the other control plane will need it.
+        if not progress.holding and (unsafe := await guards.other_control_planes(run)):
+            return unsafe
+        if unhealthy := await gates.failing_health_check(run, health_checks):
+            return unhealthy
+        limit = None if progress.holding else run.policy.limit(len(run.stage.nodes))
+        obstacle = await run.locks.acquire(
+            run.node, control_plane=control_plane, limit=limit, again=not activity.info().is_local
+        )
+        return WaitReason(obstacle) if obstacle else Outcome()
+
+    subjects = [run.locks.subject, *([DOWN_NODES] if run.policy.max_unavailable else [])]
+    subjects += guards.CONTROL_PLANES if control_plane else ()
+    # A holder that vanishes without releasing its lock causes no event on the lock.
+    poll = gates.QUERY_INTERVAL if health_checks else 300
+    outcome = await run.wait(observe, *subjects, limit=lambda policy: policy.lock_timeout, poll=poll, tell_after=1)
+    if outcome.result != "done" and not progress.holding:
+        await run.locks.release(run.node, control_plane=control_plane)
+    return outcome
+
+
+def _is_undisturbed(stage: Stage, progress: NodeProgress) -> bool:
+    """It has not begun, or was paused after only the checks that open its stage. Any other must be let finish."""
+    behind, ahead = stage.steps[: progress.step], stage.steps[progress.step]
+    paused_in_time = progress.state == State.PAUSED and progress.attempt == 1 and isinstance(ahead, Disturbing)
+    return not progress.holding or (paused_in_time and all(isinstance(step, ApiStep) for step in behind))
+
+
+async def _baseline(run: NodeRun) -> NodeBaseline | None:
+    node = await run.read_node() if run.waits else run.node_object
+    if node is None or run.stage.non_disruptive:
+        return None
+    before = NodeBaseline(problems=problems_of(node))
+    if not run.plan.nodes[run.node].control_plane:
+        return before
+    containers = (await read_control_planes(run.cluster.kube)).containers(run.node)
+    return before.but(boot_id=dig(node, "status", "nodeInfo", "bootID", default=""), containers=containers)
+
+
+async def _await_return(run: NodeRun, progress: NodeProgress) -> Outcome:
+    """No node is let go under a command, and a control plane is done only when it is healthy again."""
+    outcome = await guards.await_idle(run)
+    untouched = progress.log and progress.log[-1].result == "needless"
+    if outcome.result != "done" or progress.leaving or untouched:
+        return outcome
+    return await guards.await_own_control_plane(run, progress.before)
+
+
+async def _uncordon_if_skipped(run: NodeRun, progress: NodeProgress) -> None:
+    """Skipping the uncordon step must not leave a node cordoned that the plan means to return."""
+    if progress.leaving or (progress.attempt > 1 and run.stage.ends_cordoned is False):
+        await run.cluster.kube.edit(run.node_ref, lambda node: nodes.uncordon(node, run.plan.owner.uid))
+
+
+async def _release(run: NodeRun, progress: NodeProgress) -> None:
+    uid, kube = run.plan.owner.uid, run.cluster.kube
+    await run.engine.driver(run.plan.owner).let_go(run)
+    uncordoned = run.stage.ends_cordoned is False and not (progress.skipped or progress.leaving)
+    if run.plan.taints(run.stage) and not uncordoned:
+        await kube.edit(run.node_ref, lambda node: nodes.set_pending(node, uid, False))
+    removals = [run.agents.remove_tasks(run.node)] if run.node in run.plan.agent_nodes else []
+    if not run.stage.non_disruptive:
+        removals.append(run.locks.release(run.node, control_plane=run.plan.nodes[run.node].control_plane))
+    await asyncio.gather(*removals)
+
+
+def _held_back(run: NodeRun) -> bool:
+    """Whether a node that has not begun must not, by the resource as it is this moment."""
+    halted = run.owner_object is None or summary_of(run.owner_object).phase == Phase.FAILED
+    closed = not run.controls.window_open and not run.stage.non_disruptive
+    return run.node_state.state != State.FAILED and (halted or closed or bool(run.controls.problem))
+
+
+async def explain(run: NodeRun, outcome: Outcome, step: str) -> Outcome:
+    """Make a failure say where it happened, what was printed, and what state the node is in."""
+    if outcome.result != "failed":
+        return outcome
+    head, _, rest = outcome.message.partition("\n")
+    lines = [f"{run.node}: {step} failed: {head}" + ("" if head.endswith((".", ":")) else ".")]
+    lines += [*rest.splitlines(), *(f"  {line}" for line in outcome.output.splitlines())]
+    if node := await run.read_node():
+        lines.append(await run.engine.driver(run.plan.owner).describe_node(run, node) + ".")
+    return outcome.but(message="\n".join(lines))

@@ -1,0 +1,283 @@
+"""One step on one node, as an activity sees it, with the one way to wait: interruptible, told, and with a deadline."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from itertools import count
+from typing import NamedTuple
+
+from temporalio import activity
+from temporalio.service import RPCError
+
+from slipway_operator.activities.context import Cluster
+from slipway_operator.activities.rollout.engine import Engine, controls_mark, controls_of
+from slipway_operator.activities.rollout.node.agents import Agents
+from slipway_operator.activities.rollout.node.locks import Locks
+from slipway_operator.activities.rollout.node.records import Record
+from slipway_operator.activities.rollout.payloads import NOTE, NodeCall, Note
+from slipway_operator.core.controls import Controls, how_to_override
+from slipway_operator.core.kinds import NODE, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.plan import Plan, Stage
+from slipway_operator.core.policy import NO_LIMIT, Check, Policy
+from slipway_operator.core.progress import NodeState, Outcome
+from slipway_operator.core.status import Event
+from slipway_operator.core.text import format_duration, printable
+from slipway_operator.kube import events
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import Subject
+
+_CHANCE_AFTER_AN_OUTAGE = timedelta(minutes=3)
+_BETWEEN_NOTES = 2.0
+_SIGNAL_TIMEOUT = timedelta(seconds=3)
+
+
+class WaitReason(NamedTuple):
+    """What a wait is for. A blocking one is told at once; any other only when it lasts."""
+
+    text: str
+    blocking: bool = False
+    advice: str = ""
+    """Whole sentences, on a line of their own."""
+
+    def __str__(self) -> str:
+        text = self.text.strip()
+        return printable(f"{text.removesuffix('.')}.\n{self.advice}" if self.advice else text)
+
+
+Observe = Callable[[], Awaitable[WaitReason | Outcome]]
+
+
+@dataclass
+class NodeRun:
+    engine: Engine
+    plan: Plan
+    stage: Stage
+    node_state: NodeState
+    cluster: Cluster
+    """The cluster that holds the node."""
+    owner_object: Json | None = None
+    controls: Controls = field(default_factory=Controls)
+    """As of the last `refresh`."""
+    node_object: Json | None = None
+    """As of the last `read_node`."""
+    parent: str = ""
+    waits: int = 0
+    """How many waits found something in their way."""
+    unanswered: str = ""
+    """What a wait was for, should its deadline pass during the call in hand."""
+    started: bool = False
+    """Whether the step has started anything."""
+    evicted: set[str] = field(default_factory=set)
+    stale: bool = True
+    """The resource has not been read since the run was opened, or since a wait last woke."""
+
+    @property
+    def node(self) -> str:
+        return self.node_state.node
+
+    @property
+    def node_ref(self) -> Ref:
+        return Ref(kind=NODE, name=self.node, uid=self.plan.nodes[self.node].uid)
+
+    @property
+    def since(self) -> datetime:
+        return self.node_state.since or activity.info().scheduled_time
+
+    @property
+    def policy(self) -> Policy:
+        return self.controls.policy
+
+    @property
+    def record(self) -> Record:
+        return Record(self.engine.driver(self.plan.owner), self.plan, self.stage, self.node)
+
+    @property
+    def locks(self) -> Locks:
+        return Locks(self.engine.context, self.cluster, self.plan.owner)
+
+    @property
+    def agents(self) -> Agents:
+        return Agents(self.engine.context, self.cluster, self.plan.owner)
+
+    async def refresh(self) -> None:
+        self.owner_object = await self.engine.kube.read(self.plan.owner)
+        self.controls = self.engine.controls(self.plan, self.owner_object)
+        self.stale = False
+
+    async def _looks_unchanged(self) -> bool:
+        """By the watch, which may lag."""
+        owner = self.plan.owner
+        marks = await self.engine.context.home.waits.marks(controls_of(owner))
+        read = self.owner_object and controls_mark(self.owner_object)
+        return bool(read) and marks.get(f"{owner.namespace}/{owner.name}".lstrip("/")) == read
+
+    async def read_node(self) -> Json | None:
+        """None when it has left the cluster, or another machine has taken its name."""
+        self.node_object = await self.cluster.kube.read(self.node_ref)
+        return self.node_object
+
+    async def edit_node(self, change: Callable[[Json, str], Json]) -> Json | None:
+        """For the start of a step, when the node has just been read. `change` also gets the resource's uid."""
+        uid = self.plan.owner.uid
+        return await self.cluster.kube.edit(self.node_ref, lambda node: change(node, uid), known=self.node_object)
+
+    async def lost_node(self) -> Outcome | None:
+        """How the step ends if the node is no longer the one planned, or no longer ours."""
+        node, locked = await asyncio.gather(self.read_node(), self.locks.holds(self.node))
+        if node is None:
+            return self.gone()
+        if locked or self.stage.non_disruptive:
+            return None
+        return Outcome.failure("the node's lock was deleted or taken. Make sure that nothing else works on the node")
+
+    def set_busy(self, busy: bool) -> None:
+        self.node_state = self.node_state.but(busy=busy)
+
+    async def overridden(self, check: Check, node: str, despite: str) -> bool:
+        """Whether a person has named this check and node. Ask only when it stands in the way, since it is recorded."""
+        named = f"{check}/{node}" in self.policy.override
+        if named:
+            await record_override(self.engine, self.plan.owner, check, node, despite)
+        return named
+
+    def how_to_override(self, check: Check, *nodes: str) -> str:
+        return how_to_override(self.plan.owner, self.owner_object, check, *nodes)
+
+    def gone(self) -> Outcome:
+        """A worker that is gone needs no work. A control plane that is gone needs a person."""
+        message = "the node left the cluster or was replaced after the plan was made"
+        return Outcome(result="failed" if self.plan.nodes[self.node].control_plane else "gone", message=message)
+
+    async def wait(
+        self,
+        observe: Observe,
+        *subjects: Subject,
+        limit: Callable[[Policy], timedelta],
+        interruptible: bool = True,
+        poll: float | None = None,
+        prompt: asyncio.Event | None = None,
+        tell_after: float = 10,
+        only_watches: Callable[[], Awaitable[bool]] | None = None,
+    ) -> Outcome:
+        """Call `observe` after each change until it gives an outcome, the limit passes, or the rollout is stopped.
+
+        The resource is read before each call, so nothing that `observe` does can follow a reported cancellation.
+        That read is saved when `only_watches` says that the coming call will do nothing.
+        """
+        reporter, first = _ProgressReporter(self, tell_after), True
+
+        async def check() -> Outcome | None:
+            nonlocal first
+            self.stale = self.stale or not first
+            first = False
+            if self.stale and not (only_watches and await only_watches() and await self._looks_unchanged()):
+                await self.refresh()
+            if interruptible and self.controls.stop:
+                return Outcome(result="stopped")
+            seen = await observe()
+            if isinstance(seen, Outcome):
+                return seen
+            self.waits += 1
+            reporter.see(seen, deadline())
+            return None
+
+        def deadline() -> datetime | None:
+            # Time that passed with no worker or no API server must not fail a step before it has had a chance.
+            allowed = limit(self.policy)
+            ends = max(self.since + allowed, resumed + min(allowed, _CHANCE_AFTER_AN_OUTAGE))
+            return None if allowed >= NO_LIMIT else ends
+
+        home, resumed = self.engine.context.home.waits, now()
+        try:
+            outcome = await self.cluster.waits.until(
+                check,
+                *subjects,
+                deadline=deadline,
+                poll=poll,
+                elsewhere=[(home, controls_of(self.plan.owner))],
+                changed=prompt,
+            )
+        finally:
+            await reporter.close()
+        waited = format_duration(limit(self.policy))
+        return outcome or Outcome.failure(f"timed out after {waited}, waiting for {self.unanswered or reporter.reason}")
+
+
+class _ProgressReporter:
+    """Tells the record, the node's workflow and the stage's what a wait is for, sparingly."""
+
+    def __init__(self, run: NodeRun, tell_after: float) -> None:
+        self._run, self._tell_after = run, tell_after
+        self.reason = WaitReason("the API server to answer")
+        self._deadline: datetime | None = None
+        self._told = False
+        self._changed = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def see(self, reason: WaitReason, deadline: datetime | None) -> None:
+        if (reason, deadline) != (self.reason, self._deadline):
+            self.reason = reason
+            self._deadline = deadline
+            self._changed.set()
+            self._task = self._task or asyncio.create_task(self._tell())
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+        if self._told:
+            with suppress(RPCError):
+                await self._signal(Note(node=self._run.node, text=""))
+
+    async def _tell(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._tell_after):
+                while not self.reason.blocking:
+                    self._changed.clear()
+                    await self._changed.wait()
+        for notes in count():
+            self._changed.clear()
+            try:
+                await self._publish(self.reason, self._deadline)
+            except (KubeError, RPCError):
+                self._changed.set()
+            # Each note is an event in two histories, and a reason can keep changing for days.
+            await asyncio.sleep(_BETWEEN_NOTES * 1.2 ** max(0, notes - 10))
+            await self._changed.wait()
+
+    async def _publish(self, reason: WaitReason, deadline: datetime | None) -> None:
+        run = self._run
+        self._told = True
+        await self._signal(Note(node=run.node, text=str(reason), deadline=deadline))
+        await run.record.update(lambda progress: progress.waiting(str(reason), deadline))
+        if reason.blocking:
+            event = Event(reason="Blocked", message=f"{run.node}: waiting for {reason}", warning=True)
+            await events.record(run.engine.kube, run.plan.owner, event)
+
+    async def _signal(self, note: Note) -> None:
+        for workflow_id in {self._run.parent or self._run.plan.owner.workflow_id, activity.info().workflow_id or ""}:
+            await activity.client().get_workflow_handle(workflow_id).signal(NOTE, note, rpc_timeout=_SIGNAL_TIMEOUT)
+
+
+async def open_run(engine: Engine, call: NodeCall, *, refresh: bool = True) -> NodeRun | None:
+    """None when the plan is gone and the rollout is ending. A caller may refresh it beside its own reads instead."""
+    plan = await engine.plan_in_use(call.owner)
+    if plan is None:
+        return None
+    cluster = await engine.context.cluster(plan.cluster)
+    run = NodeRun(engine, plan, plan.stages[call.stage], call.node_state, cluster, parent=call.parent)
+    if refresh:
+        await run.refresh()
+    return run
+
+
+async def record_override(engine: Engine, owner: Ref, check: Check, node: str, despite: str) -> None:
+    message = f"{check}/{node} is overridden, so Slipway goes on although {despite}."
+    await events.record(engine.kube, owner, Event(reason="Overridden", message=message, warning=True))
+
+
+def now() -> datetime:
+    return datetime.now(UTC)

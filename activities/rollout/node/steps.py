@@ -1,0 +1,118 @@
+"""One activity for each type of step. Each first makes sure that the node is still the one planned, and still ours."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from slipway_operator.activities.rollout.engine import Engine
+from slipway_operator.activities.rollout.health import gates
+from slipway_operator.activities.rollout.hooks.steps import run_job, within_hook
+from slipway_operator.activities.rollout.node import drain
+from slipway_operator.activities.rollout.node.run import NodeRun, open_run
+from slipway_operator.activities.rollout.node.safety import before_disruption
+from slipway_operator.activities.rollout.node.tasks import UNCLAIMED, TaskRun, check_idle, task_for
+from slipway_operator.activities.rollout.payloads import STEP_FAILED, NodeCall
+from slipway_operator.core.commands import on_node
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.node_task import NODE_TASK, REBOOT
+from slipway_operator.core.progress import Outcome
+from slipway_operator.core.steps import (
+    ApiStep,
+    AwaitHealthChecks,
+    Drain,
+    HealthGate,
+    KeepPods,
+    OnNode,
+    RunJob,
+    Uncordon,
+)
+from slipway_operator.core.text import printable
+
+_CHECKS_HOLD_FOR = timedelta(seconds=5)
+_LONGEST_MESSAGE = 4000
+
+
+async def run_on_node(run: NodeRun, step: OnNode) -> Outcome:
+    fitted = on_node(step, run.node)
+    if fitted is None:
+        return Outcome(result="skipped", output="Not for this node.")
+    task = await task_for(run, fitted)
+    begun = run.node_state.busy and await run.cluster.kube.read(Ref.to(NODE_TASK, task))
+    while True:
+        if not begun:
+            if (checked := await before_disruption(run, reboot=step.action == REBOOT)).result != "done":
+                return checked
+            task = await task_for(run, fitted) if run.waits else task
+        begun = False
+        outcome = await TaskRun(run, task, step.title, claim_within=_CHECKS_HOLD_FOR).perform()
+        if outcome is not UNCLAIMED:
+            return outcome
+        # An agent that came back an hour from now would act on checks that are an hour old.
+        if (awaited := await check_idle(run)) is not UNCLAIMED and awaited.result != "done":
+            return awaited
+        if problem := await run.lost_node():
+            return problem
+
+
+class StepActivities:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @activity.defn(name=Drain.activity)
+    async def drain(self, call: NodeCall) -> Outcome:
+        return await self._perform(call, lambda run, _: drain.drain(run))
+
+    @activity.defn(name=KeepPods.activity)
+    async def keep_pods(self, call: NodeCall) -> Outcome:
+        return await self._perform(call, lambda run, _: drain.keep_pods(run))
+
+    @activity.defn(name=OnNode.activity)
+    async def run_on_node(self, call: NodeCall) -> Outcome:
+        return await self._perform(call, lambda run, step: within_hook(run, step, partial(run_on_node, run, step)))
+
+    @activity.defn(name=RunJob.activity)
+    async def run_job(self, call: NodeCall) -> Outcome:
+        return await self._perform(call, lambda run, step: within_hook(run, step, partial(run_job, run, step)))
+
+    @activity.defn(name=HealthGate.activity)
+    async def wait_until_healthy(self, call: NodeCall) -> Outcome:
+        return await self._perform(call, gates.wait_until_healthy)
+
+    @activity.defn(name=Uncordon.activity)
+    async def uncordon(self, call: NodeCall) -> Outcome:
+        return await self._perform(call, lambda run, _: gates.uncordon(run))
+
+    @activity.defn(name=AwaitHealthChecks.activity)
+    async def await_health_checks(self, call: NodeCall) -> Outcome:
+        return await self._perform(call, lambda run, _: gates.await_health_checks(run))
+
+    @activity.defn(name=ApiStep.activity)
+    async def api_step(self, call: NodeCall) -> Outcome:
+        return await self._perform(call, self._engine.driver(call.owner).perform)
+
+    async def _perform(self, call: NodeCall, perform: Callable[[NodeRun, Any], Awaitable[Outcome]]) -> Outcome:
+        """A failure is raised, so that the Temporal UI shows the step in red."""
+        run = await open_run(self._engine, call, refresh=False)
+        if run is None:
+            return Outcome(result="stopped", busy=True)
+        step = run.stage.steps[call.node_state.step]
+        if step.runs_commands and activity.info().attempt > 1:
+            run.set_busy(True)
+        _, lost = await asyncio.gather(run.refresh(), run.lost_node())
+        if run.controls.stop and not step.runs_commands:
+            return Outcome(result="stopped")
+        outcome = lost or await perform(run, step)
+        outcome = outcome.but(
+            message=printable(outcome.message)[:_LONGEST_MESSAGE],
+            output=printable(outcome.output)[-_LONGEST_MESSAGE:],
+            evicted=sorted(run.evicted),
+            busy=run.node_state.busy,
+        )
+        if outcome.result == "failed":
+            raise ApplicationError(outcome.message, outcome, type=STEP_FAILED, non_retryable=True)
+        return outcome

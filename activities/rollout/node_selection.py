@@ -1,0 +1,116 @@
+"""Looking at pods and budgets, so that a stage starts the nodes whose drains can proceed."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from datetime import timedelta
+from typing import cast
+
+from temporalio import activity
+
+from slipway_operator.activities.context import Cluster
+from slipway_operator.activities.rollout.engine import Engine, keep
+from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE
+from slipway_operator.activities.rollout.node.drain import pods_on
+from slipway_operator.activities.rollout.node.run import now
+from slipway_operator.activities.rollout.payloads import BudgetsCall, ChoiceCall
+from slipway_operator.activities.rollout.plan.endless_drains import LIVE_PODS
+from slipway_operator.core.kinds import BUDGET, POD
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.workloads import Budget, Choice, Evictions, Load, choose
+from slipway_operator.kube.waits import Subject
+
+BUDGETS = Subject(BUDGET, mark=Budget.of)
+_AT_ONCE = 10
+_OLD = 60.0
+"""Seconds after which every node is looked at again, before one is started that will have to wait."""
+_LONGEST_WAIT = timedelta(minutes=5)
+
+
+class _Survey:
+    """The loads of a page's nodes. They only rank the nodes: whichever is chosen is looked at afresh.
+
+    A watch on every pod would be simpler, and would not fit into the worker on a large cluster.
+    """
+
+    def __init__(self) -> None:
+        self.loads: dict[str, Load] = {}
+        self.taken = time.monotonic()
+
+
+class ChoiceActivities:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._surveys: dict[tuple[str, int], _Survey] = {}
+
+    @activity.defn(name="choose-nodes")
+    async def choose_nodes(self, call: ChoiceCall) -> Choice:
+        plan = await self._engine.plan_in_use(call.owner)
+        if plan is None:
+            return Choice(nodes=call.pending[: call.room])
+        cluster, key = await self._engine.context.cluster(plan.cluster), (call.owner.uid, call.stage)
+        survey = self._surveys.get(key) or keep(self._surveys, key, _Survey(), most=16)
+        everyone = [*call.pending, *call.in_flight]
+        loads = survey.loads = {node: survey.loads[node] for node in everyone if node in survey.loads}
+        budgets = dict(await _budgets(cluster))
+        seen = {node for node in everyone if node not in loads or (node in call.in_flight and loads[node].needs)}
+        loads |= await _read_loads(cluster, seen, call.policy, budgets)
+        checked: set[str] = set()
+        while True:
+            choice = choose(call.pending, call.in_flight, call.room, loads, budgets)
+            doubtful = set(choice.nodes)
+            if choice.reluctant and time.monotonic() - survey.taken > _OLD:
+                doubtful, survey.taken = set(call.pending), time.monotonic()
+            loads |= await _read_loads(cluster, doubtful - seen, call.policy, budgets)
+            # An eviction lowers its budget before it touches its pod. Read in this order, none is missed.
+            relied_on = {name for node in choice.nodes for name in loads[node].needs} & budgets.keys() - checked
+            await asyncio.gather(*(_read_budget(cluster, name, budgets) for name in relied_on))
+            if doubtful <= seen and not relied_on:
+                return choice
+            seen |= doubtful
+            checked |= relied_on
+
+    @activity.defn(name="await-budgets")
+    async def await_budgets(self, call: BudgetsCall) -> None:
+        """Return when one of them allows more than it did or is gone, and in any case after a while."""
+        cluster, least = await self._engine.context.cluster(call.cluster), dict(call.allowed)
+
+        async def relaxed() -> bool:
+            budgets = await _budgets(cluster)
+            if any(name not in budgets or budgets[name].allowed > allowed for name, allowed in least.items()):
+                return True
+            least.update({name: budgets[name].allowed for name in least})
+            return False
+
+        await cluster.waits.until(relaxed, BUDGETS, deadline=now() + _LONGEST_WAIT)
+
+
+async def _budgets(cluster: Cluster) -> dict[str, Budget]:
+    return cast(dict[str, Budget], await cluster.waits.marks(BUDGETS))
+
+
+async def _read_budget(cluster: Cluster, name: str, budgets: dict[str, Budget]) -> None:
+    namespace, _, own_name = name.partition("/")
+    if found := await cluster.kube.get(BUDGET, own_name, namespace):
+        budgets[name] = Budget.of(found)
+    else:
+        del budgets[name]
+
+
+async def _read_loads(
+    cluster: Cluster, nodes: Collection[str], policy: Policy, budgets: dict[str, Budget]
+) -> dict[str, Load]:
+    if not nodes:
+        return {}
+    loads, evictions = dict.fromkeys(nodes, Load()), Evictions(policy, budgets, now())
+    room = asyncio.Semaphore(_AT_ONCE)
+
+    async def read(fields: str) -> None:
+        async with room:
+            async for pod in cluster.kube.each(POD, fields=fields):
+                if (node := pod["spec"]["nodeName"]) in loads and (eviction := evictions.of(pod)):
+                    loads[node] = loads[node].adding(pod, eviction)
+
+    much_of_the_cluster = len(nodes) > max(_AT_ONCE, len(await cluster.waits.marks(NODE_PRESENCE)) // 4)
+    await asyncio.gather(*map(read, [LIVE_PODS] if much_of_the_cluster else [pods_on(node).fields for node in nodes]))
+    return loads

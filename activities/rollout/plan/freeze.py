@@ -1,0 +1,136 @@
+"""The beginning of a rollout: freezing its plan or adopting the one that it has, and its first hooks."""
+
+from functools import partial
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from slipway_operator.activities.context import NotYet
+from slipway_operator.activities.interceptor import classify
+from slipway_operator.activities.rollout.engine import Engine, is_edited, make_plan, signature_of
+from slipway_operator.activities.rollout.hooks.undo import RolloutHooks
+from slipway_operator.activities.rollout.node.agents import Agents
+from slipway_operator.activities.rollout.node.records import progress_of_all
+from slipway_operator.activities.rollout.payloads import HooksCall, PlanCall, PlanResult
+from slipway_operator.activities.rollout.status import StatusActivities
+from slipway_operator.core.agent_pods import PRIORITY_CLASSES, priority_class
+from slipway_operator.core.controls import Controls
+from slipway_operator.core.decisions import new_log
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import NAMESPACE, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import add_finalizer, annotate, is_deleting
+from slipway_operator.core.overview import EDITED, EDITED_LATE, Overview
+from slipway_operator.core.plan import Outline, Plan
+from slipway_operator.core.status import PREFIX, Event, changed_since_the_end, fingerprint, summary_of
+from slipway_operator.kube import events
+
+
+class PlanActivities:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._context, self._kube = engine, engine.context, engine.kube
+        self._status = StatusActivities(engine)
+
+    @activity.defn(name="plan-or-adopt")
+    async def plan_or_adopt(self, call: PlanCall) -> PlanResult | None:
+        """Freeze a plan, or adopt the one that is frozen with what its records say. None: there is nothing to do.
+
+        A refusal's one detail is the fingerprint of the request that was refused.
+        """
+        ref, driver = call.owner, self._engine.driver(call.owner)
+        owner, plan = await self._kube.read(ref), await self._engine.plan(ref)
+        if owner and not is_deleting(owner) and summary_of(owner).finished:
+            await self._report_late_edit(ref, owner, plan)
+            return None
+        if owner and call.only_if_needed and not driver.needs_work(owner):
+            return None
+        controls = self._engine.controls(None, owner)
+        if owner is None or controls.stop:
+            outline = Outline.of(plan) if plan else Outline()
+            return PlanResult(outline=outline, ending="deleted" if controls.deleting else "cancelled")
+        try:
+            furthest = call.position or await self._furthest(ref)
+            if furthest and not (plan := await self._engine.plan_in_use(ref)):
+                raise NotYet("it has just been stopped")
+            if plan is None:
+                owner = await self._kube.edit(ref, partial(self._default_options, ref), known=owner) or owner
+                plan = await self._freeze(ref, owner)
+            else:
+                await self._kube.edit(ref, lambda current: add_finalizer(current, driver.finalizer), known=owner)
+            if not furthest:
+                await self._prepare_cluster(plan, self._engine.controls(plan, owner))
+        except Exception as error:
+            if not (failure := classify(error)).non_retryable:
+                raise
+            raise ApplicationError(failure.message, fingerprint(owner), type=failure.type, non_retryable=True) from None
+        return PlanResult(outline=Outline.of(plan), furthest=furthest)
+
+    @activity.defn(name="run-rollout-hooks")
+    async def run_hooks(self, call: HooksCall) -> None:
+        if plan := await self._engine.plan_in_use(call.owner):
+            cluster, tell = (
+                await self._context.cluster(plan.cluster),
+                partial(self._status.show_wait, call.owner, call.last),
+            )
+            await RolloutHooks(self._engine, call.owner, plan, cluster, tell).before(call.stage)
+
+    async def _report_late_edit(self, ref: Ref, owner: Json, plan: Plan | None) -> None:
+        if not changed_since_the_end(owner):
+            return
+        summary = summary_of(owner)
+        try:
+            driver = self._engine.driver(ref)
+            edited = (
+                is_edited(driver, owner, plan) if plan else summary.signature not in ("", signature_of(driver, owner))
+            )
+        except BadInput:
+            edited = True
+        lines = [line for line in summary.message.splitlines() if line not in (EDITED, EDITED_LATE)]
+        summary = summary.but(
+            edited=edited,
+            message="\n".join([*lines, *([EDITED_LATE] if edited else [])]),
+            observed=fingerprint(owner),
+            generation=owner["metadata"]["generation"],
+        )
+        event = Event(reason="EditIgnored", message=EDITED_LATE, warning=True, occasion=str(summary.generation))
+        last = Overview(summary=summary, stages=len(plan.stages) if plan else summary.stages)
+        await self._status.show_summary(ref, last, summary, *([event] if edited else []))
+
+    async def _furthest(self, ref: Ref) -> tuple[int, int] | None:
+        records = progress_of_all(self._kube, self._engine.driver(ref).record_kind, ref)
+        positions = {position.partition(".") async for position, _ in records}
+        return max(((int(stage), int(wave)) for stage, _, wave in positions), default=None)
+
+    def _default_options(self, ref: Ref, owner: Json) -> Json:
+        """They are written onto the resource, so that everyone sees them and a change of default edits no plan."""
+        driver = self._engine.driver(ref)
+        unset = driver.options_model.names() - driver.options_given(owner)
+        wanted: dict[str, str | None] = {PREFIX + k: v for k, v in self._context.default_options.items() if k in unset}
+        return annotate(wanted) if wanted else {}
+
+    async def _freeze(self, ref: Ref, owner: Json) -> Plan:
+        driver = self._engine.driver(ref)
+        draft = await make_plan(driver, ref.kind, owner)
+
+        def claim(current: Json) -> Json:
+            marks = new_log(current, draft.id, draft.policy).patch()["metadata"]
+            marks |= add_finalizer(current, driver.finalizer).get("metadata", {})
+            return {"metadata": marks | ({"labels": labels} if (labels := driver.claim(current)) else {})}
+
+        await self._kube.edit(ref, claim, known=owner)
+        plan = await self._engine.freeze(draft)
+        for warning in plan.warnings[:10]:
+            await events.record(self._kube, ref, Event(reason="PlanWarning", message=warning, warning=True))
+        return plan
+
+    async def _prepare_cluster(self, plan: Plan, controls: Controls) -> None:
+        cluster = await self._context.cluster(plan.cluster)
+        if plan.cluster:
+            await cluster.kube.ensure(NAMESPACE, NAMESPACE.new(self._context.namespace))
+        if plan.cluster and plan.agent_nodes:
+            await cluster.kube.ensure(PRIORITY_CLASSES, priority_class())
+        if plan.agent_nodes:
+            # The first drain waits for its agent, so that starts now, unless something may hold the rollout back.
+            held = controls.paused or controls.problem or controls.policy.gates or not controls.window_open
+            first = [] if held else [node for node in plan.stages[0].waves[0].nodes[:1] if node in plan.agent_nodes]
+            await Agents(self._context, cluster, plan.owner).start(first)

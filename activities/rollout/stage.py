@@ -1,0 +1,193 @@
+"""What a rollout's workflow asks about a wave: who is left, what people have said, and whether the canaries last."""
+
+import asyncio
+
+from temporalio import activity
+
+from slipway_operator.activities.rollout.engine import Engine, controls_of
+from slipway_operator.activities.rollout.health.gates import (
+    QUERY_INTERVAL,
+    ask_prometheus,
+    failing_health_check,
+    health_checks_of,
+)
+from slipway_operator.activities.rollout.node.agents import Agents
+from slipway_operator.activities.rollout.node.lifecycle import explain
+from slipway_operator.activities.rollout.node.records import Record, progress_of_all
+from slipway_operator.activities.rollout.node.run import now, open_run
+from slipway_operator.activities.rollout.payloads import ControlsCall, NodeCall, Page, Placement, WaveCall
+from slipway_operator.core import nodes
+from slipway_operator.core.controls import Controls
+from slipway_operator.core.decisions import LoggedDecision, log_of, new_log, review, subject_of
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.health import node_obstacle
+from slipway_operator.core.kinds import NODE, Ref
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import name_of
+from slipway_operator.core.plan import Plan
+from slipway_operator.core.progress import NodeProgress, NodeState, Outcome, State, progress_of
+from slipway_operator.core.schedule import failure_token
+from slipway_operator.core.status import Event
+from slipway_operator.kube import events
+from slipway_operator.kube.waits import Subject
+
+_PAGE = 200
+_MOST_TOLD = 20
+_TAINTS_AT_ONCE = 10
+_AGENTS_AT_ONCE, _BETWEEN_AGENTS = 10, 2.5
+
+
+class WaveActivities:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @activity.defn(name="adopt-wave")
+    async def read_page(self, call: WaveCall) -> Page:
+        plan = await self._engine.plan_in_use(call.owner)
+        if plan is None:
+            return Page()
+        known = {} if call.finished else await self._progress(call)
+        order = plan.stages[call.stage].waves[call.wave].nodes
+        begun = [known[node].node_state() for node in order if node in known and not known[node].over]
+        # Only the first failure is shown whole, and a page must stay small however many there are.
+        begun[1:] = [node.but(message=node.message[:500]) for node in begun[1:]]
+        fresh = [node for node in order[call.finished :] if node not in known]
+        more = len(fresh) > _PAGE
+        return Page(
+            nodes=[*begun, *(NodeState(node=node) for node in fresh[:_PAGE])],
+            done=len(order) - len(begun) - len(fresh),
+            more=more,
+            end=order.index(fresh[_PAGE]) if more else 0,
+            begun=bool(known or call.finished),
+        )
+
+    @activity.defn(name="read-steering")
+    async def read_controls(self, call: ControlsCall) -> Controls:
+        """It logs what people have decided since the last read, and refuses answers to no open question."""
+        engine = self._engine
+        owner = await engine.kube.read(call.owner)
+        try:
+            plan = await engine.plan_in_use(call.owner)
+        except BadInput as error:
+            return engine.controls(None, owner).but(lost=str(error))
+        if plan is None or owner is None:
+            return engine.controls(plan, await engine.kube.read(call.owner))
+        on_records = await self._answers_on_records(plan, call)
+        news: list[LoggedDecision] = []
+
+        def log_decisions(current: Json) -> Json:
+            nonlocal news
+            asked = engine.controls(plan, current)
+            log = log_of(current) or new_log(current, plan.id, asked.policy, asked if plan.format == 1 else None)
+            if asked.deleting or asked.problem:
+                return {}
+            reviewed = review(log, current, asked, asked.policy, now(), [entry for entry, _ in on_records])
+            news = reviewed.news
+            return reviewed.patch
+
+        controls = engine.controls(plan, await engine.kube.edit(call.owner, log_decisions, known=owner))
+        for refusal in [entry for entry in news if entry.verb == "refused"][:_MOST_TOLD]:
+            message = f"{refusal.subject} answers no open question, and was removed."
+            await events.record(engine.kube, call.owner, Event(reason="AnswerRefused", message=message, warning=True))
+        for entry, tokens in on_records:
+            field = entry.verb.replace("-", "_")
+            controls = controls.but(**{field: [*getattr(controls, field), *tokens]})
+        return controls.but(decisions=news[:_MOST_TOLD])
+
+    async def _answers_on_records(self, plan: Plan, call: ControlsCall) -> list[tuple[LoggedDecision, list[str]]]:
+        """An answer that was left on a failed node's record counts as if it were on the resource."""
+        driver, stage, answers = self._engine.driver(call.owner), plan.stages[call.stage], []
+        for node in call.failed:
+            record = await Record(driver, plan, stage, node).read() or {}
+            progress, answer = progress_of(record), driver.answer_on(record)
+            if progress and progress.state == State.FAILED and answer:
+                # A workflow of format 1 knows a failure by its token without the time.
+                tokens = [
+                    failure_token(call.owner, stage.name, each) for each in (progress, progress.but(failed_at=None))
+                ]
+                answers.append((LoggedDecision(at=now(), verb=answer[0], subject=subject_of(tokens[0])), tokens))
+        return answers
+
+    @activity.defn(name="taint-pending-nodes")
+    async def taint_pending(self, call: WaveCall) -> None:
+        """Ask the scheduler to avoid the stage's nodes that are still to come, so that evicted pods move once."""
+        plan = await self._engine.plan_in_use(call.owner)
+        if plan is None:
+            return
+        kube = (await self._engine.context.cluster(plan.cluster)).kube
+        uids = {node: plan.nodes[node].uid for node in plan.stages[call.stage].nodes}
+        room = asyncio.Semaphore(_TAINTS_AT_ONCE)
+
+        async def taint(node: Json) -> None:
+            async with room:
+                await kube.edit(
+                    Ref.to(NODE, node), lambda now: nodes.set_pending(now, call.owner.uid, True), known=node
+                )
+
+        async for page in kube.pages(NODE):
+            await asyncio.gather(*(taint(n) for n in page["items"] if uids.get(name_of(n)) == n["metadata"]["uid"]))
+
+    @activity.defn(name="place-agents")
+    async def place_agents(self, call: Placement) -> None:
+        """Start a page's agents ahead of their turn, at a pace that does not hold up the first nodes.
+
+        A large plan has no others, since each agent's watch costs the API server something for every task on any node.
+        """
+        plan = await self._engine.plan_in_use(call.owner)
+        if plan is None:
+            return
+        agents = Agents(self._engine.context, await self._engine.context.cluster(plan.cluster), call.owner)
+        wanted = [node for node in call.nodes if node in plan.agent_nodes]
+        for start in range(0, len(wanted), _AGENTS_AT_ONCE):
+            if await agents.start(wanted[start : start + _AGENTS_AT_ONCE]) and wanted[start + _AGENTS_AT_ONCE :]:
+                await asyncio.sleep(_BETWEEN_AGENTS)
+        if len(plan.agent_nodes) > _PAGE:
+            await agents.keep_only(set(wanted))
+
+    @activity.defn(name="soak-canaries")
+    async def soak(self, call: WaveCall) -> bool:
+        """Watch the canaries until the soak time has passed. False means that one failed or the resource changed."""
+        plan = await self._engine.plan_in_use(call.owner)
+        known = (await self._progress(call)).values()
+        canaries = [each for each in known if each.state == State.DONE and not each.waived]
+        if plan is None or plan.dry_run or not canaries:
+            return all(each.over for each in known)
+        cluster, home = await self._engine.context.cluster(plan.cluster), self._engine.context.home
+        began = max(each.finished_at or now() for each in canaries)
+        controls = self._engine.controls(plan, await home.kube.read(call.owner))
+
+        async def interrupted() -> bool:
+            current = self._engine.controls(plan, await home.kube.read(call.owner))
+            if current.stop or current.fingerprint != controls.fingerprint:
+                return True
+            return any([await self._fails(call, canary, controls) for canary in canaries])
+
+        if not controls.policy.soak:
+            return True
+        cut_short = await cluster.waits.until(
+            interrupted,
+            *(Subject(NODE, name=canary.node, mark=nodes.is_down) for canary in canaries),
+            deadline=began + controls.policy.soak,
+            poll=QUERY_INTERVAL if controls.policy.prometheus_query or plan.health_checks else None,
+            elsewhere=[(home.waits, controls_of(call.owner))],
+        )
+        # The last look may have hung until the deadline, and no answer is no proof.
+        return not (cut_short or await interrupted())
+
+    async def _fails(self, call: WaveCall, canary: NodeProgress, controls: Controls) -> bool:
+        run = await open_run(self._engine, NodeCall(owner=call.owner, stage=call.stage, node_state=canary.node_state()))
+        if run is None:
+            return True
+        node = await run.read_node()
+        obstacle = node_obstacle(node, "", canary.before) if node else "the node, which has left the cluster"
+        obstacle = obstacle or await ask_prometheus(controls.policy, canary.node)
+        obstacle = obstacle or str(await failing_health_check(run, health_checks_of(run, returned=True)) or "")
+        if obstacle:
+            outcome = await explain(run, Outcome.failure(f"the canary needs {obstacle}"), "soak")
+            await run.record.update(lambda progress: progress.failed(outcome.message, now()))
+        return bool(obstacle)
+
+    async def _progress(self, call: WaveCall) -> dict[str, NodeProgress]:
+        kind = self._engine.driver(call.owner).record_kind
+        records = progress_of_all(self._engine.kube, kind, call.owner, f"{call.stage}.{call.wave}")
+        return {progress.node: progress.but(log=[], evicted=[]) async for _, progress in records}

@@ -1,0 +1,120 @@
+"""A check is a function in CHECKS. It believes the nodes, etcd and the API servers, not Slipway's report."""
+
+import ssl
+import time
+from collections.abc import Callable
+
+from cryptography import x509
+
+from labs.driver.commands import expect, say
+from labs.driver.slipway import slipway
+from labs.real.cluster import Cluster
+from labs.real.etcd import PATCH, etcd_revert, expect_snapshot, external_quorum
+from labs.real.events import most_down_at_once
+from labs.real.hosts import Host
+from labs.real.layout import API_PORT, ETCD_PORT, TARGET
+from labs.real.preflight import findings, preflight
+from labs.real.recovery import recovery
+from labs.real.writer import Writer
+from slipway_operator.lab.errors import LabError
+
+
+def upgrade(cluster: Cluster, *flags: str) -> None:
+    """One Operation takes the cluster to the newest release, while a client keeps writing."""
+    hops, members, began = len(cluster.layout.releases) - 1, cluster.etcd_members(), time.time()
+    _while_writing(cluster, *cluster.upgrade_command("upgrade"), *flags, "--wait")
+
+    nowhere_to_move = {"capacity/cpu", "capacity/memory"} if len(cluster.layout.workers) == 1 else set()
+    expect("findings on a stock cluster", findings(cluster, "upgrade") - nowhere_to_move, set())
+    expect("the API servers' versions", cluster.api_server_versions(), {TARGET})
+    nodes = cluster.get("nodes")["items"]
+    expect("the kubelets' versions", {node["status"]["nodeInfo"]["kubeletVersion"] for node in nodes}, {TARGET})
+    expect("cordoned nodes", sum(node["spec"].get("unschedulable", False) for node in nodes), 0)
+    first = cluster.control_planes[0]
+    wanted = first.run("kubeadm", "config", "images", "list", f"--kubernetes-version={TARGET}").split()
+    owners = cluster.get("pods,daemonsets,deployments", "--namespace=kube-system", "--selector=!pod-template-hash")
+    specs = [each["spec"].get("template", each)["spec"] for each in owners["items"]]
+    expect("outdated images in kube-system", {spec["containers"][0]["image"] for spec in specs} - set(wanted), set())
+
+    upgraded = cluster.etcd_members()
+    expect("etcd's members", sorted(upgraded), sorted(members))
+    kept = members.items() & upgraded.items()
+    expect("the members that kept their version", len(kept), len(members) if cluster.layout.external_etcd else 0)
+    say(f"etcd went from {', '.join(set(members.values()))} to {', '.join(set(upgraded.values()))}")
+    expect_snapshot(cluster, TARGET)
+    if not cluster.layout.external_etcd:
+        _expect_the_patch_first(cluster, next(image for image in wanted if "/etcd:" in image), began)
+    for host in cluster.control_planes:
+        runs = host.exit_codes("kubeadm upgrade apply", began) + host.exit_codes("kubeadm upgrade node", began)
+        expect(f"exit codes of kubeadm upgrade on {host.name}", runs, [0] * hops)
+
+
+def _expect_the_patch_first(cluster: Cluster, last_image: str, began: float) -> None:
+    """Every member ran the patch before any went on to the next minor."""
+    events = sorted((each for host in cluster.control_planes for each in host.events(began)), key=lambda e: e.time)
+    started = [each.detail for each in events if (each.what, each.subject) == ("container ready", "etcd")]
+    size = len(cluster.control_planes)
+    expect("etcd's last images", started[-2 * size :], [PATCH] * size + [last_image] * size)
+    expect_snapshot(cluster, f"etcd-{PATCH.partition(':')[2]}")
+
+
+def drain_once(cluster: Cluster) -> None:
+    """In place of `upgrade`: kubeadm runs on each worker at every minor, and only the last replaces its kubelet."""
+    hops, began = len(cluster.layout.releases) - 1, time.time()
+    if hops < 2 or not cluster.layout.workers or cluster.api_server_versions() != {cluster.layout.first_version}:
+        raise LabError(
+            "The check `drain-once` needs a worker and two minors to cross, and takes the place of `upgrade`."
+        )
+    upgrade(cluster, "--drain-once")
+    tasks = cluster.get("runtimetasks")["items"]
+    drained = [task["spec"]["nodeName"] for task in tasks if {"kubectlDrain": {}} in task["spec"]["commands"]]
+    for name in cluster.layout.workers:
+        host = cluster.hosts[name]
+        ended = [event for event in host.events(began) if event.what == "command ended"]
+        ran = [word for event in ended for word in ("upgrade node", "restart kubelet") if word in event.subject]
+        expect(f"what ran on {name}", ran, [*["upgrade node"] * hops, "restart kubelet"])
+        expect(f"exit codes of kubeadm upgrade on {name}", host.exit_codes("kubeadm upgrade node", began), [0] * hops)
+        expect(f"drains of {name}", drained.count(name), 1)
+
+
+def renew_certs(cluster: Cluster) -> None:
+    """Every API server and etcd member presents a new certificate, and every static pod has restarted once."""
+    before, began = _serials(cluster), time.time()
+    _while_writing(cluster, "renew-certs", "--wait")
+    expect("servers that still present the old certificate", _serials(cluster) & before, set())
+    for host in cluster.control_planes:
+        restarted = sorted(event.subject for event in host.events(began) if event.what == "container stopping")
+        expect(f"restarted on {host.name}", cluster.static_pods & set(restarted), cluster.static_pods)
+
+
+def _while_writing(cluster: Cluster, *arguments: str) -> None:
+    began = time.time()
+    with Writer(cluster) as writer:
+        slipway(cluster, *arguments)
+    expect(f"writes lost, of {len(writer.acknowledged)} acknowledged", writer.lost(), [])
+    say(f"The longest time without an acknowledged write was {writer.longest_gap():.1f} s")
+    down = most_down_at_once((host.events(began) for host in cluster.control_planes), ("etcd", "kube-apiserver"))
+    expect("the most control planes whose etcd or API server was down at once", down, 1)
+
+
+def _serials(cluster: Cluster) -> set[int]:
+    ports = (API_PORT,) if cluster.layout.external_etcd else (API_PORT, ETCD_PORT)
+    return {_presented(host, port).serial_number for host in cluster.control_planes for port in ports}
+
+
+def _presented(host: Host, port: int) -> x509.Certificate:
+    # TLS 1.3 shows the server's certificate before etcd misses the client's.
+    return x509.load_pem_x509_certificate(ssl.get_server_certificate((host.address, port), timeout=60).encode())
+
+
+CHECKS: dict[str, Callable[[Cluster], None]] = {
+    "preflight": preflight,
+    "recovery": recovery,
+    "etcd-revert": etcd_revert,
+    "external-quorum": external_quorum,
+    "upgrade": upgrade,
+    "drain-once": drain_once,
+    "renew-certs": renew_certs,
+}
+USUAL = ["preflight", "recovery", "upgrade", "renew-certs"]
+USUAL_WITH_EXTERNAL_ETCD = ["external-quorum", "upgrade", "renew-certs"]

@@ -1,1 +1,0 @@
-"""FleetRollout: one change, promoted through the member clusters of a hub."""

@@ -1,1 +1,0 @@
-"""Gardener's ContainerRuntime: its models, the rules of the extension contract, and what gVisor needs."""

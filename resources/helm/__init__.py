@@ -1,1 +1,0 @@
-"""What Helm keeps in a cluster, and how it judges a Kubernetes version."""

@@ -1,1 +1,0 @@
-"""operator.kubeadm.x-k8s.io/v1alpha1: Operation, RuntimeTaskGroup and RuntimeTask."""

@@ -1,1 +1,0 @@
-"""NodeObservabilityMachineConfig: its models, and the rules for reading OpenShift's pools."""

@@ -1,1 +1,0 @@
-"""NodeRollout, Slipway's own kind: your commands and a reboot on selected nodes."""

@@ -1,0 +1,157 @@
+"""The kubelet on this node: its flags, whether it is running well, and a kept copy of what ran before."""
+
+import asyncio
+import re
+import time
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import yaml
+
+from slipway_operator.agent.host import STATE, Host
+from slipway_operator.agent.kubelet_unit import flags_by_file
+from slipway_operator.agent.work import Tell, Work
+from slipway_operator.core.objects import dig
+from slipway_operator.core.text import count
+from slipway_operator.core.versions import Version
+from slipway_operator.kube.in_pod import UNREACHABLE, exchange, in_thread
+
+CONFIG = "/var/lib/kubelet/config.yaml"
+KUBECONFIG = "/etc/kubernetes/kubelet.conf"
+KUBEADM_FLAGS = "/var/lib/kubelet/kubeadm-flags.env"
+REWRITTEN_BY_KUBEADM = (CONFIG, KUBEADM_FLAGS)
+_CRASH_LOOP = 3
+_LONGEST_PROBATION = 30.0
+
+
+def api_server_address(host: Host) -> str:
+    """Where the kubelet reaches the API server, which needs no kube-proxy. Empty if kubeadm's file does not say."""
+    try:
+        server = yaml.safe_load(host.path(KUBECONFIG).read_text())["clusters"][0]["cluster"]["server"]
+    except (OSError, ValueError, yaml.YAMLError, LookupError, TypeError):
+        return ""
+    return server if isinstance(server, str) and server.startswith("https://") else ""
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A kubelet's binaries, with the files that `kubeadm upgrade` rewrites for its successor."""
+
+    host: Host
+    binary_dir: str
+    version: str
+
+    @property
+    def folder(self) -> str:
+        return f"{STATE}/kept/{self.version}"
+
+    @property
+    def keeper(self) -> str:
+        """The uid of the resource that made the copy. It is written last, so an unfinished copy has none."""
+        mark = self.host.path(f"{self.folder}/kept-by")
+        return mark.read_text() if mark.exists() else ""
+
+    def copy_of(self, file: str) -> str:
+        return f"{self.folder}/{PurePosixPath(file).name}"
+
+    def save(self, owner_uid: str) -> None:
+        """Only a resource's first call copies, since later ones may come after kubeadm has run."""
+        if self.keeper != owner_uid:
+            for file in self._files:
+                self.host.copy(file, self.copy_of(file))
+            self.host.write(f"{self.folder}/kept-by", owner_uid.encode())
+
+    def put_back(self) -> None:
+        for file in self._files:
+            self.host.copy(self.copy_of(file), file)
+
+    @property
+    def _files(self) -> list[str]:
+        return [f"{self.binary_dir}/kubelet", f"{self.binary_dir}/kubectl", *REWRITTEN_BY_KUBEADM]
+
+
+async def installed_version(host: Host, binary_dir: str) -> Version | None:
+    code, output = await host.execute([f"{binary_dir}/kubelet", "--version"])
+    return None if code else Version.find(output)
+
+
+async def keep(work: Work, binary_dir: str) -> Kept | None:
+    """Keep the installed kubelet. None means that it is too broken to say its version."""
+    if (version := await installed_version(work.host, binary_dir)) is None:
+        return None
+    kept = Kept(work.host, binary_dir, str(version))
+    await asyncio.to_thread(kept.save, work.owner_uid)
+    return kept
+
+
+async def restart(work: Work, name: str) -> None:
+    async def is_active() -> bool:
+        """An outcome is unknown only after a reboot, which has reloaded and restarted everything."""
+        return (await work.host.execute(["systemctl", "is-active", "kubelet"])).exit_code == 0
+
+    await work.run(f"daemon-reload-{name}", ["systemctl", "daemon-reload"], took_effect=is_active)
+    await work.run(f"restart-{name}", ["systemctl", "restart", "kubelet"], took_effect=is_active)
+
+
+async def comes_up(host: Host, patience: float, tell: Tell = lambda _: None) -> bool:
+    """Asks only systemd and the kubelet itself, since the API server may be down.
+
+    A kubelet can answer and then die, so it must stay well for twice as long as it took to get there.
+    """
+    url, began = _health_url(host), time.monotonic()
+    first_restarts, well_since, waited = None, None, 0.0
+    told = -1
+    while True:
+        shown = await host.execute(["systemctl", "show", "kubelet", "--property=ActiveState,NRestarts"])
+        state = dict(line.split("=", 1) for line in shown.output.splitlines() if "=" in line)
+        restarts = int(state.get("NRestarts") or 0)
+        first_restarts = restarts if first_restarts is None else first_restarts
+        if state.get("ActiveState") == "failed" or restarts - first_restarts >= _CRASH_LOOP:
+            return False
+        if (crashes := restarts - first_restarts) != told:
+            told = crashes
+            crashed = f"; it has crashed {count(crashes, 'time')}{await _last_error(host)}" if crashes else ""
+            tell(f"the kubelet to come up{crashed}")
+        if state.get("ActiveState") == "active" and (not url or await _answers(url)):
+            well_since = waited if well_since is None else well_since
+            if waited - well_since >= min(2 * well_since if url else _LONGEST_PROBATION, _LONGEST_PROBATION):
+                return True
+        elif waited >= patience:
+            return False
+        else:
+            well_since = None
+        await asyncio.sleep(0.25)
+        waited = time.monotonic() - began
+
+
+async def last_log_lines(host: Host) -> str:
+    return (await host.execute(["journalctl", "--unit=kubelet", "--lines=10", "--no-pager", "--output=cat"])).output
+
+
+async def _last_error(host: Host) -> str:
+    errors = [line for line in (await last_log_lines(host)).splitlines() if "err=" in line]
+    return f" ({errors[-1].partition('err=')[2][:300]})" if errors else ""
+
+
+def _health_url(host: Host) -> str:
+    """Empty when the endpoint is turned off or cannot be known."""
+    try:
+        config = yaml.safe_load(host.path(CONFIG).read_text())
+    except (FileNotFoundError, yaml.YAMLError):
+        return ""
+    flags = " ".join(word for words in flags_by_file(host).values() for word in words)
+    given = dict(re.findall(r"--healthz-(port|bind-address)[= ](\S+)", flags))
+    port = given.get("port") or str(dig(config, "healthzPort", default=10248))
+    address = given.get("bind-address") or dig(config, "healthzBindAddress", default="127.0.0.1")
+    return "" if port == "0" else f"http://{f'[{address}]' if ':' in address else address}:{port}/healthz"
+
+
+async def _answers(url: str) -> bool:
+    def ask() -> bool:
+        with exchange("GET", url, connect_within=10, silence=10) as response:
+            return response.status < 400
+
+    try:
+        return await in_thread(ask)
+    except UNREACHABLE:
+        return False

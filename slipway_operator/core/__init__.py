@@ -1,0 +1,1 @@
+"""Models and rules that do no I/O and name no API."""

@@ -1,0 +1,146 @@
+"""How a whole rollout is going, in words for people and in counts for its API's status fields."""
+
+from math import ceil
+
+from slipway_operator.core.model import Model
+from slipway_operator.core.plan import Outline
+from slipway_operator.core.policy import WIDEST
+from slipway_operator.core.progress import State
+from slipway_operator.core.schedule import Wait, WaveRef, WaveState
+from slipway_operator.core.status import Event, Phase, Summary
+from slipway_operator.core.text import count, first_line, some
+
+EDITED = "A planned field was edited after the plan was frozen. The edit is ignored; cancel and create a new one."
+EDITED_LATE = "It was edited after it had ended, and it runs only once. The edit is not applied; create a new one."
+_MOST_EVENTS = 20
+
+
+class Overview(Model):
+    summary: Summary
+    paused: bool = False
+    stages: int = 0
+    stage: int | None = None
+    """The index of the stage in hand. The counts below are of its nodes."""
+    running: int = 0
+    done: int = 0
+    failed: int = 0
+    events: list[Event] = []
+
+    def differs_only_in_tally(self, other: "Overview") -> bool:
+        def essence(overview: Overview) -> object:
+            summary = overview.summary
+            return summary.phase, summary.questions, summary.observed, overview.stage, overview.paused, overview.events
+
+        return essence(self) == essence(other)
+
+
+def overview_of(state: WaveState, wait: Wait) -> Overview:
+    at, controls, failed = state.at, state.controls, state.failed
+    done = state.done + sum(wave.size for wave in at.stage.waves[: at.wave_index])
+    notes = {node: note for node, note in sorted(state.in_flight.items()) if note}
+    first_note = next((f"{node}: {' '.join(note.split())}" for node, note in notes.items()), "")
+    tally = f"{done} of {count(at.stage.size, 'node')} done in {at.stage.name}"
+    if state.in_flight:
+        tally += f"; working on {some(state.in_flight)}."
+    else:
+        tally += "; no other was started." if wait.halted else "."
+    failures = [failed[0].message, *(first_line(node.message) for node in failed[1:4])] if failed else []
+    warnings = {"InvalidOptions": controls.problem, "PlanEdited": EDITED if controls.edited else ""}
+    lines = [*failures, tally] if wait.halted else [tally, *failures]
+    lines += [f"{node}: waiting for {note}" for node, note in notes.items()][:3]
+    lines += [] if controls.stop else _advice(state, wait)
+    lines += filter(None, warnings.values())
+
+    events = [Event(reason=reason, message=text, warning=True) for reason, text in warnings.items() if text]
+    events += [
+        Event(reason="NodeFailed", message=node.message, warning=True, occasion=f"{at.stage.name}/{node.attempt}")
+        for node in failed[:_MOST_EVENTS]
+    ]
+    events += [Event(reason="ApprovalNeeded", message=wait.reason)] if _asks_approval(wait) else []
+    summary = Summary(
+        phase=_phase(state, wait),
+        waiting_for=wait.reason or first_note[:300] or some(state.in_flight),
+        message="\n".join(lines),
+        done=done + sum(earlier.size for earlier in at.outline.stages[: at.stage_index]),
+        total=at.outline.size,
+        nodes=at.outline.nodes,
+        stage=at.stage_index + 1,
+        stages=len(at.outline.stages),
+        stage_name=at.stage.name,
+        stage_done=done,
+        stage_nodes=at.stage.size,
+        seconds_left=_seconds_left(state),
+        questions=wait.questions[:WIDEST],
+        workflow_id=at.owner.workflow_id,
+        observed=controls.fingerprint,
+    )
+    paused = [name for name, node in state.nodes.items() if node.state == State.PAUSED]
+    return Overview(
+        summary=summary,
+        paused=controls.paused,
+        stages=len(at.outline.stages),
+        stage=at.stage_index,
+        running=len({*state.in_flight, *paused}),
+        done=done,
+        failed=len(failed),
+        events=events,
+    )
+
+
+def describe_stages(outline: Outline, last: Overview | None, *, ended: bool = False) -> str:
+    """A line for each stage, with how many of its nodes are done."""
+    current = last.stage if last and last.stage is not None else 0
+    in_hand = last.summary.phase.lower() if last and last.summary.phase in (Phase.FAILED, Phase.PAUSED) else "running"
+    lines = []
+    for index, stage in enumerate(outline.stages):
+        done = stage.size if index < current else last.done if last and index == current else 0
+        mark = "dry run" if outline.dry_run else "done"
+        if done < stage.size:
+            mark = "to do" if index > current else "stopped" if ended else in_hand
+        lines.append(f"  {mark:<9}{stage.name}: {done} of {count(stage.size, 'node')}")
+    return "\n".join(["Stages:", *lines]) if lines else ""
+
+
+def milestone(before: Overview | None, now: Overview) -> str:
+    """What has come to need a person, in a few words."""
+    asked = before.summary.questions if before else []
+    new = [question for question in now.summary.questions if question not in asked]
+    if failed := [question.node for question in new if question.answer == "retry"]:
+        return f"{some(failed, 3)} failed"
+    return f"waiting for {now.summary.waiting_for}" if new else ""
+
+
+def _seconds_left(state: WaveState) -> int:
+    """Stages that disturb nothing are left out, since they take all their nodes side by side."""
+    at, rounds = state.at, 0.0
+    for stage_index, stage in enumerate(at.outline.stages):
+        for wave_index, wave in enumerate(() if stage.non_disruptive else stage.waves):
+            width = WaveRef(at.owner, at.outline, stage_index, wave_index).width(state.controls.policy)
+            if (stage_index, wave_index) > (at.stage_index, at.wave_index):
+                rounds += ceil(wave.size / width)
+            elif (stage_index, wave_index) == (at.stage_index, at.wave_index):
+                rounds += ceil((wave.size - state.done) / width)
+    return ceil(rounds * state.pace)
+
+
+def _advice(state: WaveState, wait: Wait) -> list[str]:
+    name, lines = state.at.owner.argument, []
+    if state.failed and (allowed := state.at.failures_allowed(state.controls.policy)):
+        lines.append(f"{count(len(state.failed), 'node')} failed; the failure budget is {allowed}.")
+    if state.failed:
+        lines.append(f"Fix the cause, then run: slipway retry {name}")
+    if _asks_approval(wait):
+        lines.append(f"To go on, run: slipway approve {name}")
+    if state.controls.paused:
+        lines.append(f"To go on, run: slipway resume {name}")
+    return lines
+
+
+def _asks_approval(wait: Wait) -> bool:
+    return any(question.answer == "approve" for question in wait.questions)
+
+
+def _phase(state: WaveState, wait: Wait) -> Phase:
+    if state.controls.stop:
+        return Phase.DELETING if state.controls.deleting else Phase.CANCELLING
+    return Phase.FAILED if wait.halted else Phase.PAUSED if state.controls.paused else Phase.RUNNING

@@ -1,0 +1,268 @@
+"""A plan: stages that run in order, each a list of steps for waves of nodes. Workflows carry only its outline."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Annotated, Self
+
+from slipway_operator.core.commands import OnceHook, nodes_for
+from slipway_operator.core.errors import BadInput, did_you_mean
+from slipway_operator.core.health_checks import PlannedCheck
+from slipway_operator.core.kinds import ClusterRef, Ref
+from slipway_operator.core.model import Json, Model, stored_as
+from slipway_operator.core.nodes import is_control_plane
+from slipway_operator.core.objects import digest, labels_of, name_of
+from slipway_operator.core.policy import Policy, share
+from slipway_operator.core.selectors import LabelSelector
+from slipway_operator.core.steps import OnNode, Step
+from slipway_operator.core.text import some
+
+MOST_NODES = 10_000
+MOST_WAVES = 300
+MOST_STEPS = 100
+CONTROL_PLANES, CANARY = "control-planes", "canary"
+PER_STEP = "commands"
+"""The key of a stage's detail under which an API may keep a list with one entry for each step."""
+
+
+class PlannedNode(Model):
+    uid: str
+    control_plane: bool = False
+    detail: Json = {}
+    """For the API's own use, such as the node's Machine."""
+
+    @classmethod
+    def of(cls, node: Json, **detail: object) -> Self:
+        return cls(uid=node["metadata"]["uid"], control_plane=is_control_plane(node), detail=detail)
+
+
+class Wave(Model):
+    """Nodes that may be worked on side by side. A wave ends before the next begins."""
+
+    name: str
+    nodes: list[str]
+    serial: bool = False
+    """One node at a time, and any failure stops it."""
+
+
+class Stage(Model):
+    name: str
+    steps: list[Step]
+    waves: list[Wave]
+    non_disruptive: Annotated[bool, stored_as("harmless")] = False
+    """Its steps cannot disturb a node, so it takes no lock, asks no approval and runs on many nodes at once."""
+    detail: Json = {}
+
+    @property
+    def nodes(self) -> list[str]:
+        return [node for wave in self.waves for node in wave.nodes]
+
+    @property
+    def drains(self) -> bool:
+        return any(step.cordons for step in self.steps)
+
+    @property
+    def drain_count(self) -> int:
+        return sum(bool(step.cordons) for step in self.steps)
+
+    @property
+    def ends_cordoned(self) -> bool | None:
+        """None when it neither drains nor uncordons."""
+        return next((step.cordons for step in reversed(self.steps) if step.cordons is not None), None)
+
+    @property
+    def leaves_drained(self) -> bool:
+        return bool(self.ends_cordoned)
+
+    def inserting(self, index: int, steps: Sequence[Step]) -> Self:
+        """In the API's own list, the new steps count as part of the one that they stand next to."""
+        detail = dict(self.detail)
+        if entries := detail.get(PER_STEP):
+            neighbour = entries[min(index, len(entries) - 1)]
+            detail[PER_STEP] = [*entries[:index], *[neighbour] * len(steps), *entries[index:]]
+        return self.but(steps=[*self.steps[:index], *steps, *self.steps[index:]], detail=detail)
+
+
+class Blueprint(Model):
+    """What an API's planner decides."""
+
+    goal: str
+    """One line, such as "Upgrade to v1.34.3"."""
+    nodes: dict[str, PlannedNode]
+    stages: list[Stage]
+    cluster: ClusterRef | None = None
+    dry_run: bool = False
+    literal: bool = False
+    """A person listed its steps, so a drain among them runs even on a cluster's only node."""
+    warnings: list[str] = []
+    detail: Json = {}
+
+
+class Forecast(Model):
+    """What the plan's drains meet, as the cluster stood when it was made."""
+
+    drains: int
+    nodes: int
+    pods: int
+    moves: int
+    """Each pod once for each drain of its node. One that lands on a node still to come moves again."""
+    blocking: list[str] = []
+    jobs: list[str] = []
+    endless: list[str] = []
+    """The drains that a budget will stop for good, since replacements have nowhere to run."""
+
+
+class Plan(Blueprint):
+    owner: Ref
+    signature: str
+    """Of the planned fields. When the resource's differs, it has been edited since."""
+    policy: Policy
+    """As it stood when planned. It stands in while the resource's own is invalid."""
+    once: list[OnceHook] = []
+    format: int = 1
+    """From 2 on, the tokens of its approvals are tied to the resource's uid."""
+    health_checks: list[PlannedCheck] = []
+    forecast: Forecast | None = None
+
+    @property
+    def id(self) -> str:
+        """Approvals name this, so they hold only for the plan that was reviewed."""
+        added = [each.wire() for each in (*self.once, *self.health_checks)]
+        return digest([self.signature, [stage.wire() for stage in self.stages], *added], 8)
+
+    @cached_property
+    def agent_nodes(self) -> frozenset[str]:
+        busy = (
+            nodes_for(step, stage.nodes) for stage in self.stages for step in stage.steps if isinstance(step, OnNode)
+        )
+        hosts = [
+            hook.node for hook in self.once if not all(each.job for each in (*hook.before, *hook.after, *hook.undo))
+        ]
+        return frozenset(() if self.dry_run else (node for nodes in (hosts, *busy) for node in nodes))
+
+    def taints(self, stage: Stage) -> bool:
+        """Whether the stage's nodes that are still to come get the soft taint. A lone node has none after it."""
+        return (
+            self.policy.soft_taint and stage.drains and not self.dry_run and (len(stage.nodes) > 1 or self.format == 1)
+        )
+
+    def left_cordoned(self) -> set[str]:
+        """Nodes that the plan drains and, on purpose, never uncordons."""
+        nodes: set[str] = set()
+        for stage in self.stages:
+            if stage.ends_cordoned is not None:
+                nodes = nodes | set(stage.nodes) if stage.leaves_drained else nodes - set(stage.nodes)
+        return nodes
+
+    def check_limits(self) -> None:
+        sizes = (
+            (len(self.nodes), MOST_NODES, "nodes", "Split it with exclude-selector."),
+            (sum(len(stage.waves) for stage in self.stages), MOST_WAVES, "waves", "Check zone-label, or split it."),
+            (max((len(stage.steps) for stage in self.stages), default=0), MOST_STEPS, "steps in a stage", "Split it."),
+        )
+        for size, most, what, fix in sizes:
+            if size > most:
+                raise BadInput(f"This plan has {size} {what}, and the limit is {most}. {fix}")
+
+
+def without_excluded(nodes: Sequence[Json], policy: Policy) -> list[Json]:
+    """Call it once with every candidate, since it also refuses a name that matches none of them."""
+    names = {name_of(node) for node in nodes}
+    for option, listed in (("exclude", policy.exclude), ("canary-nodes", policy.canary_nodes)):
+        if unknown := set(listed) - names:
+            hint = did_you_mean(min(unknown), names)
+            raise BadInput(f"{option}: {some(unknown)} is not among this rollout's nodes.{hint}")
+    selector = LabelSelector.parse(policy.exclude_selector)
+    return [
+        node
+        for node in nodes
+        if name_of(node) not in policy.exclude and not (policy.exclude_selector and selector.matches(labels_of(node)))
+    ]
+
+
+def arrange(nodes: Sequence[Json], policy: Policy) -> list[Wave]:
+    """Control planes, then canaries, then the rest, by zone if asked. Within a wave the given order is kept."""
+    control_planes = [name_of(node) for node in nodes if is_control_plane(node)]
+    workers = [node for node in nodes if not is_control_plane(node)]
+
+    def zone(node: Json) -> str:
+        return labels_of(node).get(policy.zone_label, "none") if policy.one_zone_at_a_time else ""
+
+    workers.sort(key=zone)
+    wanted = max(share(policy.canary, len(workers)), policy.canary not in (0, "0%"))
+    chosen = set(policy.canary_nodes) or {name_of(node) for node in workers[:wanted]}
+    canaries = [node for node in workers if name_of(node) in chosen]
+    waves = [
+        Wave(name=CONTROL_PLANES, nodes=control_planes, serial=True),
+        Wave(name=CANARY, nodes=[name_of(node) for node in canaries], serial=True),
+    ]
+    for name, members in groupby((node for node in workers if name_of(node) not in chosen), key=zone):
+        waves.append(Wave(name=f"zone-{name}" if name else "workers", nodes=[name_of(node) for node in members]))
+    return [wave for wave in waves if wave.nodes]
+
+
+class StepOutline(Model):
+    type: str
+    title: str
+
+
+class WaveOutline(Model):
+    name: str
+    size: int
+    serial: bool = False
+
+
+class StageOutline(Model):
+    name: str
+    steps: list[StepOutline]
+    waves: list[WaveOutline]
+    non_disruptive: Annotated[bool, stored_as("harmless")] = False
+    taints: bool = False
+    by_workloads: bool = False
+    """It drains, so pods and budgets decide the order of its nodes."""
+    opens_hooks: bool = False
+    """A hook that runs once for the rollout comes before its first node."""
+
+    @property
+    def size(self) -> int:
+        return sum(wave.size for wave in self.waves)
+
+
+class Outline(Model):
+    id: str = ""
+    goal: str = ""
+    stages: list[StageOutline] = []
+    cluster: ClusterRef | None = None
+    dry_run: bool = False
+    agents: bool = False
+    nodes: int = 0
+    format: int = 1
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        stages = [
+            StageOutline(
+                name=stage.name,
+                steps=[StepOutline(type=step.type, title=step.title) for step in stage.steps],
+                waves=[WaveOutline(name=w.name, size=len(w.nodes), serial=w.serial) for w in stage.waves],
+                non_disruptive=stage.non_disruptive,
+                taints=plan.taints(stage),
+                by_workloads=stage.drains and not plan.dry_run,
+                opens_hooks=any(hook.stage == index for hook in plan.once) and not plan.dry_run,
+            )
+            for index, stage in enumerate(plan.stages)
+        ]
+        return cls(
+            id=plan.id,
+            goal=plan.goal,
+            stages=stages,
+            cluster=plan.cluster,
+            dry_run=plan.dry_run,
+            agents=bool(plan.agent_nodes),
+            nodes=len({node for stage in plan.stages for node in stage.nodes}),
+            format=plan.format,
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(stage.size for stage in self.stages)

@@ -1,0 +1,177 @@
+"""How a rollout is paced and steered: `slipway.dev/*` annotations, named after these fields."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, ClassVar, Literal, Self, get_args
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from slipway_operator.core.errors import BadInput, did_you_mean
+from slipway_operator.core.model import Json, Model, advice_for
+from slipway_operator.core.selectors import SelectorText
+from slipway_operator.core.status import PREFIX, user_annotations
+from slipway_operator.core.text import Duration, Names, split_list
+from slipway_operator.core.windows import Window
+
+WIDEST = 100
+"""The most nodes that one rollout works on at once."""
+
+
+def _amount(value: object) -> int | str:
+    match = re.fullmatch(r"(\d{1,6})\s*(%?)", str(value).strip())
+    if not match or (match[2] and int(match[1]) > 100):
+        raise ValueError(f"{value!r} is not a count or a percentage, such as 3 or 10%")
+    return f"{int(match[1])}%" if match[2] else int(match[1])
+
+
+def _positive(value: int | str) -> int | str:
+    if value in (0, "0%"):
+        raise ValueError("zero would let no node start. Use at least 1, or pause instead")
+    return value
+
+
+def _window(text: str) -> str:
+    Window.parse(text)
+    return text
+
+
+def _time_zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f"{name!r} is not a time zone. Use an IANA name, such as Europe/Berlin") from None
+    return name
+
+
+def _url(text: str) -> str:
+    if text and not re.fullmatch(r"https?://[^\s@]+", text):
+        raise ValueError("should start with http:// or https:// and hold no password")
+    return text.rstrip("/")
+
+
+def _overrides(names: list[str]) -> list[str]:
+    for name in names:
+        check, _, node = name.partition("/")
+        if check not in get_args(Check) or not node:
+            raise ValueError(f"{name!r} is not CHECK/NODE, where CHECK is one of {', '.join(get_args(Check))}")
+    return names
+
+
+NO_LIMIT = timedelta(days=365)
+"""What a timeout of zero becomes, so that nothing which reads one can take it for "at once"."""
+
+Check = Literal["control-plane", "agent", "command", "volumes", "hook", "health"]
+"""The safety checks that a person may override for one node. A HealthCheck is health/NAME/NODE, or health/NAME."""
+Timeout = Annotated[Duration, AfterValidator(lambda limit: limit or NO_LIMIT)]
+Amount = Annotated[int | str, BeforeValidator(_amount)]
+Url = Annotated[str, AfterValidator(_url)]
+Gate = Literal["start", "canary", "zone", "stage", "node"]
+
+
+def share(amount: int | str, of: int) -> int:
+    """A percentage rounds down."""
+    return amount if isinstance(amount, int) else int(amount.rstrip("%")) * of // 100
+
+
+class Policy(Model):
+    """Which nodes go when, how many at once, and how long each wait may last."""
+
+    PLANNED: ClassVar[frozenset[str]] = frozenset(
+        {"canary", "canary_nodes", "exclude", "exclude_selector", "one_zone_at_a_time", "zone_label", "soft_taint"}
+    )
+    """Frozen with the plan. Every other field may change while the rollout runs."""
+
+    canary: Amount = 0
+    canary_nodes: Names = []
+    exclude: Names = []
+    exclude_selector: SelectorText = ""
+    one_zone_at_a_time: bool = False
+    zone_label: str = "topology.kubernetes.io/zone"
+    soft_taint: bool = True
+
+    max_unavailable: Annotated[Amount, AfterValidator(_positive)] | None = None
+    failure_budget: Amount = 0
+    soak: Duration = timedelta()
+    gates: Annotated[list[Gate], BeforeValidator(lambda value: split_list(value))] = []
+    window: Annotated[
+        list[Annotated[str, AfterValidator(_window)]], BeforeValidator(lambda value: split_list(value, ";"))
+    ] = []
+    time_zone: Annotated[str, AfterValidator(_time_zone)] = "UTC"
+
+    drain_force: bool = False
+    drain_delete_emptydir_data: bool = False
+    drain_grace_period: Duration | None = None
+    ignore_do_not_evict: bool = False
+    wait_for_pods: SelectorText = ""
+    prometheus_url: Url = ""
+    prometheus_query: str = Field(default="", max_length=4000)
+
+    lock_timeout: Timeout = timedelta(hours=2)
+    agent_timeout: Timeout = timedelta(minutes=15)
+    command_timeout: Timeout = timedelta(hours=1)
+    drain_timeout: Timeout = timedelta(minutes=15)
+    ready_timeout: Timeout = timedelta(minutes=15)
+    detach_timeout: Timeout = timedelta(minutes=5)
+
+    override: Annotated[Names, AfterValidator(_overrides)] = []
+
+    @model_validator(mode="after")
+    def _query_is_usable(self) -> Self:
+        if self.prometheus_query and not self.prometheus_url:
+            raise ValueError("prometheus-query needs prometheus-url")
+        if re.search(r"[<>=]\s*bool\b", self.prometheus_query):
+            raise ValueError("prometheus-query passes when it returns anything, so `bool` would always pass. Drop it")
+        return self
+
+    def limit(self, nodes: int) -> int | None:
+        """How many nodes of the cluster may be down, given the number in the stage. None: nobody is counting."""
+        return None if self.max_unavailable is None else max(1, share(self.max_unavailable, nodes))
+
+
+class ControlAnnotations(Model):
+    """What people write to steer a rollout. The lists hold the tokens of the questions that they answer."""
+
+    paused: bool = False
+    cancel: bool = False
+    approve: Names = []
+    retry: Names = []
+    skip: Names = []
+    skip_node: Names = []
+
+    @classmethod
+    def names(cls) -> set[str]:
+        """As annotations spell them, without the prefix."""
+        return {name.replace("_", "-") for name in cls.model_fields}
+
+
+class Options(Policy, ControlAnnotations):
+    """An API adds options of its own by subclassing this, and naming those that are frozen in PLANNED."""
+
+    ONCE_PLANNED: ClassVar[frozenset[str]] = frozenset()
+    """No longer frozen, but part of the signature of plans that an earlier release stored."""
+
+    @classmethod
+    def of(cls, owner: Json, typed: Policy | None = None) -> Self:
+        """`typed` holds the values of a kind that has fields for them. Annotations win."""
+        known = {name.replace("_", "-"): name for name in cls.model_fields}
+        given = user_annotations(owner)
+        for key in sorted(given.keys() - known.keys()):
+            raise BadInput(f"{PREFIX}{key}: unknown annotation.{did_you_mean(key, known) or ' Remove it.'}")
+        annotated = {known[key]: value.strip() for key, value in given.items() if value.strip()}
+        fields = {name: getattr(typed, name) for name in typed.model_fields_set} if typed else {}
+        try:
+            return cls.model_validate(fields | annotated)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = re.sub("[A-Z]", r"_\g<0>", str(problem["loc"][0])).lower() if problem["loc"] else ""
+            where = f"{PREFIX}{name.replace('_', '-')}: " if name else PREFIX
+            raise BadInput(where + advice_for(problem)) from None
+
+    def policy(self) -> Policy:
+        return Policy(**{name: getattr(self, name) for name in Policy.model_fields})
+
+    def planned(self, also: frozenset[str] = frozenset()) -> Json:
+        """The soft taint counts only where it was asked for, as in signatures from before it was the default."""
+        given = self.model_dump(mode="json", include=set(self.PLANNED | also) - {"soft_taint"}, exclude_defaults=True)
+        return given | ({"softTaint": True} if self.soft_taint and "soft_taint" in self.model_fields_set else {})

@@ -1,0 +1,232 @@
+"""One node's way through one stage. It is kept on the node's record, so any run of any workflow can adopt it."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal, Self
+
+from slipway_operator.core.health import Baseline, NodeBaseline
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.objects import annotations_of
+from slipway_operator.core.status import PROGRESS, Phase, Summary
+from slipway_operator.core.text import first_line
+
+POSITION = "slipway.dev/position"
+"""Label on a record: its stage and wave, counted from 0, as `2.1`."""
+FAILED = "slipway.dev/failed"
+_LOG_LIMIT, _MOST_EVICTED = 40, 250
+_LOG_BYTES = 32_000
+"""An object's annotations hold 256 KiB in all."""
+
+Verb = Literal["retry", "skip", "skip-node"]
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    PAUSED = "paused"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    DONE = "done"
+    SKIPPED = "skipped"
+
+
+_PHASES = {
+    State.WAITING: Phase.PENDING,
+    State.RUNNING: Phase.RUNNING,
+    State.PAUSED: Phase.PAUSED,
+    State.FAILED: Phase.FAILED,
+    State.CANCELLED: Phase.CANCELLED,
+    State.DONE: Phase.SUCCEEDED,
+    State.SKIPPED: Phase.SUCCEEDED,
+}
+
+
+class Outcome(Model):
+    """How a step ended. `needless` and `gone` end the node's whole stage; `stopped` leaves the step to do again."""
+
+    result: Literal["done", "skipped", "dry run", "failed", "stopped", "needless", "gone"] = "done"
+    message: str = ""
+    exit_code: int | None = None
+    output: str = ""
+    data: Json = {}
+    """Small facts for later steps, merged into the node's progress."""
+    evicted: list[str] = []
+    busy: bool | None = None
+    """The node's `busy` from now on. None leaves it as it is."""
+
+    @classmethod
+    def failure(cls, message: str) -> Self:
+        return cls(result="failed", message=message)
+
+
+class Decision(Model):
+    verb: Verb
+    attempt: int
+
+
+class LogEntry(Model):
+    title: str
+    attempt: int = 1
+    start: datetime
+    end: datetime
+    result: str
+    exit_code: int | None = None
+    output: str = ""
+    message: str = ""
+    """A failure's cause."""
+
+
+class NodeState(Model):
+    """The part of a node's progress that workflows carry."""
+
+    node: str
+    state: State = State.WAITING
+    step: int = 0
+    """The index of the step in hand. After the last step, the node is being released."""
+    attempt: int = 1
+    """Rises with each retry or skip, so that an answer counts once."""
+    message: str = ""
+    since: datetime | None = None
+    """When the step in hand began. Deadlines count from here."""
+    failed_at: datetime | None = None
+    """Tells this failure from any other, so that no answer can be written ahead of it."""
+    busy: bool = False
+    """A command was begun whose end nobody has seen. Only the node's journal can say that it is over."""
+    skipped: list[int] = []
+    """The steps that were passed over."""
+
+    @property
+    def over(self) -> bool:
+        return self.state in (State.DONE, State.SKIPPED)
+
+    def failed(self, message: str, now: datetime) -> Self:
+        return self.but(state=State.FAILED, message=message, failed_at=now)
+
+
+class NodeProgress(NodeState):
+    stage: str
+    titles: list[str]
+    waiting_for: str = ""
+    deadline: datetime | None = None
+    holding: bool = False
+    """It was admitted, and has the node's lock until it is released."""
+    leaving: bool = False
+    """It is being released without its remaining steps."""
+    waived: bool = False
+    """A person accepted this canary although it did not last its soak."""
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    baseline: Baseline | None = None
+    before: NodeBaseline | None = None
+    evicted: list[str] = []
+    data: Json = {}
+    log: list[LogEntry] = []
+
+    @property
+    def title(self) -> str:
+        return self.titles[self.step] if self.step < len(self.titles) else "release"
+
+    def node_state(self) -> NodeState:
+        return NodeState(**{name: getattr(self, name) for name in NodeState.model_fields})
+
+    def admitted(self, now: datetime, before: NodeBaseline | None = None) -> Self:
+        adopted = self.state == State.RUNNING
+        return self.waiting("").but(
+            state=State.RUNNING,
+            holding=True,
+            since=self.since if adopted else now,
+            started_at=self.started_at or now,
+            busy=self.busy or adopted,
+            before=self.before or before,
+        )
+
+    def waiting(self, reason: str, deadline: datetime | None = None) -> Self:
+        return self.but(waiting_for=reason, deadline=deadline)
+
+    def after(self, outcome: Outcome, now: datetime) -> Self:
+        logged = (
+            self._logged(outcome.result, now, outcome)
+            .waiting("")
+            .but(
+                data=self.data | outcome.data,
+                evicted=sorted({*self.evicted, *outcome.evicted})[:_MOST_EVICTED],
+                busy=self.busy if outcome.busy is None else outcome.busy,
+            )
+        )
+        match outcome.result:
+            case "failed":
+                return logged.failed(outcome.message, now)
+            case "stopped":
+                return logged.but(state=State.PAUSED)
+            case "done" | "dry run":
+                return logged.but(step=self.step + 1, since=now)
+            case "skipped":
+                return logged._skipping(self.step + 1).but(since=now)
+            case "needless" | "gone":
+                ended = logged.but(step=self.step + (outcome.result == "needless"))._skipping(len(self.titles))
+                return ended.but(since=now, message=outcome.message, leaving=outcome.result == "gone")
+
+    def decided(self, decision: Decision, now: datetime) -> Self:
+        """The failure need not be on the record: the write that should have put it there may be what failed."""
+        if self.over or self.attempt > decision.attempt:
+            return self
+        busy = self.busy or self.state == State.RUNNING
+        again = self.but(
+            state=State.WAITING, attempt=decision.attempt + 1, message="", since=now, failed_at=None, busy=busy
+        )
+        if decision.verb == "retry":
+            return again
+        skipped = again._logged("skipped", now, Outcome())
+        if self.finished_at:
+            return skipped.but(waived=True)
+        # A node that failed before its first step or after its last has no step to skip, so it is left out.
+        if decision.verb == "skip-node" or not self.holding or self.step == len(self.titles):
+            return skipped._skipping(len(self.titles)).but(leaving=True, message="skipped on request")
+        return skipped._skipping(self.step + 1)
+
+    def released(self, now: datetime) -> Self:
+        state = State.SKIPPED if self.leaving else State.DONE
+        return self.waiting("").but(state=state, holding=False, busy=False, finished_at=now, baseline=None)
+
+    def _skipping(self, until: int) -> Self:
+        return self.but(step=until, skipped=[*self.skipped, *range(self.step, until)])
+
+    def _logged(self, result: str, now: datetime, outcome: Outcome) -> Self:
+        entry = LogEntry(
+            title=self.title,
+            attempt=self.attempt,
+            start=self.since or now,
+            end=now,
+            result=result,
+            exit_code=outcome.exit_code,
+            output=outcome.output,
+            message=first_line(outcome.message)[:500] if result == "failed" else "",
+        )
+        return self.but(log=_within_limits([*self.log, entry]))
+
+    def summary(self, workflow_id: str) -> Summary:
+        doing = self.title if self.state in (State.RUNNING, State.PAUSED) else ""
+        return Summary(
+            phase=_PHASES[self.state],
+            waiting_for=self.waiting_for,
+            message=self.message or doing,
+            workflow_id=workflow_id,
+            done=self.step,
+            total=len(self.titles),
+        )
+
+
+def _within_limits(log: list[LogEntry]) -> list[LogEntry]:
+    """Old successes are the first to lose their output, and the first to go."""
+    for index in sorted(range(len(log) - 1), key=lambda index: log[index].result == "failed"):
+        if sum(len(entry.output.encode()) for entry in log) <= _LOG_BYTES:
+            break
+        log[index] = log[index].but(output="")
+    while len(log) > _LOG_LIMIT:
+        log.remove(next((entry for entry in log[:-1] if entry.result != "failed"), log[0]))
+    return log
+
+
+def progress_of(record: Json) -> NodeProgress | None:
+    text = annotations_of(record).get(PROGRESS)
+    return NodeProgress.model_validate_json(text) if text else None

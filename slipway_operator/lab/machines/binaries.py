@@ -1,0 +1,16 @@
+"""A simulated binary is one line that says what it is."""
+
+import re
+
+from slipway_operator.lab.versions import Version, parse_version
+
+RELEASED = ("kubeadm", "kubelet", "kubectl")
+
+
+def binary(name: str, version: Version | str) -> bytes:
+    return f"slipway-lab-binary {name} {version}\n".encode()
+
+
+def identify(content: bytes) -> tuple[str, Version] | None:
+    match = re.fullmatch(rb"slipway-lab-binary (\S+) (v\d+\.\d+\.\d+)\n", content)
+    return (match[1].decode(), parse_version(match[2].decode())) if match else None

@@ -1,0 +1,152 @@
+"""The worker inside a command, and how it goes on from the last one.
+
+A workflow that remembers less than has happened could repeat a drain. So workflows go on only from the very database
+that last served the cluster, which the seal on the Lease proves. After a crash, a restore or a move to another machine
+they are replaced by new ones, on a new task queue, which adopt the records.
+"""
+
+import asyncio
+import os
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
+
+from slipway_operator.activities.api import Api
+from slipway_operator.activities.context import Cluster, Context
+from slipway_operator.core.kinds import CRD, SERVICE_ACCOUNT, Ref
+from slipway_operator.core.node_task import NODE_TASK
+from slipway_operator.core.objects import full_name, labels_of
+from slipway_operator.core.status import is_in_hand
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.worker import built_in_temporal
+from slipway_operator.worker.built_in_temporal import Server
+from slipway_operator.worker.cluster_lease import CLAIMS, all_claims
+from slipway_operator.worker.command_install import LABEL
+from slipway_operator.worker.command_lease import FencedKube, Hold, standing_claims
+from slipway_operator.worker.install import WORKER_ACCOUNT
+from slipway_operator.worker.monitoring import Observer, notify
+from slipway_operator.worker.registry import all_apis, served_by
+from slipway_operator.worker.settings import BuiltInSettings, Settings
+from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
+from slipway_operator.worker.watcher import Watcher
+from slipway_operator.workflows import search
+from slipway_operator.workflows.base import Start
+
+_REPLACED = "A later command could not tell that this database is up to date, and went on from the cluster's records."
+
+
+@asynccontextmanager
+async def serving(user: Context, apis: Sequence[Api], hold: Hold, program: Path, folder: Path) -> AsyncIterator[Server]:
+    queue, _, sealed = hold.seal.partition(" ")
+    hold.seal = ""
+    is_current = sealed == await asyncio.to_thread(built_in_temporal.database_digest, folder)
+    queue = queue if is_current else f"slipway-{secrets.token_hex(3)}"
+    extra = [name for api in apis for name in api.queues]
+    settings = Settings.load(task_queue=queue, queues=[MAIN_QUEUE, *extra])
+    context, served = replace(user, home=Cluster(FencedKube(user.kube, hold))), served_by(apis)
+    try:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(context.home.close)
+            try:
+                temporal = await stack.enter_async_context(
+                    built_in_temporal.running(program, folder, hold.lock, hold.worker)
+                )
+            except built_in_temporal.ServerEnded:
+                if is_current or not built_in_temporal.set_database_aside(folder):
+                    raise
+                temporal = await stack.enter_async_context(
+                    built_in_temporal.running(program, folder, hold.lock, hold.worker)
+                )
+            client = temporal.client
+            watcher = Watcher(context.kube, client, served, task_queue=queue, resync=settings.resync, memo={})
+            if not is_current:
+                await _replace_workflows(context, apis, client, queue)
+                is_current = True
+            for worker in build_workers(client, context, apis, settings):
+                await stack.enter_async_context(worker)
+            observer = Observer(context.kube, served)
+            duties = [watcher.run(), temporal.stay_up()]
+            duties += [notify(observer, client, settings), observer.run()] if settings.webhooks else []
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(duty) for duty in duties]
+                yield temporal
+                for task in tasks:
+                    task.cancel()
+    finally:
+        if is_current:
+            hold.seal = f"{queue} {built_in_temporal.database_digest(folder)}"
+
+
+async def _replace_workflows(context: Context, apis: Sequence[Api], temporal: Client, queue: str) -> None:
+    resources = [(served, obj) for served in served_by(apis) for obj in await context.kube.list(served.kind)]
+    # The list lags, so those whose ids will be needed are also named.
+    ids = {listed.id async for listed in temporal.list_workflows("ExecutionStatus = 'Running'")}
+    for workflow_id in ids | {Ref.to(served.kind, obj).workflow_id for served, obj in resources}:
+        try:
+            await temporal.get_workflow_handle(workflow_id).terminate(reason=_REPLACED)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+    for served, obj in resources:
+        if is_in_hand(obj):
+            ref = Ref.to(served.kind, obj)
+            await temporal.start_workflow(
+                served.kind.name,
+                Start(owner=ref, continued=True),  # A person has asked to go on, so it does not pause for a review.
+                id=ref.workflow_id,
+                task_queue=queue,
+                search_attributes=search.attributes(ref),
+                static_summary=str(ref),
+            )
+
+
+async def is_busy(temporal: Client, workflow_id: str) -> bool:
+    """Whether it or a child has more to do than wait for a person or a timer."""
+    try:
+        state = (await temporal.get_workflow_handle(workflow_id).describe()).raw_description
+    except RPCError as error:
+        return error.status != RPCStatusCode.NOT_FOUND
+    if state.workflow_execution_info.HasField("close_time"):
+        return False
+    if state.pending_activities or state.HasField("pending_workflow_task"):
+        return True
+    return any([await is_busy(temporal, child.workflow_id) for child in state.pending_children])
+
+
+async def built_in_apis(kube: Kube, settings: Settings | None = None) -> list[str] | None:
+    """The APIs that earlier commands have served. None means that the work is left to a standing worker."""
+    chosen = BuiltInSettings.load().built_in
+    given = (settings or Settings.load()).model_fields_set
+    profile = os.environ.get("TEMPORAL_PROFILE") or os.environ.get("TEMPORAL_CONFIG_FILE")
+    if chosen is False or profile or any(name.startswith(("temporal_", "task_queue")) for name in given):
+        return None
+    try:
+        return None if await standing_worker(kube) else list(all_claims(await kube.read(CLAIMS) or {}))
+    except KubeError as error:
+        if error.code != 403:
+            raise
+    # Whoever may only ask for work leaves it to a worker. Where there can be none, they learn which rights they lack.
+    for served in served_by(all_apis()):
+        if await kube.serves(served.kind):
+            return None
+    return []
+
+
+async def standing_worker(kube: Kube) -> str:
+    """The sign that one serves this cluster, in words, if there is any."""
+    lease, insisted = await kube.read(CLAIMS) or {}, BuiltInSettings.load().built_in
+    if not insisted and (claims := standing_claims(lease)):
+        return f"the worker {claims[0].worker} has claimed it"
+    if accounts := await kube.list(SERVICE_ACCOUNT, fields=f"metadata.name={WORKER_ACCOUNT}"):
+        return f"it has the ServiceAccount {full_name(accounts[0])}"
+    if insisted or all_claims(lease):
+        return ""
+    # A worker from before the claims, on someone's own credentials, leaves no other trace.
+    crd = await kube.get(CRD, NODE_TASK.qualified)
+    return "Slipway's CRDs were installed for one" if crd and LABEL not in labels_of(crd) else ""

@@ -1,1 +1,0 @@
-"""What a hub does for its member clusters."""

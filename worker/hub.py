@@ -1,0 +1,117 @@
+"""The hub as each member's worker: a watcher and a Temporal worker on a task queue of the member's own."""
+
+import asyncio
+import base64
+from contextlib import AsyncExitStack
+
+import structlog
+from temporalio.client import Client
+
+from slipway_operator.activities.context import Cluster, Context
+from slipway_operator.activities.fleet.member_access import context_of
+from slipway_operator.activities.fleet.members import KUBECONFIG, MEMBER_LABEL, Member, is_member, queue_suffix
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import SECRET
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig, digest, full_name
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import from_text
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.watch import Informer, watch_objects
+from slipway_operator.worker.cluster_lease import CLAIMS, Identity, Pairing, cluster_id
+from slipway_operator.worker.command_lease import standing_claims
+from slipway_operator.worker.enrolment import MEMBER_APIS
+from slipway_operator.worker.registry import served_by
+from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
+from slipway_operator.worker.watcher import Watcher, memo_for
+
+log = structlog.get_logger()
+
+_AFTER_OUTAGE, _AFTER_REFUSAL = 3, 30
+
+
+async def serve_members(hub: Context, temporal: Client, settings: Settings) -> None:
+    """A member's trouble stays in its own task."""
+    serving: dict[str, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as group:
+
+        async def take_over(before: asyncio.Task[None] | None, secret: Json | None) -> None:
+            if before:  # One client cannot have two workers on a queue.
+                await _outlast(before)
+            if secret and is_member(secret) and not Member.of(secret).own_worker:
+                await _keep_serving(hub, temporal, settings, secret)
+
+        def changed(secret: Json, deleted: bool) -> None:
+            if before := serving.get(full_name(secret)):
+                before.cancel()
+            serving[full_name(secret)] = group.create_task(take_over(before, None if deleted else secret))
+
+        informer, problem = Informer(_how_to_serve, changed), ""
+        async for change in watch_objects(hub.kube, SECRET, hub.namespace, labels=MEMBER_LABEL):
+            informer.see(change)
+            if change.type == "BROKEN" and problem != change.object["message"]:
+                problem = change.object["message"]
+                log.warning("not watching the fleet's members", cause=problem)
+
+
+async def _outlast(task: asyncio.Task[None]) -> None:
+    """Even when this one is replaced meanwhile, since its successor waits only for this."""
+    try:
+        await asyncio.wait([task])
+    finally:
+        await asyncio.wait([task])
+
+
+def _how_to_serve(secret: Json) -> object:
+    member = Member.of(secret)
+    return digest([secret.get("data"), member.own_worker, member.agent_api_server])
+
+
+async def _keep_serving(hub: Context, temporal: Client, settings: Settings, secret: Json) -> None:
+    member, told = Member.of(secret), ""
+    structlog.contextvars.bind_contextvars(member=member.name)
+    own = {"task_queue": settings.task_queue + queue_suffix(member.name), "queues": [MAIN_QUEUE], "default_options": {}}
+    while True:
+        try:
+            text = base64.b64decode(dig(secret, "data", KUBECONFIG, default=""))
+            cluster = Cluster(Kube(from_text(text, f"Secret {full_name(secret)}"), silence=hub.kube.silence))
+            try:
+                await _serve(context_of(hub, member, cluster), temporal, settings.model_copy(update=own), member)
+            finally:
+                await cluster.close()
+        except Exception as error:
+            if str(error) != told:
+                told = str(error)
+                log.warning("not serving a member", cause=told, exc_info=not isinstance(error, BadInput | KubeError))
+            await asyncio.sleep(_AFTER_OUTAGE if isinstance(error, KubeError) else _AFTER_REFUSAL)
+
+
+async def _serve(context: Context, temporal: Client, settings: Settings, member: Member) -> None:
+    me = Identity.of_this_process(await cluster_id(context.kube))
+    if member.cluster not in ("", me.cluster):
+        raise BadInput(f"its kubeconfig leads to another cluster than the one that was added ({member.cluster}).")
+    # Pairing would overwrite the claim of a worker that is only restarting, and then keep that worker out.
+    for claim in standing_claims(await context.kube.read(CLAIMS) or {}):
+        if claim.task_queue != settings.task_queue:
+            raise BadInput(f"it is left to its own worker, {claim.worker}.")
+    pairing = Pairing(context.home, temporal, settings, me, [api.name for api in MEMBER_APIS])
+    await pairing.establish()
+    watcher = Watcher(
+        context.kube,
+        temporal,
+        served_by(MEMBER_APIS),
+        task_queue=settings.task_queue,
+        resync=settings.resync,
+        memo=memo_for(me.cluster, settings),
+    )
+    async with AsyncExitStack() as stack:
+        for worker in build_workers(temporal, context, MEMBER_APIS, settings, identity=str(me)):
+            await stack.enter_async_context(worker)
+        log.info("serving a member", task_queue=settings.task_queue)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(watcher.run())
+                group.create_task(pairing.hold())
+        except* BadInput as refusals:
+            raise refusals.exceptions[0] from None

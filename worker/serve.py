@@ -1,0 +1,104 @@
+"""`slipway worker`: the Temporal workers and the watcher, until a signal stops them."""
+
+import asyncio
+import gc
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import structlog
+from temporalio.runtime import PrometheusConfig, Runtime, TelemetryConfig
+
+from slipway_operator.activities.fleet import api as fleet
+from slipway_operator.core.errors import BadInput
+from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.worker.cluster_lease import Identity, Pairing, cluster_id
+from slipway_operator.worker.connections import connect_temporal, open_context
+from slipway_operator.worker.hub import serve_members
+from slipway_operator.worker.monitoring import Observer, measure, notify, serve_health
+from slipway_operator.worker.registry import select_apis, served_by
+from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
+from slipway_operator.worker.watcher import Watcher, memo_for
+
+log = structlog.get_logger()
+
+
+async def run_worker(settings: Settings) -> None:
+    apis = select_apis(settings.apis)
+    stopping = asyncio.Event()
+    async with AsyncExitStack() as stack:
+        context = open_context(settings)
+        stack.push_async_callback(context.close)
+        watcher: Watcher | None = None
+        health = serve_health(
+            settings.health_address, lambda: bool(watcher and watcher.ready and not stopping.is_set())
+        )
+        await stack.enter_async_context(health)
+        _on_signal(sys.exit)  # Process 1 of a container has no default handler.
+        me = Identity.of_this_process(await _reach_cluster(context.kube, patient=settings.wait_for_cluster))
+        runtime = _runtime(settings)
+        temporal = await connect_temporal(settings, runtime, identity=str(me))
+        claimed = apis if MAIN_QUEUE in settings.queues else ()
+        watched = served_by(claimed)
+        workers = build_workers(temporal, context, apis, settings)
+        pairing = Pairing(context.home, temporal, settings, me, [api.name for api in claimed])
+        await pairing.establish()
+        holding = asyncio.create_task(pairing.hold())
+        holding.add_done_callback(lambda _: stopping.set())
+        stack.callback(holding.cancel)
+        watcher = Watcher(
+            context.kube,
+            temporal,
+            watched,
+            task_queue=settings.task_queue,
+            resync=settings.resync,
+            memo=memo_for(me.cluster, settings),
+        )
+        _on_signal(stopping.set)
+        for worker in workers:
+            await stack.enter_async_context(worker)
+        gc.freeze()  # What start-up built lasts for good, and every full collection would walk it.
+        places = {"cluster": str(context.kube.credentials.choice), "temporal": settings.temporal_address}
+        log.info("worker started", apis=[api.name for api in apis], **places)
+        observer = Observer(context.kube, watched)
+        reporters = [notify(observer, temporal, settings)] if watched and settings.webhooks else []
+        reporters += [measure(observer, runtime.metric_meter)] if watched and runtime else []
+        duties = [watcher.run(), *reporters, *([observer.run()] if reporters else [])]
+        duties += [serve_members(context, temporal, settings)] if fleet.API in claimed else []
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(duty) for duty in duties]
+            await stopping.wait()
+            log.info("worker stopping")
+            for task in tasks:
+                task.cancel()
+        if holding.done():
+            holding.result()
+
+
+def _on_signal(act: Callable[[], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, act)
+
+
+def _runtime(settings: Settings) -> Runtime | None:
+    if not settings.metrics_address:
+        return None
+    try:
+        return Runtime(telemetry=TelemetryConfig(metrics=PrometheusConfig(bind_address=settings.metrics_address)))
+    except (RuntimeError, ValueError) as error:
+        raise BadInput(f"--metrics-address: cannot listen on {settings.metrics_address}: {error}") from None
+
+
+async def _reach_cluster(kube: Kube, *, patient: bool) -> str:
+    """Its id. No work is taken before it is known whose work it is."""
+    while True:
+        try:
+            return await cluster_id(kube)
+        except KubeError as error:
+            if not patient:
+                raise
+            log.warning("cannot reach the cluster; will keep trying", cause=str(error))
+            await asyncio.sleep(2)
