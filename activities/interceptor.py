@@ -12,10 +12,11 @@ from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, 
 
 from slipway_operator.activities.context import NotYet
 from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.status import summary_of
+from slipway_operator.core.status import Summary, summary_of
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 
@@ -70,14 +71,15 @@ class _Inbound(ActivityInboundInterceptor):
             await asyncio.sleep(2)
 
     async def _publish_cause(self, owner: Ref, cause: str) -> None:
-        def change(obj: Json) -> Json:
-            update = {"retrying": cause[:500], "workflow_id": owner.workflow_id}
-            summary = summary_of(obj)
-            return summary.but(**update).patch() if summary.retrying != update["retrying"] else {}
+        def with_cause(obj: Json) -> Summary:
+            return summary_of(obj).but(retrying=cause[:500])
+
+        def is_news(obj: Json) -> bool:
+            return summary_of(obj).retrying != cause[:500]
 
         with suppress(KubeError, TimeoutError):
             async with asyncio.timeout(3):
-                await self._kube.edit(owner, change)
+                await publish(self._kube, owner, with_cause, only_if=is_news)
 
 
 def classify(error: Exception) -> ApplicationError:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from temporalio import activity
 
 from slipway_operator.activities.context import Context
+from slipway_operator.activities.status import publish
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotate
 from slipway_operator.core.status import PREFIX, Event, Summary, fingerprint
-from slipway_operator.kube import events
 
 
 class ResourceInput(Model):
@@ -18,13 +18,25 @@ class ResourceInput(Model):
     owner: Ref
 
 
+class Cursor(Model):
+    """All that crosses from one run of a workflow to the next. The rest is adopted from the cluster."""
+
+    wave: int = 0
+    finished: int = 0
+    """The wave's first so many nodes are known to be over, and no other has begun."""
+    milestones: int = 0
+    """How many rows the stage has added to the resource's timeline."""
+    needs_review: bool = False
+    """A workflow was lost, so the nodes that have begun are finished and then a person looks."""
+    pace: float = 0
+    """The seconds that a node has lately taken."""
+
+
 class Start(ResourceInput):
     """The input of every resource's workflow."""
 
-    continued: bool = False
-    """This run follows a continue-as-new."""
-    bookmark: tuple[int, int, int] | None = None
-    """For a rollout that continued: its stage, its wave, and how many nodes of that are over."""
+    cursor: Cursor | None = None
+    """Set when the run takes over from one that ended in good order: by continue-as-new, or in a migration."""
 
 
 class Request(Model):
@@ -51,9 +63,7 @@ class RequestActivities:
 
     @activity.defn(name="publish-summary")
     async def publish(self, publication: Publication) -> None:
-        if await self._kube.edit(publication.owner, lambda _: publication.summary.patch()):
-            for event in publication.events:
-                await events.record(self._kube, publication.owner, event)
+        await publish(self._kube, publication.owner, publication.summary, events=publication.events)
 
     @activity.defn(name="cancel-resource")
     async def cancel_resource(self, call: ResourceInput) -> None:

@@ -18,6 +18,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from slipway_operator.activities.api import Api
 from slipway_operator.activities.context import Cluster, Context
+from slipway_operator.activities.requests import Cursor, Start
 from slipway_operator.core.kinds import CRD, SERVICE_ACCOUNT, Ref
 from slipway_operator.core.node_task import NODE_TASK
 from slipway_operator.core.objects import full_name, labels_of
@@ -36,7 +37,6 @@ from slipway_operator.worker.settings import BuiltInSettings, Settings
 from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
 from slipway_operator.worker.watcher import Watcher
 from slipway_operator.workflows import search
-from slipway_operator.workflows.base import Start
 
 _REPLACED = "A later command could not tell that this database is up to date, and went on from the cluster's records."
 
@@ -98,7 +98,7 @@ async def _replace_workflows(context: Context, apis: Sequence[Api], temporal: Cl
             ref = Ref.to(served.kind, obj)
             await temporal.start_workflow(
                 served.kind.name,
-                Start(owner=ref, continued=True),  # A person has asked to go on, so it does not pause for a review.
+                Start(owner=ref, cursor=Cursor()),  # A person has asked to go on, so it does not pause for a review.
                 id=ref.workflow_id,
                 task_queue=queue,
                 search_attributes=search.attributes(ref),

@@ -14,6 +14,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from slipway_operator.activities.api import Related, Served
+from slipway_operator.activities.requests import Start
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.status import child_workflow_id, fingerprint, is_in_hand, summary_of
@@ -24,7 +25,7 @@ from slipway_operator.worker.cluster_lease import CLUSTER_MEMO
 from slipway_operator.worker.intake import Intake
 from slipway_operator.worker.settings import Settings
 from slipway_operator.workflows import search
-from slipway_operator.workflows.base import CHANGED, Start
+from slipway_operator.workflows.base import CHANGED
 from slipway_operator.workflows.calls import UNCACHED
 
 log = structlog.get_logger()

@@ -130,6 +130,6 @@ def _job(at: WaveRef, node: NodeState, decision: Decision | None, delay: timedel
         steps=at.stage.steps,
         dry_run=at.outline.dry_run,
         control_plane=at.wave.name == CONTROL_PLANES and not at.stage.non_disruptive,
-        hopeful=not (delay or decision or at.wave.name == CONTROL_PLANES),
+        lock_is_likely_free=not (delay or decision or at.wave.name == CONTROL_PLANES),
         parent=workflow.info().workflow_id,
     )

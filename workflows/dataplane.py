@@ -5,10 +5,10 @@ again from its first line.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
@@ -19,12 +19,12 @@ from slipway_operator.activities.dataplane.models import ROLE
 from slipway_operator.activities.dataplane.observation import DEPLOY_FAILED, Observation, Playbook, Query
 from slipway_operator.activities.dataplane.planes import PlaneActivities
 from slipway_operator.activities.dataplane.setup import SetupActivities
+from slipway_operator.activities.requests import Start
 from slipway_operator.core.objects import timestamp
 from slipway_operator.core.status import Phase, Summary
-from slipway_operator.core.text import first_line, format_duration
-from slipway_operator.workflows.base import ObjectWorkflow, Start
+from slipway_operator.core.text import format_duration
+from slipway_operator.workflows.base import ObjectWorkflow, Superseded
 from slipway_operator.workflows.calls import Method, run_activity, run_local_activity
-from slipway_operator.workflows.released.dataplane import Released
 
 _USUAL_LAUNCH_SECONDS = 5
 _IDLE = (Phase.PENDING, Phase.CANCELLED)
@@ -32,11 +32,7 @@ _IDLE = (Phase.PENDING, Phase.CANCELLED)
 T = TypeVar("T")
 
 
-class _Interrupted(Exception):
-    """The object has changed or is gone, so the rest of the runbook no longer applies."""
-
-
-class _Runbook(ObjectWorkflow):
+class _DataPlaneObject(ObjectWorkflow):
     honours_cancel = True
 
     @workflow.init
@@ -46,29 +42,18 @@ class _Runbook(ObjectWorkflow):
         self.seen = Observation()
         self._waiting_since: dict[str, datetime] = {}
 
-    async def follow(self, runbook: Callable[[], Awaitable[None]], released: Callable[[], Awaitable[None]]) -> str:
-        """Returns how it ended, for the Temporal UI."""
-        ending = "Nothing was left to do."
+    async def is_wanted(self, has_work: bool) -> bool:
+        self.query = Query(owner=self.owner, request=None)
+        return await super().is_wanted(has_work)
 
-        async def from_the_top() -> None:
-            nonlocal ending
-            self.query = Query(owner=self.owner, request=None)
-            with suppress(_Interrupted):
-                await runbook()
-                await self.publish(self.seen.summary)
-                ending = f"{self.seen.summary.phase}: {first_line(self.seen.summary.message)}"
-
-        await self.serve(from_the_top if workflow.patched("dataplane-runbook") else released)
-        return ending
-
-    async def step(self, method: Method[Query, Observation], title: str) -> None:
+    async def observe(self, method: Method[Query, Observation], title: str) -> None:
         """A step that has to wait gets a second row in the timeline, which lasts as long as the wait."""
         with self.clock(title) as since:
             query = self.query.but(since=since)
             self.take(await run_local_activity(method, query, title))
             if self.seen.outcome == "waiting":
                 if workflow.cancellation_reason() is not None and self.seen.summary.phase in _IDLE:
-                    raise _Interrupted
+                    raise Superseded
                 title = f"Wait for {self.seen.summary.waiting_for or 'the Roles'}"
                 self.take(await self.unless_changed(run_activity(method, query.but(wait=True), title)))
         self.query = self.query.but(request=self.observed, notes=self.query.notes + self.seen.notes)
@@ -79,22 +64,18 @@ class _Runbook(ObjectWorkflow):
         since = self._waiting_since.pop(wait, workflow.now())
         try:
             yield since
-        except _Interrupted:
+        except Superseded:
             self._waiting_since[wait] = since
             raise
 
     def take(self, seen: Observation) -> None:
         if seen.outcome == "gone":
-            raise _Interrupted
+            raise Superseded
         if seen.outcome == "superseded":
             self.start_over()
         self.seen = seen
         self.observed = seen.fingerprint
         self.stamp(seen.summary)
-
-    def start_over(self) -> NoReturn:
-        self.changed = True
-        raise _Interrupted
 
     async def unless_changed(
         self, call: Coroutine[None, None, T], if_slow: Summary | None = None, deadline: datetime | None = None
@@ -113,57 +94,59 @@ class _Runbook(ObjectWorkflow):
 
 
 @workflow.defn(name="OpenStackDataPlane")
-class DataPlaneWorkflow(_Runbook):
+class DataPlaneWorkflow(_DataPlaneObject):
     @workflow.run
     async def run(self, start: Start) -> str:
-        return await self.follow(self.direct, Released(self).direct)
+        return await self.serve(self.direct)
 
     async def direct(self) -> None:
-        await self.step(PlaneActivities.prepare, "Adopt the record")
-        await self.step(PlaneActivities.sync_children, "Write the Roles and Nodes")
-        await self.step(PlaneActivities.begin, "Begin a deploy, if one is asked for")
-        await self.step(PlaneActivities.direct_roles, "Direct the Roles")
+        await self.observe(PlaneActivities.prepare, "Adopt the record")
+        await self.observe(PlaneActivities.sync_children, "Write the Roles and Nodes")
+        await self.observe(PlaneActivities.begin, "Begin a deploy, if one is asked for")
+        await self.observe(PlaneActivities.direct_roles, "Direct the Roles")
+        await self.publish(self.seen.summary)
 
 
-class _Deploying(_Runbook):
+class _Deploying(_DataPlaneObject):
     cleans_up = True
 
     async def deploy(self) -> None:
-        await self.step(DeployActivities.prepare, "Adopt the record")
+        await self.observe(DeployActivities.prepare, "Adopt the record")
         if self.seen.playbook:
             # An edit never applies to half of a deploy. With no request in hand, the runbook starts over afterwards.
             self.query = Query(owner=self.owner)
         else:
             await self.set_up()
-            await self.step(DeployActivities.begin, "Begin a deploy, if one is asked for")
+            await self.observe(DeployActivities.begin, "Begin a deploy, if one is asked for")
         try:
             while playbook := self.seen.playbook:
                 await self.run_service(playbook)
             if self.seen.summary.phase == Phase.RUNNING:
-                await self.step(SetupActivities.hand_to_nova, "Hand over to Nova, if a node has `nova`")
+                await self.observe(SetupActivities.hand_to_nova, "Hand over to Nova, if a node has `nova`")
         except ActivityError as error:
             if getattr(error.cause, "type", "") != DEPLOY_FAILED:
                 raise
-        await self.step(DeployActivities.conclude, "Sum up")
+        await self.observe(DeployActivities.conclude, "Sum up")
+        await self.publish(self.seen.summary)
 
     async def set_up(self) -> None:
         if is_role := self.owner.kind == ROLE:
-            await self.step(SetupActivities.reserve_addresses, "Reserve addresses, if there is a NetConfig")
-            await self.step(SetupActivities.register_names, "Register host names, if there is a DNSMasq")
-        await self.step(SetupActivities.write_inventory, "Write the inventory")
-        await self.step(SetupActivities.check_input, "Check the Services and Secrets")
+            await self.observe(SetupActivities.reserve_addresses, "Reserve addresses, if there is a NetConfig")
+            await self.observe(SetupActivities.register_names, "Register host names, if there is a DNSMasq")
+        await self.observe(SetupActivities.write_inventory, "Write the inventory")
+        await self.observe(SetupActivities.check_input, "Check the Services and Secrets")
         if is_role:
-            await self.step(SetupActivities.provision, "Provision bare metal, if there is any")
-            await self.step(SetupActivities.check_nodes, "Check that the Nodes are set up")
+            await self.observe(SetupActivities.provision, "Provision bare metal, if there is any")
+            await self.observe(SetupActivities.check_nodes, "Check that the Nodes are set up")
 
     async def run_service(self, playbook: Playbook) -> None:
         if self.seen.summary.phase == Phase.PAUSED:
             await self.publish(self.seen.summary)
-            await workflow.wait_condition(lambda: self.changed)
+            await self.until_changed()
             self._waiting_since.clear()
             self.start_over()
         unlaunched = "" if self.seen.launched else await self.launch(playbook)
-        following = Following(owner=self.owner, playbook=playbook, unlaunched=unlaunched, raises=True)
+        following = Following(owner=self.owner, playbook=playbook, unlaunched=unlaunched)
         self.take(await run_activity(DeployActivities.follow, following, f"Run {playbook.service}"))
 
     async def launch(self, playbook: Playbook) -> str:
@@ -182,11 +165,11 @@ class _Deploying(_Runbook):
 class RoleWorkflow(_Deploying):
     @workflow.run
     async def run(self, start: Start) -> str:
-        return await self.follow(self.deploy, Released(self).deploy)
+        return await self.serve(self.deploy)
 
 
 @workflow.defn(name="OpenStackDataPlaneNode")
 class NodeWorkflow(_Deploying):
     @workflow.run
     async def run(self, start: Start) -> str:
-        return await self.follow(self.deploy, Released(self).deploy)
+        return await self.serve(self.deploy)

@@ -12,13 +12,12 @@ from slipway_operator.activities.fleet.models import State
 from slipway_operator.activities.fleet.promotion import Step, Task
 from slipway_operator.activities.fleet.status import condition, detail
 from slipway_operator.activities.fleet.steps import FleetActivities, FleetNews, NewsCall
-from slipway_operator.activities.requests import Publication, RequestActivities, ResourceInput
-from slipway_operator.core.decisions import PLAN_TOKEN
+from slipway_operator.activities.requests import Publication, Start
 from slipway_operator.core.markdown import as_markdown
-from slipway_operator.core.status import Event, Phase, Question, Summary, child_workflow_id
+from slipway_operator.core.status import child_workflow_id
 from slipway_operator.core.text import first_line
 from slipway_operator.workflows import search
-from slipway_operator.workflows.base import ObjectWorkflow, Start, history_is_long, outlast_cancellation
+from slipway_operator.workflows.base import ObjectWorkflow, cancel_resource, history_is_long, outlast_cancellation
 from slipway_operator.workflows.calls import run_activity, run_local_activity, show_in_ui
 
 
@@ -26,12 +25,7 @@ from slipway_operator.workflows.calls import run_activity, run_local_activity, s
 class ClusterWorkflow:
     @workflow.run
     async def run(self, call: ClusterCall) -> None:
-        async def cancel_the_fleet(_: asyncio.Task[None]) -> None:
-            await run_activity(
-                RequestActivities.cancel_resource, ResourceInput(owner=call.owner), "Cancel the resource"
-            )
-
-        await outlast_cancellation(self._follow(call), cancel_the_fleet)
+        await outlast_cancellation(self._follow(call), lambda _: cancel_resource(call.owner))
 
     async def _follow(self, call: ClusterCall) -> None:
         news = ClusterNews()
@@ -125,8 +119,6 @@ class FleetWorkflow(ObjectWorkflow):
             await workflow.sleep(10, summary=f"Before {cluster} is taken up again")
 
     async def give_up(self, cause: str) -> None:
-        question = Question(answer="retry", token=f"{PLAN_TOKEN}{self.observed}")
-        summary = self.stamp(Summary(phase=Phase.FAILED, message=cause, questions=[question], settled=True))
-        event = Event(reason="Refused", message=cause, warning=True, occasion=self.observed)
-        refusal = Publication(owner=self.owner, summary=summary, events=[event])
+        summary, events = self.refusal(cause)
+        refusal = Publication(owner=self.owner, summary=summary, events=events)
         await run_local_activity(FleetActivities.refuse, refusal, f"Failed: {first_line(cause)}")

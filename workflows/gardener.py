@@ -1,28 +1,26 @@
 """A ContainerRuntime's workflow: take the request, run the actuator until it succeeds, and tell Gardener."""
 
-from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ActivityError
 
 from slipway_operator.activities.gardener.contract import Operation
 from slipway_operator.activities.gardener.operations import (
     ATTEMPT_FAILED,
-    ActuateInput,
     ActuatorResult,
-    BeginInput,
     OperationActivities,
-    RecordInput,
+    OperationInput,
+    Progress,
 )
+from slipway_operator.activities.requests import Start
 from slipway_operator.core.status import Event, Phase, Summary
-from slipway_operator.workflows.base import Runbook, Start, history_is_long
-from slipway_operator.workflows.calls import run_activity, run_local_activity
-from slipway_operator.workflows.released.gardener import Released
+from slipway_operator.workflows.base import ObjectWorkflow, history_is_long
+from slipway_operator.workflows.calls import detail_of, run_activity, run_local_activity
 
 
 @workflow.defn(name="ContainerRuntime")
-class ContainerRuntimeWorkflow(Runbook):
+class ContainerRuntimeWorkflow(ObjectWorkflow):
     @workflow.init
     def __init__(self, start: Start) -> None:
         super().__init__(start)
@@ -30,7 +28,7 @@ class ContainerRuntimeWorkflow(Runbook):
 
     @workflow.run
     async def run(self, start: Start) -> str:
-        return await self.follow(self._runbook, Released(self).sequence)
+        return await self.serve(self._runbook)
 
     async def _runbook(self) -> None:
         decision = await run_local_activity(OperationActivities.decide, self.about, "Check the request and the Shoot")
@@ -42,14 +40,14 @@ class ContainerRuntimeWorkflow(Runbook):
         elif decision.summary:
             await self.publish(decision.summary)
             if not decision.summary.settled:
-                await self._until_changed()
+                await self.until_changed()
 
     async def _begin(self, operation: Operation) -> None:
         if operation.retry or operation.recorded:
             return
         self._attempts = 0
         summary = self.stamp(Summary(phase=operation.phase, message=f"{operation.verb.doing}."))
-        begin = BeginInput(owner=self.owner, operation=operation, summary=summary)
+        begin = Progress(owner=self.owner, operation=operation, summary=summary)
         await self.step(OperationActivities.begin, begin, f"Tell Gardener: {operation.type} Processing")
 
     async def _actuate(self, operation: Operation) -> ActuatorResult:
@@ -58,37 +56,34 @@ class ContainerRuntimeWorkflow(Runbook):
             return ActuatorResult(message=f"{operation.verb.done}.")
         while (result := await self._attempt(operation)).failed:
             await self._record(operation, result)
-            await self._until_changed(None if result.hopeless else timedelta(seconds=min(2**self._attempts, 60)))
+            pause = None if result.hopeless else timedelta(seconds=min(2**self._attempts, 60))
+            await self.until_changed(pause, "Pause before a retry")
             if self.changed:
                 return ActuatorResult(superseded=True)
             if history_is_long():
-                workflow.continue_as_new(Start(owner=self.owner, continued=True))
+                self.continue_as_new()
             operation = operation.but(asked=False)
         return result
 
     async def _attempt(self, operation: Operation) -> ActuatorResult:
         self._attempts += 1
-        attempt = ActuateInput(owner=self.owner, operation=operation, attempt=self._attempts)
+        attempt = OperationInput(owner=self.owner, operation=operation)
         label = operation.verb.doing + (f" (attempt {self._attempts})" if self._attempts > 1 else "")
         try:
             return await self.step(OperationActivities.actuate, attempt, label)
         except ActivityError as error:
-            if isinstance(error.cause, ApplicationError) and error.cause.type == ATTEMPT_FAILED:
-                return ActuatorResult.model_validate(error.cause.details[0])
+            if result := detail_of(error, ATTEMPT_FAILED):
+                return ActuatorResult.model_validate(result)
             raise
 
     async def _record(self, operation: Operation, result: ActuatorResult) -> None:
         record = OperationActivities.record_error if result.failed else OperationActivities.record_success
         summary = self.stamp(result.summary(operation))
         label = f"Tell Gardener: {operation.type} {'Error' if result.failed else 'Succeeded'}"
-        ended = RecordInput(owner=self.owner, operation=operation, result=result, summary=summary)
+        ended = Progress(owner=self.owner, operation=operation, result=result, summary=summary)
         await self.step(record, ended, label)
 
     async def cancelled(self) -> None:
         if summary := await run_activity(OperationActivities.abort, self.about, "Tell Gardener: Aborted"):
             event = Event(reason="Cancelled", message=summary.message, warning=True, occasion=self.observed)
             await self.publish(summary, [event] if summary.phase == Phase.CANCELLED else [])
-
-    async def _until_changed(self, at_most: timedelta | None = None) -> None:
-        with suppress(TimeoutError):
-            await workflow.wait_condition(lambda: self.changed, timeout=at_most, timeout_summary="Pause before a retry")

@@ -1,16 +1,16 @@
 """A MaintenancePolicy: see what is due, have one ordinary rollout do it, and sleep until the next check."""
 
-from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
 
 from slipway_operator.activities.maintenance.situation import Verdict
 from slipway_operator.activities.maintenance.steps import ChildCall, PolicyActivities, VerdictCall
+from slipway_operator.activities.requests import Start
 from slipway_operator.core.objects import name_of
 from slipway_operator.core.status import Event, Phase, Question, Summary
 from slipway_operator.core.text import first_line
-from slipway_operator.workflows.base import ObjectWorkflow, Start, history_is_long
+from slipway_operator.workflows.base import ObjectWorkflow, history_is_long
 from slipway_operator.workflows.calls import run_activity, run_local_activity
 
 _LONGEST_SILENCE = timedelta(minutes=10)
@@ -22,10 +22,6 @@ class PolicyWorkflow(ObjectWorkflow):
     """All that it must remember is in the policy's status, so a new run needs nothing from the last."""
 
     honours_cancel = True
-
-    @workflow.init
-    def __init__(self, start: Start) -> None:
-        super().__init__(start)
 
     @workflow.run
     async def run(self, start: Start) -> None:
@@ -45,7 +41,7 @@ class PolicyWorkflow(ObjectWorkflow):
                 case "stop":
                     return
             if history_is_long():
-                workflow.continue_as_new(Start(owner=self.owner, continued=True))
+                self.continue_as_new()
 
     async def _assess(self) -> Verdict | None:
         self.changed = False
@@ -76,18 +72,14 @@ class PolicyWorkflow(ObjectWorkflow):
         if verdict.child:
             call = ChildCall(owner=self.owner, child=verdict.child)
             await run_local_activity(PolicyActivities.steer, call, f"Pass options, pause and cancel to {verdict.child}")
-        await self._wait_for_change(_LONGEST_SILENCE, f"Wait for {verdict.child or 'a rollout to go'}")
+        await self.until_changed(_LONGEST_SILENCE, f"Wait for {verdict.child or 'a rollout to go'}")
 
     async def _sleep(self, verdict: Verdict) -> None:
         left = (verdict.until or workflow.now()) - workflow.now()
-        await self._wait_for_change(max(left, timedelta(seconds=1)), "Sleep until the next check")
-
-    async def _wait_for_change(self, longest: timedelta, label: str) -> None:
-        with suppress(TimeoutError):
-            await workflow.wait_condition(lambda: self.changed, timeout=longest, timeout_summary=label[:200])
+        await self.until_changed(max(left, timedelta(seconds=1)), "Sleep until the next check")
 
     async def give_up(self, cause: str) -> None:
-        await self.is_wanted(insisted=True)  # For the fingerprint, which an assessment that failed did not bring.
+        await self.is_wanted(has_work=True)  # For the fingerprint, which an assessment that failed did not bring.
         question = Question(answer="retry", token=f"Refused@{self.observed}")
         summary = Summary(phase=Phase.FAILED, message=cause, questions=[question], settled=True)
         event = Event(reason="Refused", message=cause, warning=True)

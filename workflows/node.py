@@ -4,7 +4,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_exception
 
 from slipway_operator.activities.rollout.node.lifecycle import NodeActivities
-from slipway_operator.activities.rollout.payloads import NOTE, STEP_FAILED, Admission, NodeCall, NodeJob, Note, StepEnd
+from slipway_operator.activities.rollout.payloads import NOTE, STEP_FAILED, LockCall, NodeCall, NodeJob, Note, StepEnd
 from slipway_operator.core.progress import NodeState, Outcome, State
 from slipway_operator.core.steps import step_type
 from slipway_operator.workflows.calls import (
@@ -51,10 +51,12 @@ class MaintainNode:
         self._show(f"Waiting for {note.in_full}" if note.text else "")
 
     async def _lock(self) -> None:
-        admission = Admission(**{name: getattr(self._job, name) for name in Admission.model_fields})
+        call = LockCall(**{name: getattr(self._job, name) for name in LockCall.model_fields})
         summary = f"Lock {self._node.node}"
-        locked = await run_local_activity(NodeActivities.lock_node, admission, summary) if self._job.hopeful else None
-        self._node = locked or await run_activity(NodeActivities.lock_node, admission, summary) or self._node
+        locked = (
+            await run_local_activity(NodeActivities.lock_node, call, summary) if self._job.lock_is_likely_free else None
+        )
+        self._node = locked or await run_activity(NodeActivities.lock_node, call, summary) or self._node
 
     async def _perform(self) -> Outcome:
         step = self._job.steps[self._node.step]
@@ -77,7 +79,7 @@ class MaintainNode:
 
     async def _unlock(self) -> None:
         """It may have to wait, for a control plane's health or for a command that failed to end."""
-        may_wait = self._job.parent and (self._job.control_plane or self._node.attempt > 1 or self._node.busy)
+        may_wait = self._job.control_plane or self._node.attempt > 1 or self._node.busy
         run = run_activity if may_wait else run_local_activity
         self._node = await run(NodeActivities.unlock_node, self._call(), f"Unlock {self._node.node}")
 

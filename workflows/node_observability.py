@@ -7,28 +7,25 @@ from slipway_operator.activities.node_observability.report import Reason, Report
 from slipway_operator.activities.node_observability.snapshot import Goal
 from slipway_operator.activities.node_observability.steps import (
     Claim,
-    ConditionsInput,
     ProfilingActivities,
+    ReportCall,
     WaitInput,
     WaitResult,
 )
+from slipway_operator.activities.requests import Start
 from slipway_operator.core.status import Phase, Summary
-from slipway_operator.workflows.base import Runbook, Start, history_is_long
+from slipway_operator.core.text import first_line
+from slipway_operator.workflows.base import ObjectWorkflow, history_is_long
 from slipway_operator.workflows.calls import run_local_activity
-from slipway_operator.workflows.released.node_observability import Released
 
 
 @workflow.defn(name=PROFILING.name)
-class ProfilingWorkflow(Runbook):
+class ProfilingWorkflow(ObjectWorkflow):
     cleans_up = True
-
-    @workflow.init
-    def __init__(self, start: Start) -> None:
-        super().__init__(start)
 
     @workflow.run
     async def run(self, start: Start) -> str:
-        return await self.follow(self._runbook, Released(self).sequence)
+        return await self.serve(self._runbook)
 
     async def _runbook(self) -> None:
         claim = await self.step(ProfilingActivities.claim, self.about, "Claim the pool's name")
@@ -50,7 +47,7 @@ class ProfilingWorkflow(Runbook):
                 await self.step(ProfilingActivities.label_nodes, self.about, label)
             result = await self._wait_for_pools(claim)
             if result.cause != "nodes":
-                return not result.start_over
+                return result.cause is None
             claim = claim.but(moves=claim.goal == Goal.ENABLE)
 
     async def _wait_for_pools(self, claim: Claim) -> WaitResult:
@@ -59,13 +56,13 @@ class ProfilingWorkflow(Runbook):
         The last report is checked once more after it is published: only from then on does the watcher wake a settled
         resource, so no change falls between the two.
         """
-        wait = WaitInput(owner=self.owner, goal=claim.goal, request=self.observed, publish=True)
+        wait = WaitInput(owner=self.owner, goal=claim.goal, request=self.observed)
         label = "Check the pools"
         while True:
             result = await self.step(ProfilingActivities.await_news, wait, label)
             if result.cause == "goal" or history_is_long():
-                workflow.continue_as_new(Start(owner=self.owner, continued=True))
-            if result.start_over or (result.report and result.report == wait.seen):
+                self.continue_as_new()
+            if result.cause or (result.report and result.report == wait.seen):
                 return result
             wait = wait.but(seen=result.report or wait.seen, deadline=None)
             if report := result.report:
@@ -77,10 +74,9 @@ class ProfilingWorkflow(Runbook):
                 await self._report(wait.seen.stalled(claim.stall_timeout))
 
     async def _report(self, report: Report) -> None:
-        await run_local_activity(
-            ProfilingActivities.set_conditions, ConditionsInput(owner=self.owner, report=report), "Set conditions"
-        )
-        await self.publish(report.summary(), report.events(self.observed))
+        summary = self.stamp(report.summary())
+        call = ReportCall(owner=self.owner, report=report, request=self.observed)
+        await run_local_activity(ProfilingActivities.show, call, f"{summary.phase}: {first_line(summary.message)}")
 
     async def give_up(self, cause: str) -> None:
         await self._report(Report(goal=Goal.REFUSE, reason=Reason.INVALID, text=cause))

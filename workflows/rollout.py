@@ -14,13 +14,11 @@ from temporalio.exceptions import (
     WorkflowAlreadyStartedError,
 )
 
+from slipway_operator.activities.requests import Cursor, Start
 from slipway_operator.activities.rollout.finish import EndActivities
 from slipway_operator.activities.rollout.payloads import (
-    NOTE,
-    Cursor,
     Ending,
     FinishCall,
-    Note,
     PlanCall,
     PlanResult,
     RolloutResult,
@@ -30,15 +28,13 @@ from slipway_operator.activities.rollout.payloads import (
 )
 from slipway_operator.activities.rollout.plan.freeze import PlanActivities
 from slipway_operator.activities.rollout.status import StatusActivities
-from slipway_operator.core.decisions import PLAN_TOKEN
 from slipway_operator.core.overview import Overview, describe_stages
 from slipway_operator.core.plan import Outline
-from slipway_operator.core.status import Event, Phase, Question, Summary, child_workflow_id
+from slipway_operator.core.status import Phase, Summary, child_workflow_id
 from slipway_operator.core.text import count, first_line
 from slipway_operator.workflows import search
-from slipway_operator.workflows.base import CHANGED, ObjectWorkflow, Start, history_is_long
+from slipway_operator.workflows.base import CHANGED, ObjectWorkflow, history_is_long
 from slipway_operator.workflows.calls import detail_of, run_activity, run_local_activity, show_in_ui
-from slipway_operator.workflows.released.rollout import ReleasedRollout
 
 
 @workflow.defn(name="Rollout")
@@ -51,21 +47,16 @@ class RolloutWorkflow(ObjectWorkflow):
     @workflow.init
     def __init__(self, start: Start) -> None:
         super().__init__(start)
-        self._continued = start.continued
-        self._bookmark = start.bookmark
+        self._cursor = start.cursor
         self._only_if_needed = True
         self._outline = Outline()
         self._last: Overview | None = None
-        self._result: RolloutResult | None = None
+        self._ending: RolloutResult | None = None
 
     @workflow.run
     async def run(self, start: Start) -> RolloutResult | None:
-        if workflow.patched("stage-workflows"):
-            await self.serve(self._roll_out)
-        else:
-            released = ReleasedRollout(start, insisted=self._insisted)
-            await released.serve(released.roll_out)
-        return self._result
+        await self.serve(self._roll_out)
+        return self._ending
 
     async def _roll_out(self) -> None:
         try:
@@ -78,32 +69,31 @@ class RolloutWorkflow(ObjectWorkflow):
             raise
 
     async def _plan(self) -> PlanResult | None:
-        position = self._bookmark[:2] if self._bookmark else None
-        call = PlanCall(owner=self.owner, position=position, only_if_needed=self._only_if_needed)
+        call = PlanCall(owner=self.owner, only_if_needed=self._only_if_needed)
         plan = await run_activity(PlanActivities.plan_or_adopt, call, "Plan, or adopt what is done")
         self._outline = plan.outline if plan else self._outline
         return plan
 
     async def _run_stages(self, plan: PlanResult) -> Ending:
-        first, wave = plan.furthest or (0, 0)
-        # Work that this workflow did not do means that an earlier one was terminated, or lost with Temporal's data.
-        recovering = plan.furthest is not None and not self._continued
-        cursor = Cursor(wave=wave, finished=self._bookmark[2] if self._bookmark else 0, recovering=recovering)
-        self._continued = True
-        self._bookmark = None
-        for index in range(first, len(plan.outline.stages)):
-            if index > first and history_is_long() and not cursor.recovering:
-                workflow.continue_as_new(Start(owner=self.owner, continued=True, bookmark=(index, 0, 0)))
+        begun, wave = plan.furthest or (None, 0)
+        # Work that this run was not handed means that an earlier one was terminated, or lost with Temporal's data.
+        cursor = (self._cursor or Cursor(needs_review=begun is not None)).but(wave=wave)
+        self._cursor = Cursor()
+        for number, index in enumerate(plan.outline.order(begun)):
+            # A new run looks at the last stage that began once more, so it must get beyond that one.
+            if number > (begun is not None) and history_is_long():
+                self.continue_as_new(cursor)
             if (result := await self._run_stage(index, cursor)) is None:
                 return "cancelled"
             self._last = result.overview
-            cursor = Cursor(recovering=result.recovering, pace=result.pace)
+            cursor = result.cursor
         return "succeeded"
 
     async def _run_stage(self, index: int, cursor: Cursor) -> StageResult | None:
         """None means that it was stopped. One that is terminated is run again, and then waits for a person."""
         while True:
-            self._show(index)
+            hook = self._outline.stage(index).hook
+            self._show(hook.beside if hook else index)
             try:
                 return await self._follow_stage(
                     StageJob(owner=self.owner, outline=self._outline, stage=index, cursor=cursor)
@@ -115,11 +105,11 @@ class RolloutWorkflow(ObjectWorkflow):
                     return None
                 if not isinstance(error.__cause__, TerminatedError):
                     raise
-                cursor = Cursor(recovering=True)
+                cursor = Cursor(needs_review=True)
 
     async def _follow_stage(self, job: StageJob) -> StageResult:
         """The watcher wakes a stage directly. Only what finds none running comes here, to be passed on."""
-        outline = job.outline.stages[job.stage]
+        outline = job.outline.stage(job.stage)
         self.changed = False
         stage = await workflow.start_child_workflow(
             "Stage",
@@ -152,21 +142,19 @@ class RolloutWorkflow(ObjectWorkflow):
                 "Stopping",
                 f"Each node is released once no command runs on it.\nSee: slipway status {self.owner.argument}",
             )
-        self._result = await run_activity(EndActivities.finish, call, "Remove agents, cordons and locks")
-        self.was_cancelled = self._result.outcome in ("cancelled", "deleted")
+        self._ending = await run_activity(EndActivities.finish, call, "Remove agents, cordons and locks")
+        self.was_cancelled = self._ending.outcome in ("cancelled", "deleted")
         stages = describe_stages(self._outline, self._last, ended=True)
-        show_in_ui(self._result.outcome.capitalize(), f"{self._result.message}\n{stages}")
+        show_in_ui(self._ending.outcome.capitalize(), f"{self._ending.message}\n{stages}")
 
-    async def is_wanted(self, insisted: bool) -> bool:
-        """Planning finds that out, which saves a row."""
-        self._only_if_needed = not insisted
+    async def is_wanted(self, has_work: bool) -> bool:
+        """The planning activity reads the request too, so asking here would only add a row to the timeline."""
+        self._only_if_needed = not has_work
         return True
 
     async def give_up(self, cause: str) -> None:
-        question = Question(answer="retry", token=f"{PLAN_TOKEN}{self.observed}")
-        summary = self.stamp(Summary(phase=Phase.FAILED, message=cause, questions=[question], settled=True))
-        event = Event(reason="Refused", message=cause, warning=True, occasion=self.observed)
-        call = ShowCall(owner=self.owner, overview=Overview(summary=summary, events=[event]))
+        summary, events = self.refusal(cause)
+        call = ShowCall(owner=self.owner, overview=Overview(summary=summary, events=events))
         await run_local_activity(StatusActivities.show, call, f"Failed: {first_line(cause)}")
 
     @workflow.signal(dynamic=True)
@@ -176,10 +164,6 @@ class RolloutWorkflow(ObjectWorkflow):
             overview = workflow.payload_converter().from_payload(payloads[0].payload, Overview)
             self._last = overview
             self._show(overview.stage or 0)
-
-    @workflow.signal(name=NOTE)
-    def on_note(self, note: Note) -> None:
-        """Only a node that a run of format 1 started sends one here."""
 
     def _show(self, index: int) -> None:
         stages = self._outline.stages

@@ -8,25 +8,21 @@ from temporalio.exceptions import (
     ApplicationError,
 )
 
-from slipway_operator.activities.requests import RequestActivities, ResourceInput
+from slipway_operator.activities.requests import Cursor, ResourceInput
 from slipway_operator.activities.rollout.node_selection import ChoiceActivities
 from slipway_operator.activities.rollout.payloads import (
     NOTE,
     ChoiceCall,
     ControlsCall,
-    Cursor,
-    HooksCall,
     Note,
     Page,
     StageJob,
     StageResult,
     WaveCall,
 )
-from slipway_operator.activities.rollout.plan.freeze import PlanActivities
 from slipway_operator.activities.rollout.stage import WaveActivities
 from slipway_operator.activities.rollout.status import StatusActivities
 from slipway_operator.core.controls import Controls
-from slipway_operator.core.overview import overview_of
 from slipway_operator.core.plan import CANARY
 from slipway_operator.core.progress import Decision
 from slipway_operator.core.schedule import (
@@ -42,7 +38,13 @@ from slipway_operator.core.schedule import (
     decide,
 )
 from slipway_operator.core.text import format_duration
-from slipway_operator.workflows.base import CHANGED, history_is_long, outlast_cancellation, request_own_cancellation
+from slipway_operator.workflows.base import (
+    CHANGED,
+    cancel_resource,
+    history_is_long,
+    outlast_cancellation,
+    request_own_cancellation,
+)
 from slipway_operator.workflows.calls import cause_of, run_activity, run_local_activity
 from slipway_operator.workflows.children import Children
 from slipway_operator.workflows.inbox import BudgetsRelaxed, CancelAsked, ControlsChanged, Inbox, NodeEnded, StatusDue
@@ -59,7 +61,7 @@ class StageWorkflow:
         self._job = job
         self._about = ResourceInput(owner=job.owner)
         self._state = WaveState(
-            self._wave(job.cursor.wave), Controls(), {}, recovering=job.cursor.recovering, pace=job.cursor.pace
+            self._wave(job.cursor.wave), Controls(), {}, needs_review=job.cursor.needs_review, pace=job.cursor.pace
         )
         self._inbox = Inbox()
         self._children = Children(self._inbox)
@@ -80,7 +82,8 @@ class StageWorkflow:
         except ActivityError as error:
             raise self._failure(cause_of(error)) from None
         if finished and self._status.shown:
-            return StageResult(overview=self._status.shown, recovering=self._state.recovering, pace=self._state.pace)
+            cursor = Cursor(needs_review=self._state.needs_review, pace=self._state.pace)
+            return StageResult(overview=self._status.shown, cursor=cursor)
         if not self._state.controls.stop:
             raise self._failure(self._state.controls.lost)
         await self._status.mark("stopped", always=True)
@@ -115,7 +118,7 @@ class StageWorkflow:
                     continue
                 case PauseForReview():
                     await run_activity(StatusActivities.pause, self._about, "Pause until a person has looked")
-                    state.recovering = False
+                    state.needs_review = False
                     self._inbox.put(ControlsChanged())
                 case Wait():
                     self._children.watch_budgets(state.at, action.budgets)
@@ -139,7 +142,7 @@ class StageWorkflow:
                     case NodeEnded(node, lost, seconds):
                         state.timed(seconds)
                         state.ended(node)
-                        state.recovering = state.recovering or lost
+                        state.needs_review = state.needs_review or lost
                         read_controls = read_controls or not node.over
                     case CancelAsked():
                         await self._cancel_resource()
@@ -166,7 +169,7 @@ class StageWorkflow:
             page.done,
             page.begun,
             page.more,
-            recovering=before.recovering,
+            needs_review=before.needs_review,
             pace=before.pace,
         )
         if self._state.failed or not page.nodes:
@@ -195,8 +198,8 @@ class StageWorkflow:
 
     async def _start(self, nodes: dict[str, Decision | None]) -> None:
         state = self._state
-        if state.at.wave_index == 0 and not state.begun:
-            await self._before_first_node()
+        if state.at.stage.taints and state.at.wave_index == 0 and not state.begun:
+            await run_activity(WaveActivities.taint_pending, _wave_call(state.at), "Taint the nodes still to come")
         state.started(list(nodes))
         following = decide(state)
         await self._status.show(state, following if isinstance(following, Wait) else Wait(), hurried=True)
@@ -205,17 +208,6 @@ class StageWorkflow:
             self._children.watch_budgets(state.at, following.budgets)
         else:
             self._inbox.put(StatusDue())
-
-    async def _before_first_node(self) -> None:
-        state, at = self._state, self._state.at
-        if at.stage.opens_hooks:
-            await self._status.show(state, Wait("the hooks that run once"))
-            call = HooksCall(owner=at.owner, stage=at.stage_index, last=overview_of(state, Wait()))
-            await run_activity(PlanActivities.run_hooks, call, "Run the hooks that come before the first node")
-            self._status.shown = None  # The activity shows its own waits and failures.
-            self._inbox.put(ControlsChanged())
-        if at.stage.taints:
-            await run_activity(WaveActivities.taint_pending, _wave_call(at), "Taint the nodes still to come")
 
     async def _soak(self) -> bool:
         """False means that a canary failed or the resource changed, so that the wave must be looked at again."""
@@ -227,7 +219,7 @@ class StageWorkflow:
         return lasted
 
     async def _cancel_resource(self, _: object = None) -> None:
-        await run_activity(RequestActivities.cancel_resource, self._about, "Cancel the resource")
+        await cancel_resource(self._job.owner)
         self._inbox.put(ControlsChanged())
 
     def _continue_as_new(self, wave: int, finished: int) -> None:
@@ -235,7 +227,7 @@ class StageWorkflow:
             wave=wave,
             finished=finished,
             milestones=self._status.milestones,
-            recovering=self._state.recovering,
+            needs_review=self._state.needs_review,
             pace=self._state.pace,
         )
         workflow.continue_as_new(self._job.but(cursor=cursor))

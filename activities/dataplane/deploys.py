@@ -25,11 +25,8 @@ _PROGRESS_EVERY = timedelta(seconds=5)
 
 class Following(Query):
     playbook: Playbook
-    stop: bool = False
     unlaunched: str = ""
     """Why the playbook has failed, unless a launch got through at the last moment."""
-    raises: bool = False
-    """End in an error if the playbook fails. Released workflows expect a result."""
 
 
 class DeployActivities(Steps):
@@ -80,7 +77,7 @@ class DeployActivities(Steps):
         async def has_ended() -> bool:
             nonlocal shown, due
             obj, lease = await self.kube.read(owner), await self.kube.read(ref)
-            stop = following.stop or obj is None or not runs.is_due(obj, token) or runs.is_cancelled(obj)
+            stop = obj is None or not runs.is_due(obj, token) or runs.is_cancelled(obj)
             report = await self._report(following, ref, lease, stop=stop)
             if not lease or report.state != "running":
                 await self.kube.edit(owner, lambda current: runs.ending(current, token, report, stopped=stop))
@@ -98,7 +95,7 @@ class DeployActivities(Steps):
 
         async def next_service(obj: Json) -> Observation:
             await self.write_status(owner, obj)
-            if following.raises and run_of(obj).state == "failed":
+            if run_of(obj).state == "failed":
                 raise ApplicationError(run_of(obj).failure, type=DEPLOY_FAILED, non_retryable=True)
             return await self._what_is_due(owner, obj)
 

@@ -13,6 +13,7 @@ from slipway_operator.activities.dataplane.child_objects import Target
 from slipway_operator.activities.dataplane.models import PLANE, Limits
 from slipway_operator.activities.dataplane.status import SETUP, failed, status_patch
 from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
@@ -42,8 +43,6 @@ class Query(ResourceInput):
     """When the step first began. A deadline counts from then."""
     notes: list[str] = []
     """What the earlier steps want the status to say."""
-    unlike: str = ""
-    """Released workflows send this. It is not read."""
 
 
 class Observation(Model):
@@ -118,8 +117,7 @@ class Steps:
 
     async def publish(self, owner: Ref, seen: Observation) -> None:
         """A long step reports from within, so that it stays one row of the timeline."""
-        summary = seen.summary.but(workflow_id=owner.workflow_id, observed=seen.fingerprint)
-        await self.kube.edit(owner, lambda _: summary.patch())
+        await publish(self.kube, owner, seen.summary.but(observed=seen.fingerprint))
 
     async def write_status(
         self, owner: Ref, obj: Json | None, conditions: Sequence[Json] = (), target: Target | None = None

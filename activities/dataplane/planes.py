@@ -13,10 +13,11 @@ from slipway_operator.activities.dataplane.models import PLANE_NODE, ROLE, Plane
 from slipway_operator.activities.dataplane.observation import Observation, Query, Steps, step
 from slipway_operator.activities.dataplane.runs import Order, run_of
 from slipway_operator.activities.dataplane.status import SETUP_COMPLETE
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, annotations_of, dig, digest, is_controlled_by, name_of
-from slipway_operator.core.status import STATUS, fingerprint, is_switched_on
+from slipway_operator.core.status import STATUS, fingerprint
 from slipway_operator.kube.waits import Subject
 
 
@@ -31,13 +32,13 @@ class PlaneActivities(Steps):
         owner = query.owner
         plane = await self.patch(owner, plane, runs.adopting(plane))
         run = run_of(plane)
-        if is_switched_on(plane, "cancel") and run.is_open:
+        if Controls.of(plane).cancel and run.is_open:
             # The data plane stays running until its roles have stopped.
             for role in await self._members(owner, plane):
                 order = Order(id=run.id + runs.WITHDRAWN, uid=role["metadata"]["uid"], withdrawn=True)
                 await self.kube.patch(ROLE, role, order.patch())
             plane = await self.patch(owner, plane, runs.taking(plane, run.but(state="running", withdrawn=True)))
-        elif is_switched_on(plane, "cancel"):
+        elif Controls.of(plane).cancel:
             plane = await self.patch(owner, plane, runs.cancelling(plane))
         return Observation(fingerprint=fingerprint(plane))
 
@@ -112,7 +113,7 @@ class PlaneActivities(Steps):
         order = Order(id=run.id, uid=uid, selection=selection, shares_limit=bool(shared.ansible_limit))
         patch = order.patch() if run.is_open and not run.withdrawn else annotate({})
         annotations = patch["metadata"]["annotations"]
-        annotations[runs.HELD] = "true" if is_switched_on(plane, "paused") else None
+        annotations[runs.HELD] = "true" if Controls.of(plane).paused else None
         if runs.is_retried(plane, run_of(role)):
             annotations[runs.RETRY] = run_of(role).retry_token
         return await self.kube.patch(ROLE, role, patch) or role

@@ -7,9 +7,10 @@ from pydantic import ValidationError
 
 from slipway_operator.activities.dataplane.models import Selection
 from slipway_operator.activities.dataplane.reports import Report
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotate, annotations_of, dig, digest, is_deleting, is_true
-from slipway_operator.core.status import PREFIX, is_switched_on, summary_of
+from slipway_operator.core.status import PREFIX, summary_of
 from slipway_operator.core.text import count
 
 _RUN = "dataplane.slipway.dev/run"
@@ -186,7 +187,7 @@ def order_of(obj: Json) -> Order:
 
 
 def is_paused(obj: Json) -> bool:
-    return is_switched_on(obj, "paused") or HELD in annotations_of(obj)
+    return Controls.of(obj).paused or HELD in annotations_of(obj)
 
 
 def is_flagged(obj: Json) -> bool:
@@ -200,8 +201,7 @@ def is_ordered(obj: Json) -> bool:
 
 def is_retried(obj: Json, run: Run) -> bool:
     """Whether `obj` answers the run's failure. A data plane may answer for its Roles."""
-    answers = (each.strip() for each in annotations_of(obj).get(RETRY, "").split(","))
-    return run.state == "failed" and run.retry_token in answers
+    return run.state == "failed" and run.retry_token in Controls.of(obj).retry
 
 
 def is_wanted(obj: Json) -> bool:
@@ -221,7 +221,7 @@ def is_due(obj: Json, token: str) -> bool:
 
 def is_cancelled(obj: Json) -> bool:
     order, run = order_of(obj), run_of(obj)
-    return is_switched_on(obj, "cancel") or (order.withdrawn and order.id != run.order)
+    return Controls.of(obj).cancel or (order.withdrawn and order.id != run.order)
 
 
 def taking(obj: Json, run: Run) -> Json:

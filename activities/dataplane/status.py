@@ -7,10 +7,11 @@ from slipway_operator.activities.dataplane.models import PLANE, ROLE
 from slipway_operator.activities.dataplane.reports import Report
 from slipway_operator.activities.dataplane.runs import OWN_FLAG, Run, is_wanted, run_of
 from slipway_operator.activities.dataplane.services import CEPH_CLIENT
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import condition_of, dig, name_of, with_conditions
-from slipway_operator.core.status import Phase, Question, Summary, fingerprint, is_settled, is_switched_on, summary_of
+from slipway_operator.core.status import Phase, Question, Summary, fingerprint, is_settled, summary_of
 from slipway_operator.core.text import count, some
 
 READY, SETUP, DEPLOYMENT, INPUT = "Ready", "SetupReady", "DeploymentReady", "InputReady"
@@ -236,4 +237,4 @@ def plane_summary(owner: Ref, plane: Json, roles: list[Json], notes: list[str]) 
         questions=questions,
         settled=run.state != "running",
     )
-    return paused(summary) if run.state == "running" and is_switched_on(plane, "paused") else summary
+    return paused(summary) if run.state == "running" and Controls.of(plane).paused else summary

@@ -6,9 +6,9 @@ from contextlib import suppress
 from temporalio import activity
 
 from slipway_operator.activities.context import Context, NotYet
-from slipway_operator.activities.fleet import soak, template
+from slipway_operator.activities.fleet import template
 from slipway_operator.activities.fleet.member_access import reach, read_member
-from slipway_operator.activities.fleet.member_sync import SoakClock, Visit
+from slipway_operator.activities.fleet.member_sync import Visit
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, State
 from slipway_operator.activities.fleet.promotion import Promotion, Task
 from slipway_operator.activities.fleet.status import events_between
@@ -17,6 +17,7 @@ from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotate, dig, digest
+from slipway_operator.core.soak import SoakClock, look_interval
 from slipway_operator.core.status import PREFIX, fingerprint, summary_of
 from slipway_operator.kube import events
 from slipway_operator.kube.errors import KubeError
@@ -134,7 +135,7 @@ class ClusterActivities:
 
 def _soak_interval(promotion: Promotion, cluster: ClusterStatus) -> float:
     pacing = promotion.pacing(cluster.stage)
-    return soak.look_interval(pacing.soak) if pacing else _USUAL_POLL
+    return look_interval(pacing.soak) if pacing else _USUAL_POLL
 
 
 def _news(promotion: Promotion, cluster: ClusterStatus, kind: Kind) -> ClusterNews:

@@ -1,6 +1,5 @@
 """One look at one member: what its task calls for now, and how its entry in the hub's status changes by that."""
 
-import time
 from collections.abc import Collection
 from datetime import UTC, datetime
 
@@ -21,6 +20,7 @@ from slipway_operator.core.kinds import NODE, Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, is_deleting, labels_of, name_of
 from slipway_operator.core.policy import Options
+from slipway_operator.core.soak import SoakClock
 from slipway_operator.core.status import PREFIX, Phase, summary_of
 from slipway_operator.core.text import format_duration, some
 from slipway_operator.core.windows import window_state
@@ -29,8 +29,6 @@ from slipway_operator.kube.errors import KubeError
 
 _MOST_REMEMBERED = 50
 _MOST_WARNINGS = 3
-_LONGEST_GAP = 120
-"""Seconds between two looks beyond which a soak was not being watched."""
 
 
 async def problems_now(kube: Kube) -> list[str]:
@@ -61,23 +59,6 @@ async def fault_in(kube: Kube, cluster: ClusterStatus, overrides: Collection[str
                     raise NotYet(f"HealthCheck {check.name}: {finding.what}. {finding.fix}")
                 return f"HealthCheck {check.name} does not hold: {finding.what}."
     return ""
-
-
-class SoakClock:
-    """Counts only the time between two looks that both found the cluster well."""
-
-    def __init__(self) -> None:
-        self._last: float | None = None
-        self.unsaved = 0.0
-
-    def tick(self) -> None:
-        now = time.monotonic()
-        if self._last is not None and now - self._last < _LONGEST_GAP:
-            self.unsaved += now - self._last
-        self._last = now
-
-    def interrupt(self) -> None:
-        self._last = None
 
 
 class Visit:
@@ -113,7 +94,7 @@ class Visit:
     def _take_answer(self) -> ClusterStatus | None:
         """One to a question of the hub's own. It needs nothing from the member."""
         me, promotion = self._me, self._promotion
-        if verb := promotion.answer_to(promotion.outage_question(me)):
+        if verb := promotion.controls.answer_to(promotion.outage_question(me)):
             left = (
                 f" Its {self._ref()} may still be there, and go on."
                 if me.state in (State.CHECKING, State.RUNNING)
@@ -121,7 +102,7 @@ class Visit:
             )
             skipped = moved(me, State.SKIPPED, f"It was skipped while it was unreachable.{left}")
             return me.but(outage=None) if verb == "retry" else skipped
-        verb = "" if me.relayed or not me.questions else promotion.answer_to(me.questions[0])
+        verb = "" if me.relayed or not me.questions else promotion.controls.answer_to(me.questions[0])
         if not verb:
             return None
         if verb == "retry":
@@ -216,14 +197,11 @@ class Visit:
         overrides = template.overrides_of(spec.template) if spec else []
         if fault := await fault_in(context.kube, me, overrides):
             return failed(self._promotion, me, f"its soak failed: {fault}")
-        self._clock.tick()
         if self._pacing is None:
+            self._clock.interrupt()
             return me
-        wanted, unsaved = self._pacing.soak.total_seconds(), int(self._clock.unsaved)
-        if me.soaked_seconds + unsaved >= wanted:
-            done = moved(me, State.SUCCEEDED, f"It stayed healthy for {format_duration(self._pacing.soak)}.")
-            return done.but(soaked_seconds=me.soaked_seconds + unsaved, problems_before=[])
-        if unsaved < min(wanted / 20, 300):
+        wanted = self._pacing.soak
+        me = me.but(soaked_seconds=self._clock.saw_healthy(me.soaked_seconds, wanted))
+        if me.soaked_seconds < wanted.total_seconds():
             return me
-        self._clock.unsaved -= unsaved
-        return me.but(soaked_seconds=me.soaked_seconds + unsaved)
+        return moved(me, State.SUCCEEDED, f"It stayed healthy for {format_duration(wanted)}.").but(problems_before=[])

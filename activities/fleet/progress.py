@@ -5,10 +5,11 @@ from datetime import datetime, timedelta
 
 from slipway_operator.activities.fleet.models import ClusterStatus, Outage, State
 from slipway_operator.activities.fleet.promotion import Promotion
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.policy import WIDEST
-from slipway_operator.core.status import PREFIX, Phase, Question, summary_of, user_annotations
+from slipway_operator.core.status import PREFIX, Phase, Question, summary_of
 from slipway_operator.core.text import first_line, printable
 
 BRIEF_OUTAGE = timedelta(minutes=2)
@@ -69,17 +70,16 @@ def answers_for(promotion: Promotion, cluster: ClusterStatus, resource: Json) ->
     """The annotations that give its resource the answers which the hub has got."""
     annotations = {}
     for answer in ("retry", "approve"):
-        verb = promotion.answer_to(_relayed(promotion, cluster, resource, answer))
+        verb = promotion.controls.answer_to(_relayed(promotion, cluster, resource, answer))
         if verb and not is_left_out(promotion, cluster, resource):
-            given = filter(None, user_annotations(resource).get(verb, "").split(","))
-            tokens = dict.fromkeys([*given, *_tokens(resource, answer)])
+            tokens = dict.fromkeys([*Controls.of(resource).tokens(verb), *_tokens(resource, answer)])
             annotations[PREFIX + verb] = ",".join(list(tokens)[-2 * WIDEST :])
     return annotations
 
 
 def is_left_out(promotion: Promotion, cluster: ClusterStatus, resource: Json) -> bool:
     """Only a node's step can be skipped in the member. Any other skip is of the cluster, and so is one in a check."""
-    verb = promotion.answer_to(_relayed(promotion, cluster, resource, "retry"))
+    verb = promotion.controls.answer_to(_relayed(promotion, cluster, resource, "retry"))
     on_nodes = all(question.node for question in summary_of(resource).questions if question.answer == "retry")
     return verb == "skip-cluster" or (verb.startswith("skip") and not (on_nodes and cluster.state == State.RUNNING))
 

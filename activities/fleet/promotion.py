@@ -14,15 +14,13 @@ from slipway_operator.activities.fleet.models import (
     State,
 )
 from slipway_operator.activities.fleet.template import spec_of
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
-from slipway_operator.core.objects import digest, is_deleting
+from slipway_operator.core.objects import digest
 from slipway_operator.core.policy import ControlAnnotations, share
-from slipway_operator.core.status import PREFIX, Question, is_switched_on, user_annotations
-from slipway_operator.core.text import Names
-
-_ANSWERS = ("approve", "retry", "skip", "skip-node", "skip-cluster")
+from slipway_operator.core.status import PREFIX, Question, user_annotations
 
 
 class Task(StrEnum):
@@ -50,20 +48,10 @@ class Step(Model):
     """The check belongs to none: it takes in every cluster."""
 
 
-class FleetControls(ControlAnnotations):
-    skip_cluster: Names = []
-
-    @classmethod
-    def of(cls, fleet: Json) -> Self:
-        """It cannot fail, so that no mistake elsewhere disables cancel."""
-        given = user_annotations(fleet)
-        answers: Json = {verb.replace("-", "_"): given.get(verb, "") for verb in _ANSWERS}
-        return cls(paused=is_switched_on(fleet, "paused"), cancel=is_switched_on(fleet, "cancel"), **answers)
-
-
 def validate(fleet: Json, *, exact: bool = False) -> FleetSpec:
-    for name in sorted(user_annotations(fleet).keys() - FleetControls.names()):
-        advice = did_you_mean(name, FleetControls.names()) or " A rollout's options go in spec.template.options."
+    known = {*ControlAnnotations.names(), "skip-cluster"}
+    for name in sorted(user_annotations(fleet).keys() - known):
+        advice = did_you_mean(name, known) or " A rollout's options go in spec.template.options."
         raise BadInput(f"{PREFIX}{name}: a FleetRollout takes no such annotation.{advice}")
     return spec_of(fleet, exact=exact)
 
@@ -72,11 +60,10 @@ def validate(fleet: Json, *, exact: bool = False) -> FleetSpec:
 class Promotion:
     ref: Ref
     status: FleetStatus
-    controls: FleetControls
+    controls: Controls
     spec: FleetSpec | None
     problem: str = ""
     """Why the request cannot be understood. There is no `spec` then, and nothing starts or ends a soak."""
-    deleting: bool = False
 
     @classmethod
     def of(cls, fleet: Json) -> Self:
@@ -85,11 +72,11 @@ class Promotion:
         except BadInput as error:
             spec, problem = None, str(error)
         status = FleetStatus.model_validate(fleet.get("status", {}))
-        return cls(Ref.to(FLEET_ROLLOUT, fleet), status, FleetControls.of(fleet), spec, problem, is_deleting(fleet))
+        return cls(Ref.to(FLEET_ROLLOUT, fleet), status, Controls.of(fleet), spec, problem)
 
     @property
     def stop(self) -> bool:
-        return self.controls.cancel or self.deleting or self.status.stopped
+        return self.controls.stop or self.status.stopped
 
     @property
     def stages(self) -> list[str]:
@@ -162,17 +149,10 @@ class Promotion:
         lasting = cluster.outage and cluster.outage.lasting
         return self.question(cluster, cluster.outage.since.timestamp()) if cluster.outage and lasting else None
 
-    def answer_to(self, question: Question | None) -> str:
-        """The annotation that holds its token, if one does."""
-        if question is None:
-            return ""
-        verbs = _ANSWERS[:1] if question.answer == "approve" else _ANSWERS[1:]
-        return next((verb for verb in verbs if question.token in getattr(self.controls, verb.replace("-", "_"))), "")
-
     def open_questions(self, clusters: Sequence[ClusterStatus]) -> list[Question]:
         asked = [self.outage_question(cluster) for cluster in clusters]
         asked += [] if self.stop else [question for cluster in clusters for question in cluster.questions]
-        return [question for question in asked if question and not self.answer_to(question)]
+        return [question for question in asked if question and not self.controls.answer_to(question)]
 
 
 def is_away(cluster: ClusterStatus) -> bool:

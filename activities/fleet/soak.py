@@ -1,17 +1,12 @@
 """What a soak holds against a cluster's nodes."""
 
 from collections.abc import Collection, Iterator
-from datetime import timedelta
 
 from slipway_operator.core.health import problems_of
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import condition_of, dig, is_deleting, is_true, name_of
 
 _SCALING_DOWN = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
-
-
-def look_interval(soak: timedelta) -> float:
-    return min(30, max(1, soak.total_seconds() / 20))
 
 
 def ailments(node: Json) -> list[str]:

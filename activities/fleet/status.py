@@ -24,7 +24,7 @@ def summary_in(promotion: Promotion, step: Step) -> Summary:
     halted = bool(failures) and (len(failures) > promotion.failures_allowed(step) or failures == clusters)
     phase = Phase.FAILED if halted else Phase.PAUSED if promotion.controls.paused else Phase.RUNNING
     if promotion.stop:
-        phase = Phase.DELETING if promotion.deleting else Phase.CANCELLING
+        phase = Phase.DELETING if promotion.controls.deleting else Phase.CANCELLING
 
     lines = [f"{failures[0].name}: {failures[0].message}"] if failures else []
     lines.append(_tally(promotion, step) + ("; no other will start." if halted else "."))
@@ -61,7 +61,7 @@ def closing_summary(promotion: Promotion) -> Summary:
     ):
         lines += [f"{what}: {some(names, 20)}."] if names else []
     return _counts(promotion, None).but(
-        phase=Phase.DELETING if promotion.deleting else phase, message="\n".join(lines), finished=True
+        phase=Phase.DELETING if promotion.controls.deleting else phase, message="\n".join(lines), finished=True
     )
 
 
@@ -123,7 +123,7 @@ def _open_failures(promotion: Promotion, clusters: list[ClusterStatus]) -> list[
         cluster
         for cluster in clusters
         if cluster.failed and not promotion.stop
-        if any(each.answer == "retry" and not promotion.answer_to(each) for each in cluster.questions)
+        if any(each.answer == "retry" and not promotion.controls.answer_to(each) for each in cluster.questions)
     ]
 
 

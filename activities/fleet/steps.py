@@ -1,6 +1,7 @@
 """The steps of a FleetRollout's own workflow, which alone write its summary. Each may run twice."""
 
 from datetime import UTC, datetime
+from functools import partial
 
 from temporalio import activity
 
@@ -8,19 +9,20 @@ from slipway_operator.activities.context import Context
 from slipway_operator.activities.fleet.member_access import list_members
 from slipway_operator.activities.fleet.members import choose_clusters
 from slipway_operator.activities.fleet.models import FINALIZER
-from slipway_operator.activities.fleet.promotion import FleetControls, Promotion, Step, Task, validate
+from slipway_operator.activities.fleet.promotion import Promotion, Step, Task, validate
 from slipway_operator.activities.fleet.status import closing_summary, condition, status_for, summary_in
 from slipway_operator.activities.requests import Publication, ResourceInput
+from slipway_operator.activities.status import publish
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.decisions import log_of, new_log, review
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
-from slipway_operator.core.objects import add_finalizer, digest, remove_finalizer
+from slipway_operator.core.objects import add_finalizer, digest, merged, remove_finalizer
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.rbac import ADMISSION_KINDS, FLEET_POLICY
 from slipway_operator.core.status import Event, Summary, fingerprint, summary_of
 from slipway_operator.core.text import some
-from slipway_operator.kube import events
 from slipway_operator.kube.waits import changes_to
 
 
@@ -106,40 +108,32 @@ class FleetActivities:
     async def finish(self, call: ResourceInput) -> Summary | None:
         if (fleet := await self._kube.read(call.owner)) is None:
             return None
-        if not (summary := summary_of(fleet)).finished:
+        summary, news = summary_of(fleet), []
+        if not summary.finished:
             summary = closing_summary(Promotion.of(fleet)).but(observed=fingerprint(fleet))
-            await events.record(self._kube, call.owner, Event(reason=summary.phase, message=summary.message))
-        await self._show(call.owner, fleet, summary)
+            news = [Event(reason=summary.phase, message=summary.message)]
+        await self._show(call.owner, fleet, summary, *news)
         return summary
 
     @activity.defn(name="fleet-refuse")
     async def refuse(self, call: Publication) -> None:
-        if fleet := await self._kube.read(call.owner):
-            await self._show(call.owner, fleet, call.summary)
-            for event in call.events:
-                await events.record(self._kube, call.owner, event)
+        await self._show(call.owner, None, call.summary, *call.events)
 
-    async def _show(self, ref: Ref, fleet: Json, summary: Summary) -> None:
-        def publish(current: Json) -> Json:
+    async def _show(self, ref: Ref, fleet: Json | None, summary: Summary, *events: Event) -> None:
+        def keeping_cause(current: Json) -> Summary:
+            return summary.but(retrying="" if summary.finished or summary.settled else summary_of(current).retrying)
+
+        def along_with(current: Json) -> Json:
             """An answer that has just come is judged by the questions that its author saw."""
-            retrying = "" if summary.finished or summary.settled else summary_of(current).retrying
-            patch = summary.but(workflow_id=ref.workflow_id, retrying=retrying).patch()
-            patch["metadata"]["annotations"] |= _review_answers(current)["metadata"]["annotations"]
-            if summary.finished:
-                patch["metadata"] |= remove_finalizer(current, FINALIZER).get("metadata", {})
-            return patch
+            return merged(_review_answers(current), remove_finalizer(current, FINALIZER) if summary.finished else {})
 
-        now = datetime.now(UTC)
-        written = await self._kube.edit(
-            ref, lambda obj: status_for(obj, summary, now), subresource="status", known=fleet
-        )
-        if written:
-            await self._kube.edit(ref, publish, known=written)
+        status = partial(status_for, summary=summary, now=datetime.now(UTC))
+        await publish(self._kube, ref, keeping_cause, status=status, events=events, along_with=along_with, known=fleet)
 
 
 def _review_answers(fleet: Json) -> Json:
     log = log_of(fleet) or new_log(fleet, "", Policy())
-    return review(log, fleet, FleetControls.of(fleet), Policy(), datetime.now(UTC)).patch
+    return review(log, fleet, Controls.of(fleet), Policy(), datetime.now(UTC)).patch
 
 
 def _move_on(fleet: Json) -> Json:

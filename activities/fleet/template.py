@@ -9,10 +9,11 @@ from slipway_operator.activities.kubeadm import models as kubeadm
 from slipway_operator.activities.kubeadm.options import KubeadmOptions
 from slipway_operator.activities.node_rollout import models as node_rollout
 from slipway_operator.core import controls
+from slipway_operator.core.controls import hand_down
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, parse
-from slipway_operator.core.objects import annotate, annotations_of, dig, digest, fit
+from slipway_operator.core.objects import annotate, dig, digest, fit
 from slipway_operator.core.policy import ControlAnnotations
 from slipway_operator.core.status import PREFIX, ROUTINE
 
@@ -82,19 +83,7 @@ def manifest(fleet: Ref, name: str, template: Template, options: dict[str, str],
 
 
 def handing_on(resource: Json, options: dict[str, str] | None, *, paused: bool) -> dict[str, str | None]:
-    """The annotations that have changed in the hub, so that what a person set in the member stays.
-
-    Without `options`, the hub's cannot be understood, and the resource keeps those that it has.
-    """
-    try:
-        before = dict(json.loads(annotations_of(resource).get(_HANDED, "{}")))
-    except (ValueError, TypeError):
-        before = {}
-    wanted = dict(before if options is None else options)
-    wanted.pop("paused", None)
-    wanted |= {"paused": "true"} if paused else {}
-    changed = {PREFIX + name: wanted.get(name) for name in {*before, *wanted} if before.get(name) != wanted.get(name)}
-    return changed | {_HANDED: _spelt(wanted)}
+    return hand_down(resource, _HANDED, options, paused=paused)
 
 
 def _spelt(options: dict[str, str]) -> str:

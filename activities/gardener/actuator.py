@@ -12,6 +12,7 @@ from slipway_operator.activities.context import Cluster, Context
 from slipway_operator.activities.gardener import contract
 from slipway_operator.activities.gardener.contract import Operation
 from slipway_operator.activities.gardener.models import KUBECONFIG_SECRETS, ContainerRuntimeSpec, Shoot, spec_of
+from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import ClusterRef, Ref
 from slipway_operator.core.model import Json
@@ -88,12 +89,12 @@ class Job:
             "total": total,
             "waiting_for": waiting_for[:LONGEST_MESSAGE],
         }
-        obj = await self.seed.edit(
+        await publish(
+            self.seed,
             self.ref,
-            lambda obj: contract.processing(obj, operation, description, percent, datetime.now(UTC)),
-            subresource="status",
+            lambda obj: summary_of(obj).but(**update),
+            status=lambda obj: contract.processing(obj, operation, description, percent, datetime.now(UTC)),
         )
-        await self.seed.edit(self.ref, lambda obj: summary_of(obj).but(**update).patch(), known=obj)
 
 
 class Actuator(ABC):

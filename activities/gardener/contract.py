@@ -14,6 +14,7 @@ from slipway_operator.core.objects import (
     digest,
     finalizers_of,
     is_deleting,
+    merged,
     remove_finalizer,
     timestamp,
 )
@@ -211,14 +212,10 @@ def drop_request(obj: Json) -> Json:
     return annotate({OPERATION: None}) if asked_of(obj) in _REQUESTS else {}
 
 
-def let_go(obj: Json, operation: Operation, summary: Summary) -> Json:
-    """The last write of an operation. It is a single one, because the object may vanish with its finalizers."""
-    patch = summary.patch()
-    metadata = patch["metadata"]
-    if operation.verb in (Verb.MIGRATE, Verb.RESTORE) and asked_of(obj) == operation.verb:
-        metadata["annotations"][OPERATION] = None
+def let_go(obj: Json, operation: Operation) -> Json:
+    """The last write of an operation. The summary goes with it, because the object may vanish with its finalizers."""
+    taken = operation.verb in (Verb.MIGRATE, Verb.RESTORE) and asked_of(obj) == operation.verb
+    patch = annotate({OPERATION: None}) if taken else {}
     if operation.verb is Verb.MIGRATE:
-        metadata["finalizers"] = None
-    elif operation.verb is Verb.DELETE:
-        metadata |= remove_finalizer(obj, FINALIZER).get("metadata", {})
-    return patch
+        return merged(patch, {"metadata": {"finalizers": None}})
+    return merged(patch, remove_finalizer(obj, FINALIZER)) if operation.verb is Verb.DELETE else patch

@@ -1,9 +1,8 @@
 """The steps of an operation on a ContainerRuntime. Each stands back if the object has come to ask for another."""
 
 import asyncio
-from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Annotated
+from functools import partial
 
 import structlog
 from temporalio import activity
@@ -21,12 +20,12 @@ from slipway_operator.activities.gardener.actuator import (
 from slipway_operator.activities.gardener.contract import Operation, Verb
 from slipway_operator.activities.gardener.models import CLUSTER, Shoot
 from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.activities.status import Change, publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
-from slipway_operator.core.model import Json, Model, stored_as
+from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import add_finalizer
-from slipway_operator.core.status import Phase, Summary
-from slipway_operator.kube import events
+from slipway_operator.core.status import Event, Phase, Summary
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import changes_to
 
@@ -46,6 +45,10 @@ class Decision(Model):
 class OperationInput(ResourceInput):
     operation: Operation
 
+    def is_current(self, obj: Json) -> bool:
+        """Whether the object still asks for this operation."""
+        return contract.request_of(obj) == self.operation.request
+
 
 class ActuatorResult(Model):
     message: str = ""
@@ -63,18 +66,9 @@ class ActuatorResult(Model):
         return Summary(phase=Phase.SUCCEEDED, message=self.message, settled=True)
 
 
-class ActuateInput(OperationInput):
-    attempt: int = 0
-    """A numbered attempt raises its failure. Without a number, that is returned."""
-
-
-class BeginInput(OperationInput):
+class Progress(OperationInput):
     summary: Summary
-
-
-class RecordInput(OperationInput):
-    result: Annotated[ActuatorResult, stored_as("outcome")]
-    summary: Summary
+    result: ActuatorResult = ActuatorResult()
 
 
 class OperationActivities:
@@ -99,18 +93,18 @@ class OperationActivities:
         return Decision(operation=operation)
 
     @activity.defn(name="gardener-begin")
-    async def begin(self, step: BeginInput) -> None:
+    async def begin(self, step: Progress) -> None:
         """The status says Processing before the annotation goes, so the object never forgets the request."""
         operation, doing = step.operation, step.operation.verb.doing
         if operation.verb in (Verb.RECONCILE, Verb.RESTORE):
-            await self._edit(step, lambda obj: add_finalizer(obj, contract.FINALIZER))
-        if await self._edit(step, lambda obj: contract.processing(obj, operation, doing, 1, _now()), "status"):
-            await events.record(self._kube, step.owner, operation.event(doing))
-            await self._edit(step, lambda _: step.summary.patch())
-            await self._edit(step, contract.take_request)
+            await self._kube.edit(
+                step.owner, lambda obj: add_finalizer(obj, contract.FINALIZER) if step.is_current(obj) else {}
+            )
+        status = partial(contract.processing, operation=operation, description=doing, progress=1, now=_now())
+        await self._publish(step, status, [operation.event(doing)], contract.take_request)
 
     @activity.defn(name="gardener-actuate")
-    async def actuate(self, step: ActuateInput) -> ActuatorResult:
+    async def actuate(self, step: OperationInput) -> ActuatorResult:
         """Run the actuator until it ends or the request changes."""
 
         async def superseded() -> bool:
@@ -132,12 +126,12 @@ class OperationActivities:
             working.cancel()
             watching.cancel()
             await asyncio.gather(working, watching, return_exceptions=True)
-        if result.failed and step.attempt:
+        if result.failed:
             raise ApplicationError(result.message, result, type=ATTEMPT_FAILED, non_retryable=True)
         return result
 
     @activity.defn(name="gardener-record-error")
-    async def record_error(self, step: RecordInput) -> None:
+    async def record_error(self, step: Progress) -> None:
         """The same error again writes nothing."""
         operation, result = step.operation, step.result
 
@@ -145,21 +139,19 @@ class OperationActivities:
             return contract.failed(obj, operation, result.message, result.codes, _now())
 
         obj = await self._kube.read(step.owner)
-        if obj and error_status(obj):
-            await events.record(self._kube, step.owner, operation.event(result.message, warning=True))
-        if await self._edit(step, error_status, "status"):
-            await self._edit(step, lambda _: step.summary.patch())
+        news = [operation.event(result.message, warning=True)] if obj and error_status(obj) else []
+        await self._publish(step, error_status, news)
 
     @activity.defn(name="gardener-record-success")
-    async def record_success(self, step: RecordInput) -> None:
+    async def record_success(self, step: Progress) -> None:
         operation, message = step.operation, step.result.message
 
         def success_status(obj: Json) -> Json:
             return {} if operation.recorded else contract.succeeded(obj, operation, message, _now())
 
-        if await self._edit(step, success_status, "status"):
-            await events.record(self._kube, step.owner, operation.event(message))
-            await self._edit(step, lambda obj: contract.let_go(obj, operation, step.summary))
+        await self._publish(
+            step, success_status, [operation.event(message)], lambda obj: contract.let_go(obj, operation)
+        )
 
     @activity.defn(name="gardener-abort")
     async def abort(self, about: ResourceInput) -> Summary | None:
@@ -175,16 +167,10 @@ class OperationActivities:
             obj = await self._kube.edit(about.owner, contract.drop_request)
         return contract.idle_summary(about.owner, obj) if obj else None
 
-    async def _edit(self, step: OperationInput, change: Callable[[Json], Json], subresource: str = "") -> bool:
-        """False, with nothing written, if the object is gone or asks for something else."""
-
-        def current(obj: Json) -> bool:
-            return contract.request_of(obj) == step.operation.request
-
-        obj = await self._kube.edit(
-            step.owner, lambda obj: change(obj) if current(obj) else {}, subresource=subresource
+    async def _publish(self, step: Progress, status: Change, events: list[Event], then: Change = lambda _: {}) -> None:
+        await publish(
+            self._kube, step.owner, step.summary, status=status, events=events, along_with=then, only_if=step.is_current
         )
-        return obj is not None and current(obj)
 
     async def _shoot(self, owner: Ref) -> Shoot:
         return Shoot.of(await self._kube.get(CLUSTER, owner.namespace))

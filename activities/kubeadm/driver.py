@@ -30,6 +30,7 @@ from slipway_operator.activities.kubeadm.plan import plan_operation
 from slipway_operator.activities.kubeadm.upgrade import open_minors
 from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.activities.status import publish
 from slipway_operator.core.kinds import NODE, POD, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import essentials, kubelet_version
@@ -50,7 +51,6 @@ from slipway_operator.core.status import Event, summary_of
 from slipway_operator.core.steps import ApiStep, OnNode
 from slipway_operator.core.text import count, some
 from slipway_operator.core.versions import Version
-from slipway_operator.kube import events
 from slipway_operator.kube.waits import Subject
 
 _MOST_FINDINGS = 50
@@ -130,7 +130,11 @@ class KubeadmDriver(RolloutDriver):
         if plan and overview.stage is not None and not is_deleting(owner):
             await worker_steps.notice(self.kube, owner, plan, overview)
             await self._show_group(owner, plan, plan.stages[overview.stage], overview)
-        await self._write_status(Ref.to(OPERATION, owner), owner, status.operation_status(owner, overview, now()))
+        wanted = status.operation_status(owner, overview, now())
+        news = status.pause_events(OPERATION.name, owner, wanted)
+        await publish(
+            self.kube, Ref.to(OPERATION, owner), None, status=lambda _: {"status": wanted}, events=news, known=owner
+        )
 
     async def _show_group(self, owner: Json, plan: Plan, stage: Stage, overview: Overview) -> None:
         if overview.running or overview.done or overview.failed:
@@ -139,14 +143,9 @@ class KubeadmDriver(RolloutDriver):
             group = await self._group(plan, stage)
         if group:
             ref, wanted = Ref.to(TASK_GROUP, group), status.group_status(group, stage, overview, now())
-            summary = status.group_summary(stage, overview).patch()
-            if group := await self.kube.edit(ref, lambda _: summary, known=group):
-                await self._write_status(ref, group, wanted)
-
-    async def _write_status(self, ref: Ref, obj: Json, wanted: Json) -> None:
-        await self.kube.edit(ref, lambda _: {"status": wanted}, subresource="status", known=obj)
-        for event in status.pause_events(ref.kind.name, obj, wanted):
-            await events.record(self.kube, ref, event)
+            news = status.pause_events(ref.kind.name, group, wanted)
+            summary = status.group_summary(stage, overview)
+            await publish(self.kube, ref, summary, status=lambda _: {"status": wanted}, events=news, known=group)
 
     async def _group(self, plan: Plan, stage: Stage) -> Json | None:
         group = await self.kube.get(TASK_GROUP, status.group_name(plan.owner.name, stage))

@@ -11,10 +11,20 @@ from slipway_operator.activities.kubeadm.options import REPORT_CERTIFICATES, Kub
 from slipway_operator.activities.maintenance.intent import ROLLOUT_OPTIONS, Intent
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Work
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.core.controls import hand_down
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, is_control_plane, kubelet_version
-from slipway_operator.core.objects import annotations_of, digest, finalizers_of, fit, is_deleting, labels_of, name_of
+from slipway_operator.core.objects import (
+    annotate,
+    annotations_of,
+    digest,
+    finalizers_of,
+    fit,
+    is_deleting,
+    labels_of,
+    name_of,
+)
 from slipway_operator.core.selectors import LabelSelector, Requirement
 from slipway_operator.core.status import PREFIX, ROUTINE, Summary, summary_of
 from slipway_operator.core.versions import Version
@@ -149,16 +159,8 @@ def live_options(work: Work, intent: Intent) -> dict[str, str]:
 
 
 def steering(child: Json, options: dict[str, str] | None, *, paused: bool, cancel: bool) -> Json:
-    """Passes on only what has changed on the policy, so that what a person set on the child itself stays.
-
-    No `options` means that the policy's cannot be understood, and the child keeps those that it has.
-    """
-    before: dict[str, str] = json.loads(annotations_of(child).get(_HANDED, "{}"))
-    wanted = {name: value for name, value in (before if options is None else options).items() if name != "paused"}
-    wanted |= {"paused": "true"} if paused else {}
-    changed = {PREFIX + name: wanted.get(name) for name in {*before, *wanted} if before.get(name) != wanted.get(name)}
-    changed |= {f"{PREFIX}cancel": "true"} if cancel else {}
-    return {"metadata": {"annotations": changed | {_HANDED: json.dumps(wanted, sort_keys=True)}}}
+    cancellation = {f"{PREFIX}cancel": "true"} if cancel else {}
+    return annotate(hand_down(child, _HANDED, options, paused=paused) | cancellation)
 
 
 def policy_of(child: Json) -> list[Ref]:

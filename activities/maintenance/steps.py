@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 from temporalio import activity
 
@@ -18,23 +19,22 @@ from slipway_operator.activities.maintenance.situation import Situation, Survey,
 from slipway_operator.activities.node_rollout.models import RECORD
 from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.rollout.node.records import progress_of_all
+from slipway_operator.activities.status import publish
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.nodes import essentials
-from slipway_operator.core.objects import dig, is_controlled_by, is_deleting, name_of
+from slipway_operator.core.objects import is_controlled_by, is_deleting, name_of
 from slipway_operator.core.rbac import ADMISSION_KINDS, CHOOSES_PROGRAMS, COMMANDS_POLICY, covers
-from slipway_operator.core.status import PREFIX, fingerprint, is_switched_on, summary_of, user_annotations
+from slipway_operator.core.status import PREFIX, fingerprint, summary_of
 from slipway_operator.core.versions import Version, is_minor
-from slipway_operator.kube import events
-
-
-def is_suspended(policy: Json) -> bool:
-    return bool(dig(policy, "spec", "suspend")) or is_switched_on(policy, "paused")
 
 
 async def read_situation(context: Context, policy: Json) -> Situation:
-    ref, kube = Ref.to(MAINTENANCE_POLICY, policy), context.kube
+    ref = Ref.to(MAINTENANCE_POLICY, policy)
+    kube = context.kube
+    controls = Controls.of(policy)
     labelled = [
         obj for kind in CHILD_KINDS if await kube.serves(kind) for obj in await kube.list(kind, labels=POLICY_LABEL)
     ]
@@ -45,9 +45,9 @@ async def read_situation(context: Context, policy: Json) -> Situation:
         intent=None,
         memory=memory_of(policy),
         children=[child for obj in labelled if is_controlled_by(obj, ref.uid) and (child := Child.of(obj))],
-        suspended=is_suspended(policy),
-        cancelled=is_switched_on(policy, "cancel"),
-        retries=[token.strip() for token in user_annotations(policy).get("retry", "").split(",")],
+        suspended=controls.paused,
+        cancelled=controls.cancel,
+        retries=controls.retry,
         was_ready=is_ready(policy) and summary_of(policy).observed == fingerprint(policy),
     )
     if (child := situation.in_hand) and child.work not in (Work.UPGRADE, Work.RENEW) and child.summary.finished:
@@ -131,15 +131,9 @@ class PolicyActivities:
     @activity.defn(name="policy-report")
     async def report(self, call: VerdictCall) -> None:
         verdict = call.verdict
-        policy = await self._kube.edit(
-            call.owner, lambda current: policy_status(current, verdict, datetime.now(UTC)), subresource="status"
-        )
-        if policy is None:
-            return
-        if summary := verdict.summary:
-            await self._kube.edit(call.owner, lambda _: summary.patch(), known=policy)
-        for event in verdict.events:
-            await events.record(self._kube, call.owner, event.but(occasion=call.fingerprint))
+        status = partial(policy_status, verdict=verdict, now=datetime.now(UTC))
+        news = [event.but(occasion=call.fingerprint) for event in verdict.events]
+        await publish(self._kube, call.owner, verdict.summary, status=status, events=news)
 
     @activity.defn(name="policy-start")
     async def start(self, call: VerdictCall) -> None:
@@ -154,6 +148,7 @@ class PolicyActivities:
         policy = await self._kube.read(call.owner)
         if policy is None:
             return
+        controls = Controls.of(policy)
 
         def change(obj: Json) -> Json:
             child = Child.of(obj)
@@ -163,7 +158,7 @@ class PolicyActivities:
                 options = live_options(child.work, Intent.of(policy, self._context.default_options))
             except BadInput:
                 options = None
-            return steering(obj, options, paused=is_suspended(policy), cancel=is_switched_on(policy, "cancel"))
+            return steering(obj, options, paused=controls.paused, cancel=controls.cancel)
 
         await self._kube.edit(call.child, change)
 

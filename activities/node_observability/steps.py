@@ -1,6 +1,7 @@
 """The steps of the profiling workflow. Each observes afresh, so a late or repeated one does what is right now."""
 
 from datetime import UTC, datetime
+from functools import partial
 from typing import Literal
 
 from temporalio import activity
@@ -21,13 +22,13 @@ from slipway_operator.activities.node_observability.pools import MACHINE_CONFIG,
 from slipway_operator.activities.node_observability.report import Report, assess
 from slipway_operator.activities.node_observability.snapshot import Goal, Snapshot, home_of, is_astray, maker_of
 from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import add_finalizer, is_deleting, name_of, remove_finalizer
 from slipway_operator.core.status import Phase, fingerprint, is_settled, summary_of
 from slipway_operator.core.text import Duration, some
-from slipway_operator.kube import events
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.waits import Subject
 
@@ -92,21 +93,19 @@ class WaitInput(ResourceInput):
     """The fingerprint of the request that the workflow is serving."""
     seen: Report | None = None
     deadline: datetime | None = None
-    publish: bool = False
-    """Write a new report to the resource before returning it."""
 
 
 class WaitResult(Model):
     """With no field set, the deadline has passed."""
 
     report: Report | None = None
-    start_over: bool = False
     cause: Literal["request", "goal", "nodes"] | None = None
     """What has changed, so that this wait is the wrong one."""
 
 
-class ConditionsInput(ResourceInput):
+class ReportCall(ResourceInput):
     report: Report
+    request: str
 
 
 class ProfilingActivities:
@@ -159,30 +158,24 @@ class ProfilingActivities:
             snapshot = await observe(self._kube, wait.owner)
             request = fingerprint(snapshot.resource) if snapshot.resource else ""
             if request not in (wait.request, ""):
-                return WaitResult(start_over=True, cause="request")
+                return WaitResult(cause="request")
             if (request, snapshot.goal) != (wait.request, wait.goal):
-                return WaitResult(start_over=True, cause="goal")
+                return WaitResult(cause="goal")
             if snapshot.mislabelled or snapshot.needs_pool:
-                return WaitResult(start_over=True, cause="nodes")
+                return WaitResult(cause="nodes")
             report = assess(snapshot)
-            if wait.publish and report != wait.seen:
-                await self._publish(wait, report)
+            if report != wait.seen:
+                await self.show(ReportCall(owner=wait.owner, report=report, request=wait.request))
             return WaitResult(report=report) if report.final or report != wait.seen else None
 
         return await self._waits.until(news, *_SUBJECTS, deadline=wait.deadline) or WaitResult()
 
-    async def _publish(self, wait: WaitInput, report: Report) -> None:
-        await self.set_conditions(ConditionsInput(owner=wait.owner, report=report))
-        summary = report.summary().but(workflow_id=wait.owner.workflow_id, observed=wait.request)
-        if await self._kube.edit(wait.owner, lambda _: summary.patch()):
-            for event in report.events(wait.request):
-                await events.record(self._kube, wait.owner, event)
-
-    @activity.defn(name="profiling-set-conditions")
-    async def set_conditions(self, reported: ConditionsInput) -> None:
-        await self._kube.edit(
-            reported.owner, lambda obj: reported.report.status_patch(obj, datetime.now(UTC)), subresource="status"
-        )
+    @activity.defn(name="profiling-report")
+    async def show(self, call: ReportCall) -> None:
+        report = call.report
+        summary = report.summary().but(observed=call.request)
+        conditions = partial(report.status_patch, now=datetime.now(UTC))
+        await publish(self._kube, call.owner, summary, status=conditions, events=report.events(call.request))
 
     @activity.defn(name="profiling-remove-pool")
     async def remove_pool(self, about: ResourceInput) -> None:

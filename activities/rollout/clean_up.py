@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from slipway_operator.activities.context import Cluster
 from slipway_operator.activities.rollout.engine import Engine, controls_of
-from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE, Agents
+from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE, Agents, Task
 from slipway_operator.activities.rollout.node.guards import MAY_STILL_RUN, POLL
 from slipway_operator.activities.rollout.node.locks import Locks
 from slipway_operator.activities.rollout.node.records import progress_of_all
@@ -31,7 +31,7 @@ class CleanUp:
         self._kube, self._driver = cluster.kube, engine.driver(owner)
         self._agents = Agents(engine.context, cluster, owner)
         self._locks = Locks(engine.context, cluster, owner)
-        self._questions: dict[str, Json] = {}
+        self._questions: dict[str, Task] = {}
         """For each node in doubt, the task that asks its journal."""
 
     async def await_idle_nodes(self, tell: Tell, keep_locked: set[str]) -> None:
@@ -41,7 +41,7 @@ class CleanUp:
         locked = await self._locks.held()
         busy = dict.fromkeys(sorted(await self._held() | running), "")
         self._questions = {
-            node: self._agents.idle_check(node) for node in running | await self._in_doubt(set(busy), locked)
+            node: Task.idle_check(self._agents, node) for node in running | await self._in_doubt(set(busy), locked)
         }
         told: dict[str, str] = {}
 
@@ -96,20 +96,14 @@ class CleanUp:
         return (doubted | (held - vouched)) & set(with_agents)
 
     async def _running_on(self, node: str, owner: Json | None) -> str:
-        question = self._questions.get(node)
-        status = question and await self._agents.seen(Ref.to(NODE_TASK, question))
         what = await self._driver.running_on(self._owner, self._cluster, node)
-        if question and not (status and status.ended):
-            what = what or (status and status.message) or "its agent to say that its last command has ended"
+        if (question := self._questions.get(node)) and not await question.advance():
+            what = what or question.status.message or "its agent to say that its last command has ended"
         if not what or node not in await self._agents.presences():
             return ""
         if f"command/{node}" in overrides_of(owner):
             await record_override(self._engine, self._owner, "command", node, MAY_STILL_RUN)
             return ""
-        if question and not status:
-            await self._kube.ensure(NODE_TASK, question)
-        if question:
-            await self._agents.start([node])
         return what
 
     async def _held(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""What the rollout activities share: the drivers, the frozen plans, and how to read a resource's wishes."""
+"""What the rollout activities share: the drivers, the frozen plans, and each resource's controls."""
 
 import asyncio
 import base64
@@ -12,16 +12,16 @@ from typing import TypeVar
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.rollout.contract import AnyDriver
 from slipway_operator.activities.rollout.health.health_checks import add_health_checks
+from slipway_operator.activities.rollout.node.agents import Task
 from slipway_operator.activities.rollout.plan.warnings import add_hooks, foresee, spare_pods
 from slipway_operator.core.controls import Controls, overrides_of
-from slipway_operator.core.decisions import log_of
+from slipway_operator.core.decisions import ANSWERS, log_of
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import CONFIG_MAP, Kind, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import OWNER_UID, dig, digest, full_name, is_deleting
+from slipway_operator.core.objects import OWNER_UID, digest, full_name
 from slipway_operator.core.plan import Plan
-from slipway_operator.core.policy import ControlAnnotations, Policy
-from slipway_operator.core.status import Event, Phase, fingerprint, is_switched_on, summary_of
+from slipway_operator.core.status import Event, Phase, fingerprint, summary_of
 from slipway_operator.core.windows import window_state
 from slipway_operator.kube import events
 from slipway_operator.kube.waits import Subject
@@ -34,6 +34,7 @@ _CACHED_PLANS = 64
 
 
 def keep(cache: dict[Key, Value], key: Key, value: Value, *, most: int = 128) -> Value:
+    """Store a value in a small cache, which forgets its oldest entry."""
     if len(cache) >= most:
         del cache[next(iter(cache))]
     cache[key] = value
@@ -107,7 +108,7 @@ class Engine:
         self.context, self.kube, self._drivers = context, context.kube, drivers
         self._plans: dict[str, Plan] = {}
         self._controls: dict[str, Controls] = {}
-        self.early_checks: dict[tuple[str, str], tuple[Json, datetime]] = {}
+        self.early_checks: dict[tuple[str, str], tuple[Task, datetime]] = {}
         """By resource uid and node: the task that its locking sent to its agent, for the drain to await."""
 
     def driver(self, owner: Ref) -> AnyDriver:
@@ -125,7 +126,7 @@ class Engine:
         if plan := await self.plan(ref):
             return plan
         owner = await self.kube.read(ref)
-        if owner is None or self.controls(None, owner).stop or summary_of(owner).finished:
+        if owner is None or Controls.of(owner).stop or summary_of(owner).finished:
             return None
         with suppress(BadInput):
             draft, log = await make_plan(self.driver(ref), ref.kind, owner), log_of(owner)
@@ -155,32 +156,24 @@ class Engine:
 
     def controls(self, plan: Plan | None, owner: Json | None) -> Controls:
         """A mistyped option holds back new nodes, but it never disables cancel or stops a node halfway."""
-        if owner is None:
-            return Controls(deleting=True, policy=plan.policy if plan else Policy())
-        request = fingerprint(owner)
-        seen: Json = {"fingerprint": request, "deleting": is_deleting(owner)}
-        if plan is None:
-            return Controls(**seen, **_switches(owner))
+        controls = Controls.of(owner)
+        if plan is None or owner is None:
+            return controls.but(policy=plan.policy) if plan else controls
         try:
-            controls = self._controls.get(request) or keep(self._controls, request, self._parse(plan, owner))
+            request = controls.fingerprint
+            controls = self._controls.get(request) or keep(self._controls, request, self._with_options(plan, owner))
         except BadInput as error:
-            return Controls(
-                **seen, **_switches(owner), policy=plan.policy.but(override=overrides_of(owner)), problem=str(error)
-            )
+            unanswered: Json = {verb.replace("-", "_"): [] for verb in ANSWERS}
+            return controls.but(policy=plan.policy.but(override=overrides_of(owner)), problem=str(error), **unanswered)
         is_open, changes_at = window_state(controls.policy.window, controls.policy.time_zone, datetime.now(UTC))
-        return controls.but(**seen | {"window_open": is_open, "window_changes_at": changes_at})
+        return controls.but(window_open=is_open, window_changes_at=changes_at)
 
-    def _parse(self, plan: Plan, owner: Json) -> Controls:
+    def _with_options(self, plan: Plan, owner: Json) -> Controls:
         driver = self.driver(plan.owner)
         options = driver.options(owner)
-        return Controls(
-            **{name: getattr(options, name) for name in ControlAnnotations.model_fields},
+        return Controls.of(owner).but(
+            paused=options.paused,  # An API may have reasons of its own, such as a restored etcd.
             policy=options.policy(),
             problem=driver.objection(owner, plan),
             edited=is_edited(driver, owner, plan),
         )
-
-
-def _switches(owner: Json) -> Json:
-    paused = bool(dig(owner, "spec", "paused")) or is_switched_on(owner, "paused")
-    return {"paused": paused, "cancel": is_switched_on(owner, "cancel")}

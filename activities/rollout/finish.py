@@ -9,10 +9,10 @@ from temporalio import activity
 from slipway_operator.activities.context import NotYet
 from slipway_operator.activities.rollout.clean_up import CleanUp
 from slipway_operator.activities.rollout.engine import Engine, plan_ref
-from slipway_operator.activities.rollout.hooks.commands import OpenHooks
-from slipway_operator.activities.rollout.hooks.undo import RolloutHooks
+from slipway_operator.activities.rollout.hooks.commands import OpenHook, OpenHooks
+from slipway_operator.activities.rollout.hooks.undo import HookUndoing
 from slipway_operator.activities.rollout.node.agents import Agents
-from slipway_operator.activities.rollout.node.records import Record, progress_of_all
+from slipway_operator.activities.rollout.node.records import Record, progress_of_all, remove_hook_records
 from slipway_operator.activities.rollout.payloads import CleanUpCall, FinishCall, RolloutResult
 from slipway_operator.activities.rollout.status import StatusActivities, going_on_from
 from slipway_operator.core.controls import how_to_override
@@ -67,7 +67,10 @@ class EndActivities:
         if call.ending == "succeeded":
             result = "nothing to do" if not outline.stages else "dry run done" if outline.dry_run else "done"
             left_out = await self._left_out(plan) if plan else []
-            lines = [f"{outline.goal}: {result}.", *_describe_left_out(left_out)]
+            lines = [
+                f"{outline.goal}: {result}.",
+                *([f"Skipped, or gone from the cluster: {some(left_out)}."] if left_out else []),
+            ]
             summary = summary.but(done=outline.size, left_out=left_out[:_MOST_LEFT_OUT])
         else:
             lines = [f"{call.ending.capitalize()}. Its nodes were uncordoned and unlocked."]
@@ -79,13 +82,6 @@ class EndActivities:
             signature=plan.signature if plan else "",
             generation=dig(owner, "metadata", "generation", default=0),
         )
-
-    @activity.defn(name="clean-up")
-    async def clean_up(self, call: CleanUpCall) -> list[str]:
-        """For workflows of format 1, which show the end themselves."""
-        plan = await self._engine.plan(call.owner) if call.ending == "succeeded" else None
-        left_out = _describe_left_out(await self._left_out(plan) if plan else [])
-        return [*left_out, *await self._clean_up(call, Overview(summary=Summary()))]
 
     async def _clean_up(self, call: CleanUpCall, last: Overview) -> list[str]:
         ref, driver, succeeded = call.owner, self._engine.driver(call.owner), call.ending == "succeeded"
@@ -99,9 +95,10 @@ class EndActivities:
             not_undone = await open_hooks.innermost_first()
         else:
             clean_up = CleanUp(self._engine, ref, plan, cluster)
-            hooks = RolloutHooks(self._engine, ref, plan, cluster, partial(self._status.show_wait, ref, last))
-            if succeeded:
-                await hooks.after()
+            hooks = HookUndoing(self._engine, ref, plan, cluster, partial(self._status.show_wait, ref, last))
+            for hook in plan.once if plan and succeeded else []:
+                if not hook.after:  # It has run its course, and is not to be undone.
+                    await open_hooks.close(OpenHook(name=hook.name, node=hook.node))
             not_undone = await open_hooks.innermost_first()
             if not succeeded:
                 # The next rollout must not run a `before` on a node that this one has yet to undo.
@@ -109,6 +106,7 @@ class EndActivities:
             not_undone = await hooks.undo(not_undone)
             await hooks.remove_jobs()
             await clean_up.remove_everything(plan.left_cordoned() if plan and succeeded else set())
+        await remove_hook_records(self._context, ref)
         remarks = await driver.complete(owner, plan) if owner and plan and succeeded else []
         if not_undone:
             remarks.append(
@@ -143,7 +141,3 @@ class EndActivities:
             if not progress.over and progress.state != State.FAILED:
                 record = Record(driver, plan, plan.stages[int(position.partition(".")[0])], progress.node)
                 await record.update(lambda p: p.waiting("").but(state=State.CANCELLED, holding=False))
-
-
-def _describe_left_out(nodes: list[str]) -> list[str]:
-    return [f"Skipped, or gone from the cluster: {some(nodes)}."] if nodes else []

@@ -1,11 +1,11 @@
-"""What the rollout's workflows and activities pass to one another. Histories hold these, so fields are only added."""
+"""What the rollout's workflows and activities pass to one another."""
 
 from datetime import datetime, timedelta
-from typing import Annotated, Literal
+from typing import Literal
 
-from slipway_operator.activities.requests import ResourceInput
+from slipway_operator.activities.requests import Cursor, ResourceInput
 from slipway_operator.core.kinds import ClusterRef
-from slipway_operator.core.model import Model, stored_as
+from slipway_operator.core.model import Model
 from slipway_operator.core.overview import Overview
 from slipway_operator.core.plan import Outline, StepOutline
 from slipway_operator.core.policy import Policy
@@ -18,8 +18,6 @@ Ending = Literal["succeeded", "cancelled", "deleted"]
 
 
 class PlanCall(ResourceInput):
-    position: tuple[int, int] | None = None
-    """The stage and wave that the workflow's previous run had reached, which saves reading every record."""
     only_if_needed: bool = False
     """Do nothing if the request is already settled."""
 
@@ -51,22 +49,6 @@ class RolloutResult(Model):
     message: str
 
 
-class HooksCall(ResourceInput):
-    stage: int
-    last: Overview
-
-
-class Cursor(Model):
-    """Where a stage's next run takes up."""
-
-    wave: int = 0
-    finished: int = 0
-    """The wave's first so many nodes are known to be over, and no other has begun."""
-    milestones: int = 0
-    recovering: bool = False
-    pace: float = 0
-
-
 class StageJob(ResourceInput):
     outline: Outline
     stage: int
@@ -75,8 +57,8 @@ class StageJob(ResourceInput):
 
 class StageResult(Model):
     overview: Overview
-    recovering: bool = False
-    pace: float = 0
+    cursor: Cursor
+    """For the next stage."""
 
 
 class WaveCall(ResourceInput):
@@ -120,24 +102,24 @@ class ControlsCall(ResourceInput):
 
 class NodeCall(ResourceInput):
     stage: int
-    node_state: Annotated[NodeState, stored_as("standing")]
+    node_state: NodeState
     parent: str = ""
-    """The id of the stage's workflow. In format 1 the parent was the resource's."""
+    """The id of the stage's workflow."""
 
 
-class Admission(NodeCall):
+class LockCall(NodeCall):
     wave: int
     decision: Decision | None = None
     delay: timedelta = timedelta()
     """The activity waits this out, since Temporal's timers are no finer than a second."""
 
 
-class NodeJob(Admission):
+class NodeJob(LockCall):
     steps: list[StepOutline]
     dry_run: bool = False
     control_plane: bool = False
-    hopeful: bool = False
-    """Its lock is likely to be free, so a local activity tries first."""
+    lock_is_likely_free: bool = False
+    """A local activity then tries for the lock first, which saves a round trip."""
 
 
 class StepEnd(NodeCall):

@@ -1,6 +1,7 @@
 """What a rollout's workflow asks about a wave: who is left, what people have said, and whether the canaries last."""
 
 import asyncio
+from typing import Literal
 
 from temporalio import activity
 
@@ -27,6 +28,7 @@ from slipway_operator.core.objects import name_of
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.progress import NodeProgress, NodeState, Outcome, State, progress_of
 from slipway_operator.core.schedule import failure_token
+from slipway_operator.core.soak import SoakClock, look_interval
 from slipway_operator.core.status import Event
 from slipway_operator.kube import events
 from slipway_operator.kube.waits import Subject
@@ -46,8 +48,8 @@ class WaveActivities:
         plan = await self._engine.plan_in_use(call.owner)
         if plan is None:
             return Page()
-        known = {} if call.finished else await self._progress(call)
-        order = plan.stages[call.stage].waves[call.wave].nodes
+        known = {} if call.finished else await self._progress(plan, call)
+        order = plan.stage(call.stage).waves[call.wave].nodes
         begun = [known[node].node_state() for node in order if node in known and not known[node].over]
         # Only the first failure is shown whole, and a page must stay small however many there are.
         begun[1:] = [node.but(message=node.message[:500]) for node in begun[1:]]
@@ -69,7 +71,7 @@ class WaveActivities:
         try:
             plan = await engine.plan_in_use(call.owner)
         except BadInput as error:
-            return engine.controls(None, owner).but(lost=str(error))
+            return Controls.of(owner).but(lost=str(error))
         if plan is None or owner is None:
             return engine.controls(plan, await engine.kube.read(call.owner))
         on_records = await self._answers_on_records(plan, call)
@@ -89,23 +91,19 @@ class WaveActivities:
         for refusal in [entry for entry in news if entry.verb == "refused"][:_MOST_TOLD]:
             message = f"{refusal.subject} answers no open question, and was removed."
             await events.record(engine.kube, call.owner, Event(reason="AnswerRefused", message=message, warning=True))
-        for entry, tokens in on_records:
-            field = entry.verb.replace("-", "_")
-            controls = controls.but(**{field: [*getattr(controls, field), *tokens]})
+        for entry, token in on_records:
+            controls = controls.but(**{entry.verb.replace("-", "_"): [*controls.tokens(entry.verb), token]})
         return controls.but(decisions=news[:_MOST_TOLD])
 
-    async def _answers_on_records(self, plan: Plan, call: ControlsCall) -> list[tuple[LoggedDecision, list[str]]]:
+    async def _answers_on_records(self, plan: Plan, call: ControlsCall) -> list[tuple[LoggedDecision, str]]:
         """An answer that was left on a failed node's record counts as if it were on the resource."""
-        driver, stage, answers = self._engine.driver(call.owner), plan.stages[call.stage], []
+        driver, stage, answers = self._engine.driver(call.owner), plan.stage(call.stage), []
         for node in call.failed:
             record = await Record(driver, plan, stage, node).read() or {}
             progress, answer = progress_of(record), driver.answer_on(record)
             if progress and progress.state == State.FAILED and answer:
-                # A workflow of format 1 knows a failure by its token without the time.
-                tokens = [
-                    failure_token(call.owner, stage.name, each) for each in (progress, progress.but(failed_at=None))
-                ]
-                answers.append((LoggedDecision(at=now(), verb=answer[0], subject=subject_of(tokens[0])), tokens))
+                token = failure_token(call.owner, stage.name, progress)
+                answers.append((LoggedDecision(at=now(), verb=answer[0], subject=subject_of(token)), token))
         return answers
 
     @activity.defn(name="taint-pending-nodes")
@@ -115,7 +113,7 @@ class WaveActivities:
         if plan is None:
             return
         kube = (await self._engine.context.cluster(plan.cluster)).kube
-        uids = {node: plan.nodes[node].uid for node in plan.stages[call.stage].nodes}
+        uids = {node: plan.nodes[node].uid for node in plan.stage(call.stage).nodes}
         room = asyncio.Semaphore(_TAINTS_AT_ONCE)
 
         async def taint(node: Json) -> None:
@@ -146,33 +144,44 @@ class WaveActivities:
 
     @activity.defn(name="soak-canaries")
     async def soak(self, call: WaveCall) -> bool:
-        """Watch the canaries until the soak time has passed. False means that one failed or the resource changed."""
+        """Watch the canaries for the soak's length. False means that one failed or the resource changed."""
         plan = await self._engine.plan_in_use(call.owner)
-        known = (await self._progress(call)).values()
+        known = (await self._progress(plan, call)).values() if plan else []
         canaries = [each for each in known if each.state == State.DONE and not each.waived]
         if plan is None or plan.dry_run or not canaries:
             return all(each.over for each in known)
-        cluster, home = await self._engine.context.cluster(plan.cluster), self._engine.context.home
-        began = max(each.finished_at or now() for each in canaries)
+        cluster = await self._engine.context.cluster(plan.cluster)
+        home = self._engine.context.home
         controls = self._engine.controls(plan, await home.kube.read(call.owner))
+        wanted = controls.policy.soak
+        last = max(canaries, key=lambda each: each.finished_at or now())
+        record = Record(self._engine.driver(call.owner), plan, plan.stage(call.stage), last.node)
+        clock = SoakClock()
+        soaked = last.soaked_seconds
 
-        async def interrupted() -> bool:
-            current = self._engine.controls(plan, await home.kube.read(call.owner))
+        async def look() -> Literal["passed", "interrupted"] | None:
+            nonlocal soaked
+            current = Controls.of(await home.kube.read(call.owner))
             if current.stop or current.fingerprint != controls.fingerprint:
-                return True
-            return any([await self._fails(call, canary, controls) for canary in canaries])
+                return "interrupted"
+            if any([await self._fails(call, canary, controls) for canary in canaries]):
+                return "interrupted"
+            if (seconds := clock.saw_healthy(soaked, wanted)) != soaked:
+                soaked = seconds
+                await record.update(lambda progress: progress.but(soaked_seconds=seconds))
+            return "passed" if soaked >= wanted.total_seconds() else None
 
-        if not controls.policy.soak:
+        if soaked >= wanted.total_seconds():
             return True
-        cut_short = await cluster.waits.until(
-            interrupted,
+        asks_others = controls.policy.prometheus_query or plan.health_checks
+        ending = await cluster.waits.until(
+            look,
             *(Subject(NODE, name=canary.node, mark=nodes.is_down) for canary in canaries),
-            deadline=began + controls.policy.soak,
-            poll=QUERY_INTERVAL if controls.policy.prometheus_query or plan.health_checks else None,
+            deadline=None,
+            poll=min(look_interval(wanted), QUERY_INTERVAL) if asks_others else look_interval(wanted),
             elsewhere=[(home.waits, controls_of(call.owner))],
         )
-        # The last look may have hung until the deadline, and no answer is no proof.
-        return not (cut_short or await interrupted())
+        return ending == "passed"
 
     async def _fails(self, call: WaveCall, canary: NodeProgress, controls: Controls) -> bool:
         run = await open_run(self._engine, NodeCall(owner=call.owner, stage=call.stage, node_state=canary.node_state()))
@@ -187,7 +196,10 @@ class WaveActivities:
             await run.record.update(lambda progress: progress.failed(outcome.message, now()))
         return bool(obstacle)
 
-    async def _progress(self, call: WaveCall) -> dict[str, NodeProgress]:
-        kind = self._engine.driver(call.owner).record_kind
-        records = progress_of_all(self._engine.kube, kind, call.owner, f"{call.stage}.{call.wave}")
+    async def _progress(self, plan: Plan, call: WaveCall) -> dict[str, NodeProgress]:
+        driver, stage = self._engine.driver(call.owner), plan.stage(call.stage)
+        if stage.hook:
+            progress = await Record(driver, plan, stage, stage.nodes[0]).progress()
+            return {progress.node: progress} if progress else {}
+        records = progress_of_all(self._engine.kube, driver.record_kind, call.owner, f"{call.stage}.{call.wave}")
         return {progress.node: progress.but(log=[], evicted=[]) async for _, progress in records}

@@ -5,6 +5,8 @@ from temporalio import activity
 from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.rollout.engine import Engine, plan_ref
 from slipway_operator.activities.rollout.payloads import ShowCall
+from slipway_operator.activities.status import publish
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, remove_finalizer
@@ -24,17 +26,12 @@ class StatusActivities:
         if owner is None:
             return
         await driver.show(owner, await self._engine.plan(ref), call.overview)
-        for event in call.overview.events:
-            await events.record(self._kube, ref, event)
+        lets_go = summary.finished and (summary.phase == Phase.DELETING or not driver.keeps_finalizer)
 
-        def publish(current: Json) -> Json:
-            # The end is marked in the write that lets go of the resource, so that no crash can come between the two.
-            patch = summary.patch()
-            if summary.finished and (summary.phase == Phase.DELETING or not driver.keeps_finalizer):
-                patch["metadata"] |= remove_finalizer(current, driver.finalizer).get("metadata", {})
-            return patch
+        def finalizer(current: Json) -> Json:
+            return remove_finalizer(current, driver.finalizer) if lets_go else {}
 
-        await self._kube.edit(ref, publish)
+        await publish(self._kube, ref, summary, events=call.overview.events, along_with=finalizer)
         if summary.finished and ref.namespace:
             await self._kube.delete(plan_ref(self._context.namespace, ref))
 
@@ -53,7 +50,7 @@ class StatusActivities:
     async def show_wait(
         self, ref: Ref, last: Overview, owner: Json, waiting_for: str, message: str, questions: list[Question]
     ) -> None:
-        controls = self._engine.controls(None, owner)
+        controls = Controls.of(owner)
         going = Phase.DELETING if controls.deleting else Phase.CANCELLING if controls.cancel else Phase.RUNNING
         summary = going_on_from(last, ref, controls.fingerprint).but(
             phase=Phase.FAILED if questions else going, waiting_for=waiting_for, message=message, questions=questions

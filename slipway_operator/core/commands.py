@@ -1,13 +1,14 @@
 """Commands that people write, in a NodeRollout's steps or a NodeHook."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.node_task import RunCommand
-from slipway_operator.core.steps import HookMark, OnNode, RunJob
+from slipway_operator.core.objects import digest
+from slipway_operator.core.steps import HookMark, OnNode, RunJob, Step
 
 NODE_NAME = "$(NODE_NAME)"
 _ONLY_ON = "onlyOn"
@@ -61,16 +62,35 @@ class HookCommand(Command):
 
 
 class OnceHook(Model):
-    """A hook that runs once for a whole rollout."""
+    """A hook that runs once for a whole rollout. Its `before` and its `after` are each a stage of one node."""
 
     name: str
     stage: int
-    """Its `before` runs when this stage's first node is about to start."""
+    """The API's stage that its `before` comes ahead of."""
     node: str
     """Where its commands run, but for Jobs."""
     before: list[HookCommand] = []
     after: list[HookCommand] = []
     undo: list[HookCommand] = []
+
+
+def hook_steps(
+    name: str,
+    commands: Sequence[HookCommand],
+    only_on: Collection[str] | None = None,
+    *,
+    undo: Sequence[HookCommand] | None = None,
+) -> list[Step]:
+    """A hook's `before`, given with the `undo` that takes it back, or else its `after`."""
+    if undo is not None:
+        opens = HookMark(name=name, undo=[command.wire() for command in undo])
+        return [command.marked(opens, only_on) for command in commands]
+    return [command.marked(HookMark(name=name, closes=command is commands[-1]), only_on) for command in commands]
+
+
+def hook_step(owner_uid: str, key: object) -> str:
+    """What the node's journal calls a hook's command that is no step of the API's own stages."""
+    return f"{owner_uid}-{digest(key, 10)}-hook"
 
 
 def nodes_for(step: OnNode, nodes: list[str]) -> list[str]:

@@ -18,7 +18,7 @@ DECISIONS = "log.slipway.dev/decisions"
 PLAN_TOKEN = "plan/"
 """Begins the token that asks for another try at planning. It starts nothing that was not asked for anyway."""
 _KEPT, _LONGEST_SUBJECT = 200, 200
-_ANSWERS = ("approve", "retry", "skip", "skip-node", "skip-cluster")
+ANSWERS = ("approve", "retry", "skip", "skip-node", "skip-cluster")
 _PAST = {
     "approve": "approved",
     "retry": "retried",
@@ -147,7 +147,7 @@ def subject_of(token: str) -> str:
 
 
 def _answers(asked: ControlAnnotations) -> Iterator[tuple[str, str]]:
-    return ((verb, token) for verb in _ANSWERS for token in getattr(asked, verb.replace("-", "_"), ()))
+    return ((verb, token) for verb in ANSWERS for token in getattr(asked, verb.replace("-", "_"), ()))
 
 
 def _mark(verb: str, token: str) -> str:

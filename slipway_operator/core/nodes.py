@@ -1,7 +1,7 @@
 """What Slipway reads from a Node, and the marks that it leaves on one."""
 
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import annotations_of, condition_of, dig, is_true, labels_of
+from slipway_operator.core.objects import annotations_of, condition_of, dig, is_true, labels_of, merged
 from slipway_operator.core.versions import Version
 
 CORDONED_BY = "slipway.dev/cordoned-by"
@@ -60,11 +60,7 @@ def uncordon(node: Json, owner_uid: str) -> Json:
 
 def back_in_service(node: Json, owner_uid: str) -> Json:
     """The uncordon and the end of the soft taint, in one write."""
-    first, second = uncordon(node, owner_uid), set_pending(node, owner_uid, False)
-    if not (first and second):
-        return first or second
-    labels = first["metadata"]["labels"] | second["metadata"]["labels"]
-    return {"metadata": first["metadata"] | {"labels": labels}, "spec": first["spec"] | second["spec"]}
+    return merged(uncordon(node, owner_uid), set_pending(node, owner_uid, False))
 
 
 def disown_cordon(node: Json) -> Json:

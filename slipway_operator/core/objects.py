@@ -83,6 +83,12 @@ def remove_finalizer(obj: Json, finalizer: str) -> Json:
     return {"metadata": {"finalizers": [f for f in present if f != finalizer]}} if finalizer in present else {}
 
 
+def merged(first: Json, second: Json) -> Json:
+    """One merge patch that does what both do."""
+    both = {key for key, value in second.items() if isinstance(value, dict) and isinstance(first.get(key), dict)}
+    return first | second | {key: merged(first[key], second[key]) for key in both}
+
+
 def replacing(old: object, new: Json) -> Json:
     """The merge patch that turns `old` into exactly `new`."""
     if not isinstance(old, dict):

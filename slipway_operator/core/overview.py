@@ -3,7 +3,7 @@
 from math import ceil
 
 from slipway_operator.core.model import Model
-from slipway_operator.core.plan import Outline
+from slipway_operator.core.plan import HookSide, Outline
 from slipway_operator.core.policy import WIDEST
 from slipway_operator.core.progress import State
 from slipway_operator.core.schedule import Wait, WaveRef, WaveState
@@ -75,7 +75,7 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
         observed=controls.fingerprint,
     )
     paused = [name for name, node in state.nodes.items() if node.state == State.PAUSED]
-    return Overview(
+    overview = Overview(
         summary=summary,
         paused=controls.paused,
         stages=len(at.outline.stages),
@@ -85,6 +85,16 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
         failed=len(failed),
         events=events,
     )
+    return _counted_beside(overview, at.outline, at.stage.hook) if at.stage.hook else overview
+
+
+def _counted_beside(overview: Overview, outline: Outline, hook: HookSide) -> Overview:
+    """A hook's stage changes no node, so the counts stay those of the stage beside it."""
+    size = outline.stages[hook.beside].size
+    done = size if hook.side == "after" else 0
+    earlier = sum(stage.size for stage in outline.stages[: hook.beside])
+    summary = overview.summary.but(done=earlier + done, stage=hook.beside + 1, stage_done=done, stage_nodes=size)
+    return overview.but(summary=summary, stage=hook.beside, running=0, done=done, failed=0)
 
 
 def describe_stages(outline: Outline, last: Overview | None, *, ended: bool = False) -> str:
@@ -112,7 +122,8 @@ def milestone(before: Overview | None, now: Overview) -> str:
 
 def _seconds_left(state: WaveState) -> int:
     """Stages that disturb nothing are left out, since they take all their nodes side by side."""
-    at, rounds = state.at, 0.0
+    at = state.at.lead
+    rounds = 0.0
     for stage_index, stage in enumerate(at.outline.stages):
         for wave_index, wave in enumerate(() if stage.non_disruptive else stage.waves):
             width = WaveRef(at.owner, at.outline, stage_index, wave_index).width(state.controls.policy)
@@ -129,6 +140,9 @@ def _advice(state: WaveState, wait: Wait) -> list[str]:
         lines.append(f"{count(len(state.failed), 'node')} failed; the failure budget is {allowed}.")
     if state.failed:
         lines.append(f"Fix the cause, then run: slipway retry {name}")
+    if state.failed and (hook := state.at.stage.hook):
+        overrides = ",".join([*state.controls.policy.override, f"hook/{hook.name}"])
+        lines.append(f"Or, to go on without this hook, run: slipway set {name} --override {overrides}")
     if _asks_approval(wait):
         lines.append(f"To go on, run: slipway approve {name}")
     if state.controls.paused:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from slipway_operator.core.commands import OnceHook, nodes_for
+from slipway_operator.core.commands import OnceHook, hook_steps, nodes_for
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.health_checks import PlannedCheck
 from slipway_operator.core.kinds import ClusterRef, Ref
@@ -45,6 +45,15 @@ class Wave(Model):
     """One node at a time, and any failure stops it."""
 
 
+class HookSide(Model):
+    """Marks the stage that is the `before` or the `after` of a hook that runs once."""
+
+    name: str
+    side: Literal["before", "after"]
+    beside: int
+    """The API's stage that it comes before or after. Its approval and its counts are that stage's."""
+
+
 class Stage(Model):
     name: str
     steps: list[Step]
@@ -52,6 +61,7 @@ class Stage(Model):
     non_disruptive: Annotated[bool, stored_as("harmless")] = False
     """Its steps cannot disturb a node, so it takes no lock, asks no approval and runs on many nodes at once."""
     detail: Json = {}
+    hook: HookSide | None = None
 
     @property
     def nodes(self) -> list[str]:
@@ -129,6 +139,27 @@ class Plan(Blueprint):
         """Approvals name this, so they hold only for the plan that was reviewed."""
         added = [each.wire() for each in (*self.once, *self.health_checks)]
         return digest([self.signature, [stage.wire() for stage in self.stages], *added], 8)
+
+    @property
+    def hook_stages(self) -> list[Stage]:
+        """In their order. Hooks nest, so the first `before` has the last `after`."""
+
+        def stage(hook: OnceHook, side: Literal["before", "after"], beside: int, steps: list[Step]) -> Stage:
+            return Stage(
+                name=f"hook-{hook.name}-{side}",
+                steps=steps,
+                waves=[Wave(name="once", nodes=[hook.node], serial=True)],
+                non_disruptive=True,
+                hook=HookSide(name=hook.name, side=side, beside=beside),
+            )
+
+        befores = [stage(h, "before", h.stage, hook_steps(h.name, h.before, undo=h.undo)) for h in self.once]
+        afters = [stage(h, "after", len(self.stages) - 1, hook_steps(h.name, h.after)) for h in reversed(self.once)]
+        return [each for each in (*befores, *afters) if each.steps]
+
+    def stage(self, index: int) -> Stage:
+        """The hooks' stages are numbered after the API's, whose numbers are on records and in upstream's names."""
+        return self.stages[index] if index < len(self.stages) else self.hook_stages[index - len(self.stages)]
 
     @cached_property
     def agent_nodes(self) -> frozenset[str]:
@@ -216,12 +247,11 @@ class StageOutline(Model):
     name: str
     steps: list[StepOutline]
     waves: list[WaveOutline]
-    non_disruptive: Annotated[bool, stored_as("harmless")] = False
+    non_disruptive: bool = False
     taints: bool = False
     by_workloads: bool = False
     """It drains, so pods and budgets decide the order of its nodes."""
-    opens_hooks: bool = False
-    """A hook that runs once for the rollout comes before its first node."""
+    hook: HookSide | None = None
 
     @property
     def size(self) -> int:
@@ -232,6 +262,7 @@ class Outline(Model):
     id: str = ""
     goal: str = ""
     stages: list[StageOutline] = []
+    hook_stages: list[StageOutline] = []
     cluster: ClusterRef | None = None
     dry_run: bool = False
     agents: bool = False
@@ -240,22 +271,22 @@ class Outline(Model):
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        stages = [
-            StageOutline(
+        def outline(stage: Stage) -> StageOutline:
+            return StageOutline(
                 name=stage.name,
                 steps=[StepOutline(type=step.type, title=step.title) for step in stage.steps],
                 waves=[WaveOutline(name=w.name, size=len(w.nodes), serial=w.serial) for w in stage.waves],
                 non_disruptive=stage.non_disruptive,
                 taints=plan.taints(stage),
                 by_workloads=stage.drains and not plan.dry_run,
-                opens_hooks=any(hook.stage == index for hook in plan.once) and not plan.dry_run,
+                hook=stage.hook,
             )
-            for index, stage in enumerate(plan.stages)
-        ]
+
         return cls(
             id=plan.id,
             goal=plan.goal,
-            stages=stages,
+            stages=list(map(outline, plan.stages)),
+            hook_stages=[] if plan.dry_run else list(map(outline, plan.hook_stages)),
             cluster=plan.cluster,
             dry_run=plan.dry_run,
             agents=bool(plan.agent_nodes),
@@ -266,3 +297,16 @@ class Outline(Model):
     @property
     def size(self) -> int:
         return sum(stage.size for stage in self.stages)
+
+    def stage(self, index: int) -> StageOutline:
+        return [*self.stages, *self.hook_stages][index]
+
+    def order(self, begun: int | None = None) -> list[int]:
+        """The stages still to run, by their numbers in the plan. `begun` is the last of the API's that has begun."""
+        hooks = {len(self.stages) + index: stage.hook for index, stage in enumerate(self.hook_stages) if stage.hook}
+        order = []
+        for index in range(begun or 0, len(self.stages)):
+            beside = {number: hook.side for number, hook in hooks.items() if hook.beside == index}
+            order += [number for number, side in beside.items() if side == "before" and index != begun]
+            order += [index, *(number for number, side in beside.items() if side == "after")]
+        return order

@@ -114,6 +114,8 @@ class NodeProgress(NodeState):
     """It is being released without its remaining steps."""
     waived: bool = False
     """A person accepted this canary although it did not last its soak."""
+    soaked_seconds: int = 0
+    """On the canary that finished last: for how long the canaries have been seen healthy since."""
     started_at: datetime | None = None
     finished_at: datetime | None = None
     baseline: Baseline | None = None
@@ -186,7 +188,9 @@ class NodeProgress(NodeState):
 
     def released(self, now: datetime) -> Self:
         state = State.SKIPPED if self.leaving else State.DONE
-        return self.waiting("").but(state=state, holding=False, busy=False, finished_at=now, baseline=None)
+        return self.waiting("").but(
+            state=state, holding=False, busy=False, finished_at=now, baseline=None, soaked_seconds=0
+        )
 
     def _skipping(self, until: int) -> Self:
         return self.but(step=until, skipped=[*self.skipped, *range(self.step, until)])

@@ -1,6 +1,7 @@
 """The scheduler: a pure decision, from where a wave's nodes stand and what people have asked, on what happens next."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import get_args
 
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import Ref
@@ -27,11 +28,17 @@ class WaveRef:
 
     @property
     def stage(self) -> StageOutline:
-        return self.outline.stages[self.stage_index]
+        return self.outline.stage(self.stage_index)
 
     @property
     def wave(self) -> WaveOutline:
         return self.stage.waves[self.wave_index]
+
+    @property
+    def lead(self) -> "WaveRef":
+        """The wave whose approval and maintenance window this one needs. A hook's `before` goes by the next one's."""
+        hook = self.stage.hook
+        return replace(self, stage_index=hook.beside) if hook and hook.side == "before" else self
 
     def approval(self, subject: str) -> str:
         """It holds for one gate of one plan of one resource."""
@@ -78,7 +85,7 @@ class WaveState:
     more: bool = False
     """Another page follows."""
     history_full: bool = False
-    recovering: bool = False
+    needs_review: bool = False
     """A workflow was lost. Nodes that have begun are finished, and then a person looks."""
     choice: Choice | None = None
     """What the workloads allow. None until they are asked, and again when that may have changed."""
@@ -161,7 +168,7 @@ def decide(state: WaveState) -> Action:
         return StartNodes(resumed)
     if idle and not state.nodes:
         return NextPage() if state.more else Done()
-    if idle and state.recovering:
+    if idle and state.needs_review:
         return PauseForReview()
     if idle and state.history_full:
         return NextPage()
@@ -182,7 +189,7 @@ def decide(state: WaveState) -> Action:
         return Wait("resume", questions)
     if idle and not fresh:
         return NextPage()
-    if not fresh or state.recovering or state.history_full:
+    if not fresh or state.needs_review or state.history_full:
         return Wait("", questions)
     return _admit(state, fresh, max(0, room - len(state.in_flight)), questions)
 
@@ -207,7 +214,8 @@ def _resumable(state: WaveState) -> dict[str, Decision | None]:
 
 
 def _admit(state: WaveState, fresh: list[str], room: int, questions: list[Question]) -> Action:
-    at, controls, candidates = state.at, state.controls, fresh[:room]
+    at, controls = state.at.lead, state.controls
+    candidates = fresh[:room]
     gate = at.approval(at.wave.name)
     if controls.problem:
         return Wait("valid options", questions)
@@ -217,7 +225,7 @@ def _admit(state: WaveState, fresh: list[str], room: int, questions: list[Questi
     if not controls.window_open and not at.stage.non_disruptive:
         opens = f", which opens {when:%a %Y-%m-%d %H:%M} UTC" if (when := controls.window_changes_at) else ""
         return Wait(f"the maintenance window{opens}", questions)
-    if room and at.goes_by_workloads(controls.policy) and len(fresh) + len(state.in_flight) > 1:
+    if room and state.at.goes_by_workloads(controls.policy) and len(fresh) + len(state.in_flight) > 1:
         return _as_chosen(state.choice, fresh, room, questions)
     each = "node" in controls.policy.gates and not at.stage.non_disruptive
     if allowed := [node for node in candidates if not each or at.approval(node) in controls.approve]:
@@ -244,6 +252,8 @@ def _token(state: WaveState, node: NodeState) -> str:
 
 
 def _answer(state: WaveState, node: NodeState) -> Verb | None:
-    controls = state.controls
-    answers: dict[Verb, list[str]] = {"retry": controls.retry, "skip": controls.skip, "skip-node": controls.skip_node}
-    return next((verb for verb, tokens in answers.items() if _token(state, node) in tokens), None)
+    hook = state.at.stage.hook
+    if hook and f"hook/{hook.name}" in state.controls.policy.override:
+        return "skip"
+    verb = state.controls.answer_to(Question(answer="retry", token=_token(state, node)))
+    return next((each for each in get_args(Verb) if each == verb), None)

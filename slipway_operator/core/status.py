@@ -97,11 +97,6 @@ def user_annotations(obj: Json) -> dict[str, str]:
     }
 
 
-def is_switched_on(obj: Json, control: str) -> bool:
-    """Takes the spellings that a rollout's options do, and works even while another annotation is invalid."""
-    return user_annotations(obj).get(control, "").strip().lower() in ("true", "yes", "on", "1", "t", "y")
-
-
 def fingerprint(obj: Json, triggers: Iterable[str] = ()) -> str:
     """Changes when the request does: its spec, its deletion, or an annotation that controls it."""
     meta, annotations = obj["metadata"], annotations_of(obj)

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.rollout.driver import RolloutDriver
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, annotations_of, controller_of, dig, is_deleting
 from slipway_operator.core.policy import WIDEST
-from slipway_operator.core.status import PREFIX, Phase, Question, is_switched_on, user_annotations
+from slipway_operator.core.status import PREFIX, Phase, Question
 from slipway_operator.core.text import printable, some
 from slipway_operator.kube.client import FIELD_MANAGER, Kube
 from slipway_operator.kube.errors import KubeError
@@ -33,8 +34,7 @@ async def pause(target: Target, paused: bool, *, wait: bool = False) -> None:
     _require_live(target, verb)
     patch = (target.served.rollout or RolloutDriver).pause(paused)
     done = "paused; steps in hand will finish first" if paused else "resumed"
-    is_paused = is_switched_on(target.obj, "paused") or bool(dig(target.obj, "spec", "paused"))
-    if is_paused == paused:
+    if Controls.of(target.obj).paused == paused:
         patch, done = {}, "is already paused" if paused else "is not paused"
     await _write(target, lambda _: patch, done, wait=wait, needs_worker=not paused)
 
@@ -78,13 +78,13 @@ async def answer(target: Target, verb: str, nodes: Sequence[str], *, wait: bool)
     if verb.startswith("skip") and not is_fleet:
         _rollout(target, "skip")
     questions = _questions(target, verb, nodes)
-    answered = {token for other in _ANSWERS for token in _tokens(target.obj, other)}
+    answered = {token for other in _ANSWERS for token in Controls.of(target.obj).tokens(other)}
     fresh = [question for question in questions if question.token not in answered]
-    if not fresh and any(question.token not in _tokens(target.obj, verb) for question in questions):
+    if not fresh and any(question.token not in Controls.of(target.obj).tokens(verb) for question in questions):
         raise BadInput(f"{target.ref} already has another answer to that, which no worker has acted on yet.")
 
     def add(obj: Json) -> Json:
-        tokens = list(dict.fromkeys([*_tokens(obj, verb), *(question.token for question in fresh)]))
+        tokens = list(dict.fromkeys([*Controls.of(obj).tokens(verb), *(question.token for question in fresh)]))
         return annotate({PREFIX + verb: ",".join(tokens[-_KEPT_TOKENS:])})
 
     subject = some(question.node for question in fresh if question.node)
@@ -113,10 +113,6 @@ def _questions(target: Target, verb: str, nodes: Sequence[str]) -> list[Question
         advice = f"Choose from {some(asking, 20)}." if asking else "Leave --node out."
         raise BadInput(f"--node: there is nothing to {command} on {some(unknown)}. {advice}")
     return [question for question in questions if not nodes or question.node in nodes]
-
-
-def _tokens(obj: Json, verb: str) -> list[str]:
-    return [token.strip() for token in user_annotations(obj).get(verb, "").split(",") if token.strip()]
 
 
 def _rollout(target: Target, command: str) -> RolloutDriver:

@@ -6,7 +6,7 @@ from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.rollout.engine import read_plan
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
-from slipway_operator.core.plan import Plan, Stage, Wave
+from slipway_operator.core.plan import Outline, Plan, Stage, Wave
 from slipway_operator.core.policy import WIDEST, Policy
 from slipway_operator.core.text import count
 from slipway_operator.starter.helm_releases import with_helm_warnings
@@ -58,18 +58,12 @@ def plan_lines(plan: Plan) -> list[str]:
             f"{count(cost.drains, 'drain')} of {count(cost.nodes, 'node')}, "
             f"and about {count(cost.moves, 'move')} of {count(cost.pods, 'pod')}."
         )
-    for number, stage in enumerate(plan.stages, 1):
-        lines += ["", f"{number}. {stage.name}"]
+    for index in Outline.of(plan.but(dry_run=False)).order():
+        stage = plan.stage(index)
+        lines += ["", stage.name if stage.hook else f"{index + 1}. {stage.name}"]
         lines += [f"   {wave.name} ({_pace(stage, wave, plan.policy)}): {_names(wave)}" for wave in stage.waves]
         lines += [f"     - {step.title}" for step in stage.steps]
-    once = [
-        f"{hook.name}, {when}: {command.name} " + ("(a Job)" if command.job else f"(on {hook.node})")
-        for hook in plan.once
-        for when, commands in ((f"before {plan.stages[hook.stage].name}", hook.before), ("at the end", hook.after))
-        for command in commands
-    ]
     sections = {
-        "Hooks that run once": once,
         "Policy": policy_lines(plan.policy),
         **plan.detail.get("notes", {}),
         "Warnings": plan.warnings,

@@ -14,10 +14,10 @@ from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.activities.requests import RequestActivities, ResourceInput, Start
 from slipway_operator.activities.rollout.payloads import (
     STEP_FAILED,
-    Admission,
     CleanUpCall,
     ControlsCall,
     FinishCall,
+    LockCall,
     NodeCall,
     Page,
     PlanCall,
@@ -119,7 +119,7 @@ class StandIns:
 
     def _update(self, call, change):
         key = call.stage, call.node_state.node
-        blank = NodeProgress(node=key[1], stage=self.plan.stages[call.stage].name, titles=["patch"])
+        blank = NodeProgress(node=key[1], stage=self.plan.stage(call.stage).name, titles=["patch"])
         self.records[key] = change(self.records.get(key, blank))
         return self.records[key].node_state()
 
@@ -133,12 +133,12 @@ class StandIns:
             for number, wave in enumerate(self.plan.stages[index].waves)
             if node in wave.nodes
         ]
-        return PlanResult(outline=Outline.of(self.plan), furthest=call.position or max(begun, default=None))
+        return PlanResult(outline=Outline.of(self.plan), furthest=max(begun, default=None))
 
     @activity.defn(name="adopt-wave")
     async def stand_in_page(self, call: WaveCall) -> Page:
         self.calls["trusted cursor"] += bool(call.finished)
-        order = self.plan.stages[call.stage].waves[call.wave].nodes
+        order = self.plan.stage(call.stage).waves[call.wave].nodes
         known = (
             {} if call.finished else {n: self.records[call.stage, n] for n in order if (call.stage, n) in self.records}
         )
@@ -166,7 +166,7 @@ class StandIns:
         self.summary = call.overview.summary
 
     @activity.defn(name="lock-node")
-    async def stand_in_lock(self, call: Admission) -> NodeState:
+    async def stand_in_lock(self, call: LockCall) -> NodeState:
         if call.decision:
             self._update(call, lambda progress: progress.decided(call.decision, now()))
         return self._update(call, lambda progress: progress.admitted(now()))

@@ -63,7 +63,6 @@ async def test_the_timeline_reads_as_the_runbook(client):
         assert "skipped  patch" in await details(job.child("second", "c"))
         assert "c (skip, attempt 2)" in await rows(job.child("second"))
     assert [row for row in await rows(handle) if not row.endswith("done")] == [
-        "core_patch",
         "first: 1 node",
         "second: 3 nodes",
         "waiting for approval of workers in second",

@@ -1,13 +1,14 @@
 """One attempt at one of a hook's commands, and the record of which hooks are still to be undone."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from slipway_operator.activities.context import Context
-from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE, Agents
-from slipway_operator.core.commands import HookCommand, argv_for
+from slipway_operator.activities.rollout.node.agents import Agents, Task
+from slipway_operator.core.commands import HookCommand, argv_for, hook_step
 from slipway_operator.core.kinds import CONFIG_MAP, JOB, Ref
 from slipway_operator.core.model import Json, Model
-from slipway_operator.core.node_task import NODE_TASK, NodeTaskSpec, RunCommand, new_task, task_status
+from slipway_operator.core.node_task import NodeTaskSpec, RunCommand
 from slipway_operator.core.objects import OWNER_UID, condition_of, digest, is_true
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import Outcome
@@ -33,44 +34,35 @@ class Attempt:
     policy: Policy
     started: bool = False
 
-    @property
-    def subjects(self) -> list[Subject]:
-        if self.command.job:
-            return [Subject(JOB, self.agents.context.namespace, labels=HOOK)]
-        return [self.agents.tasks, self.agents.subject, NODE_PRESENCE]
-
-    async def observe(self, *, stop: bool = False) -> Outcome | str:
-        """Start it if need be. Returns how it ended, or what it is waiting for. `stop` starts nothing."""
-        return await (self._observe_job(stop) if self.command.job else self._observe_task(stop))
-
-    async def _observe_task(self, stop: bool) -> Outcome | str:
-        kube, uid = self.agents.cluster.kube, self.agents.owner.uid
-        if self.node not in await self.agents.presences():
-            return Outcome(result="gone", message=f"{self.node} has left the cluster")
+    @cached_property
+    def _task(self) -> Task:
         action = RunCommand(title=self.command.name, argv=argv_for(self.command.command, self.node))
         spec = NodeTaskSpec(
             node_name=self.node,
             action=action.name,
             arguments=action.wire(),
-            step=f"{uid}-{digest(self.key, 10)}-hook",
+            step=hook_step(self.agents.owner.uid, self.key),
             attempt=self.attempt,
             concurrent=f"command/{self.node}" in self.policy.override,
         )
-        wanted = new_task(spec, uid, self.agents.context.namespace)
-        task = await kube.read(Ref.to(NODE_TASK, wanted))
-        if stop and (task is None or (task_status(task).phase == "Pending" and await kube.withdraw(NODE_TASK, task))):
-            return Outcome(result="stopped")
-        status = task_status(task or await kube.ensure(NODE_TASK, wanted))
-        if status.ended:
-            result = "done" if status.phase == "Succeeded" else "failed"
-            return Outcome(result=result, message=status.message, exit_code=status.exit_code, output=status.output)
-        await self.agents.start([self.node])
-        if status.message or status.phase == "Running":
-            return status.message or self.command.name
-        if task and (absence := await self.agents.why_absent(self.node)).cause in ("image", "bundle"):
-            await self.agents.mend(self.node, absence)
-            advice = "" if absence.outdated else self.agents.context.agents.pull_advice.removesuffix(".")
-            return f"the agent on {self.node}: {absence.text}. {advice}".removesuffix(". ")
+        return Task(self.agents, spec)
+
+    @property
+    def subjects(self) -> list[Subject]:
+        return [Subject(JOB, self.agents.context.namespace, labels=HOOK)] if self.command.job else self._task.subjects
+
+    async def observe(self, *, stop: bool = False) -> Outcome | str:
+        """Start it if need be. Returns how it ended, or what it is waiting for. `stop` starts nothing."""
+        if self.command.job:
+            return await self._observe_job(stop)
+        task = self._task
+        if outcome := await task.advance(stop=stop):
+            return outcome
+        if not task.is_unheard:
+            return task.status.message or self.command.name
+        if task.absence:
+            advice = "" if task.absence.outdated else self.agents.context.agents.pull_advice.removesuffix(".")
+            return f"the agent on {self.node}: {task.absence.text}. {advice}".removesuffix(". ")
         return f"the agent on {self.node}"
 
     async def _observe_job(self, stop: bool) -> Outcome | str:
@@ -117,6 +109,7 @@ class OpenHook(Model):
     """Empty for one that runs once for the rollout."""
     undo: list[HookCommand] = []
     had_before: bool = True
+    """Version 0.2.0 also noted a hook that has no `before`, and so nothing to undo."""
 
     def __str__(self) -> str:
         return f"{self.name} on {self.node}" if self.stage else self.name

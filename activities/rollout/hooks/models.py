@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import Field
 
-from slipway_operator.core.commands import HookCommand, OnceHook
+from slipway_operator.core.commands import HookCommand, OnceHook, hook_steps
 from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
@@ -12,7 +12,7 @@ from slipway_operator.core.model import Json, Model, parse
 from slipway_operator.core.objects import name_of
 from slipway_operator.core.plan import Stage
 from slipway_operator.core.selectors import LabelSelector
-from slipway_operator.core.steps import Disturbing, HookMark, KeepPods, Step
+from slipway_operator.core.steps import Disturbing, KeepPods, Step
 
 NODE_HOOK = Kind(api_version="slipway.dev/v1alpha1", name="NodeHook", plural="nodehooks", namespaced=False)
 
@@ -57,10 +57,8 @@ def with_hooks(stage: Stage, hooks: Mapping[str, NodeHookSpec], labels: Mapping[
     for name, hook in hooks.items():
         if not hook.once and (nodes := hook.nodes_in(stage, labels)):
             only_on = None if len(nodes) == len(stage.nodes) else nodes
-            opens = HookMark(name=name, undo=[command.wire() for command in hook.undo])
-            before += [command.marked(opens, only_on) for command in hook.before]
-            marks = [HookMark(name=name, closes=left == 1) for left in range(len(hook.after), 0, -1)]
-            after[:0] = [command.marked(mark, only_on) for command, mark in zip(hook.after, marks, strict=True)]
+            before += hook_steps(name, hook.before, only_on, undo=hook.undo)
+            after[:0] = hook_steps(name, hook.after, only_on)
     # The checks that open a stage may find it needless, and then no hook would put the node back.
     start = next((index for index, step in enumerate(stage.steps) if isinstance(step, Disturbing)), 0)
     return stage.inserting(len(stage.steps), [] if stage.leaves_drained else after).inserting(start, before)

@@ -24,7 +24,7 @@ async def within_hook(run: NodeRun, step: OnNode | RunJob, perform: Callable[[],
 async def run_job(run: NodeRun, step: RunJob) -> Outcome:
     if not _is_for(step, run.node):
         return Outcome(result="skipped", output="Not for this node.")
-    return await _attempt(run, HookCommand.model_validate(step.command), run.node_state.step)
+    return await _attempt(run, HookCommand.model_validate(step.command), run.command_key)
 
 
 async def undo_skipped(run: NodeRun, progress: NodeProgress) -> Outcome:
@@ -48,7 +48,7 @@ async def undo_skipped(run: NodeRun, progress: NodeProgress) -> Outcome:
 
 async def _undo(run: NodeRun, hooks: OpenHooks, hook: OpenHook) -> Outcome:
     for index, command in enumerate(hook.undo):
-        outcome = await _attempt(run, command, ["undo", hook.name, index])
+        outcome = await _attempt(run, command, [run.stage.name, run.node, ["undo", hook.name, index]])
         if outcome.result != "done":
             return outcome.but(message=f"hook {hook.name}: {command.name}: {outcome.message}")
     await hooks.close(hook)
@@ -56,9 +56,7 @@ async def _undo(run: NodeRun, hooks: OpenHooks, hook: OpenHook) -> Outcome:
 
 
 async def _attempt(run: NodeRun, command: HookCommand, key: object) -> Outcome:
-    attempt = Attempt(
-        run.agents, command, run.node, [run.stage.name, run.node, key], run.node_state.attempt, run.policy
-    )
+    attempt = Attempt(run.agents, command, run.node, key, run.node_state.attempt, run.policy)
 
     async def observe() -> WaitReason | Outcome:
         seen = await attempt.observe(stop=run.controls.stop)
@@ -75,4 +73,4 @@ def _is_for(step: OnNode | RunJob, node: str) -> bool:
 
 def _opened_by(run: NodeRun, mark: HookMark) -> OpenHook:
     undo = [HookCommand.model_validate(each) for each in mark.undo or []]
-    return OpenHook(name=mark.name, node=run.node, stage=run.stage.name, undo=undo)
+    return OpenHook(name=mark.name, node=run.node, stage="" if run.stage.hook else run.stage.name, undo=undo)

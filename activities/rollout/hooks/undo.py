@@ -1,6 +1,6 @@
-"""Hook commands that belong to no node's steps: those that run once, and the undoing of all that is open at the end.
+"""Undoing the hooks that are still open when a rollout ends. It needs neither plan nor records, which may be gone.
 
-A failure has no node's record to go on, so it is shown on the resource, and the activity waits for the answer.
+A failure has no record to go on, so it is shown on the resource, and the activity waits for the answer.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,14 +12,14 @@ from slipway_operator.activities.rollout.hooks.commands import HOOK, Attempt, Op
 from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.run import record_override
 from slipway_operator.core.commands import HookCommand
-from slipway_operator.core.controls import how_to_override, overrides_of
+from slipway_operator.core.controls import Controls, how_to_override, overrides_of
 from slipway_operator.core.decisions import PLAN_TOKEN
 from slipway_operator.core.kinds import JOB, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import OWNER_UID, digest
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.progress import Outcome
-from slipway_operator.core.status import Question, user_annotations
+from slipway_operator.core.status import Question
 from slipway_operator.core.text import format_duration, printable
 from slipway_operator.kube.waits import Subject
 
@@ -27,29 +27,11 @@ Tell = Callable[[Json, str, str, list[Question]], Awaitable[None]]
 """Given the resource, what is waited for, the message, and the question if a command has failed."""
 
 
-class RolloutHooks:
+class HookUndoing:
     def __init__(self, engine: Engine, owner: Ref, plan: Plan | None, cluster: Cluster, tell: Tell) -> None:
         self._engine, self._owner, self._plan, self._cluster, self._tell = engine, owner, plan, cluster, tell
         self._agents = Agents(engine.context, cluster, owner)
         self._open = OpenHooks(engine.context, owner)
-        self._once = plan.once if plan and not plan.dry_run else []
-
-    async def before(self, stage: int) -> None:
-        for hook in (hook for hook in self._once if hook.stage == stage):
-            opened = OpenHook(
-                name=hook.name, node=hook.node, undo=hook.undo if hook.before else [], had_before=bool(hook.before)
-            )
-            await self._open.open(opened)
-            if await self._run(opened, "before", hook.before) == "stopped":
-                return
-
-    async def after(self) -> None:
-        """One whose `after` does not get through stays open, and is undone."""
-        names = {hook.name for hook in await self._open.innermost_first() if not hook.stage} if self._once else ()
-        for hook in (hook for hook in reversed(self._once) if hook.name in names):
-            opened = OpenHook(name=hook.name, node=hook.node)
-            if await self._run(opened, "after", hook.after) == "done":
-                await self._open.close(opened)
 
     async def undo(self, hooks: Sequence[OpenHook]) -> list[OpenHook]:
         """Returns those that are not undone."""
@@ -57,7 +39,7 @@ class RolloutHooks:
             await self._await_jobs()
         left = []
         for hook in hooks:
-            if hook.undo and await self._run(hook, "undo", hook.undo) == "done":
+            if hook.undo and await self._run(hook):
                 await self._open.close(hook)
             elif hook.had_before:
                 left.append(hook)
@@ -79,18 +61,19 @@ class RolloutHooks:
         labels = f"{HOOK},{OWNER_UID}={self._owner.uid}"
         return await self._cluster.kube.list(JOB, self._engine.context.namespace, labels=labels)
 
-    async def _run(self, hook: OpenHook, part: str, commands: Sequence[HookCommand]) -> str:
-        for index, command in enumerate(commands):
-            key = [hook.stage, hook.node, [part, hook.name, index]]
-            if (result := await self._until_answered(hook, command, key, interruptible=part != "undo")) != "done":
-                return result
-        return "done"
+    async def _run(self, hook: OpenHook) -> bool:
+        for index, command in enumerate(hook.undo):
+            if await self._until_answered(hook, command, [hook.stage, hook.node, ["undo", hook.name, index]]) != "done":
+                return False
+        return True
 
-    async def _until_answered(self, hook: OpenHook, command: HookCommand, key: object, *, interruptible: bool) -> str:
-        """`done`, `stopped`, or `skipped` when it cannot succeed and nobody is to be asked."""
-        seal, title = f"{PLAN_TOKEN}hook-{digest([self._owner.uid, key], 8)}/", f"hook {hook}: {command.name}"
+    async def _until_answered(self, hook: OpenHook, command: HookCommand, key: object) -> str:
+        """`done`, or `skipped` when it cannot succeed and nobody is to be asked."""
+        seal = f"{PLAN_TOKEN}hook-{digest([self._owner.uid, key], 8)}/"
+        title = f"hook {hook}: {command.name}"
         attempt = Attempt(self._agents, command, hook.node, key, 0, self._engine.controls(self._plan, None).policy)
-        began, told = datetime.now(UTC), ""
+        began = datetime.now(UTC)
+        told = ""
 
         async def check() -> str | None:
             nonlocal attempt, began, told
@@ -101,16 +84,13 @@ class RolloutHooks:
                 await record_override(self._engine, self._owner, "hook", hook.name, f"{title} has not succeeded")
                 return "skipped"
             if (number := _attempt_asked_for(owner, seal)) != attempt.attempt:
-                attempt, began = (
-                    Attempt(self._agents, command, hook.node, key, number, controls.policy),
-                    datetime.now(UTC),
-                )
-            stop = interruptible and controls.stop
-            seen = await attempt.observe(stop=stop)
+                attempt = Attempt(self._agents, command, hook.node, key, number, controls.policy)
+                began = datetime.now(UTC)
+            seen = await attempt.observe()
             if isinstance(seen, str) and datetime.now(UTC) - began > (limit := controls.policy.command_timeout):
                 seen = Outcome.failure(f"timed out after {format_duration(limit)}, waiting for {seen}")
-            if isinstance(seen, Outcome) and (seen.result != "failed" or stop or owner is None):
-                return "done" if seen.result == "done" else "stopped" if stop else "skipped"
+            if isinstance(seen, Outcome) and (seen.result != "failed" or owner is None):
+                return "done" if seen.result == "done" else "skipped"
             if owner and told != (now_told := digest([str(seen), number, controls.fingerprint])):
                 told = now_told
                 await self._show(owner, hook, title, seen, f"{seal}{number + 1}")
@@ -131,6 +111,5 @@ class RolloutHooks:
 
 def _attempt_asked_for(owner: Json | None, seal: str) -> int:
     """A retry's token ends in the number of the attempt that it asks for."""
-    tokens = user_annotations(owner).get("retry", "").split(",") if owner else []
-    numbers = [token.strip().removeprefix(seal) for token in tokens if token.strip().startswith(seal)]
+    numbers = [token.removeprefix(seal) for token in Controls.of(owner).retry if token.startswith(seal)]
     return max((int(number) for number in numbers if number.isdecimal() and len(number) < 6), default=1)

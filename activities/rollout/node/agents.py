@@ -1,10 +1,10 @@
-"""Agents and their tasks, from the worker's side."""
+"""Agents from the worker's side, and `Task`, the one client of their NodeTasks."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from secrets import token_hex
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, Self, cast
 
 from slipway_operator.activities import bundles
 from slipway_operator.activities.context import Cluster, Context, NotYet
@@ -28,10 +28,12 @@ from slipway_operator.core.objects import (
     dig,
     digest,
     fit,
+    full_name,
     is_deleting,
     labels_of,
     name_of,
 )
+from slipway_operator.core.progress import Outcome
 from slipway_operator.kube.client import path_of
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject
@@ -83,18 +85,6 @@ class Agents:
     @property
     def tasks(self) -> Subject:
         return Subject(NODE_TASK, self.context.namespace, mark=_reported)
-
-    async def seen(self, task: Ref) -> NodeTaskStatus | None:
-        """As the watch saw it, which may lag. A task that has ended never changes, so that needs no fresh read."""
-        return cast(
-            NodeTaskStatus | None, (await self.cluster.waits.marks(self.tasks)).get(f"{task.namespace}/{task.name}")
-        )
-
-    def idle_check(self, node: str, *, concurrent: bool = False) -> Json:
-        """A new task each time, since an earlier answer says nothing of now."""
-        step = f"{self.owner.uid}-{CHECK_IDLE}-{token_hex(5)}"
-        spec = NodeTaskSpec(node_name=node, action=CHECK_IDLE, step=step, concurrent=concurrent)
-        return new_task(spec, self.owner.uid, self.context.namespace)
 
     async def list_tasks(self, node: str = "") -> list[Json]:
         return await self.cluster.kube.list(NODE_TASK, self.context.namespace, labels=self._labels(node))
@@ -211,6 +201,94 @@ class Agents:
             if bundle not in await bundles.published(kube, namespace, self.owner.uid):
                 return Absence("bundle", f"the ConfigMap {namespace}/{bundle} is missing", daemon_set)
         return Absence("pod", f"its pod {name_of(pod)} is {state}")
+
+
+class Task:
+    """One NodeTask, from its creation to its end. It needs no plan, so cleaning up uses it too."""
+
+    def __init__(self, agents: Agents, spec: NodeTaskSpec) -> None:
+        self._agents = agents
+        self._kube = agents.cluster.kube
+        self._manifest = new_task(spec, agents.owner.uid, agents.context.namespace)
+        self.spec = spec
+        self.ref = Ref.to(NODE_TASK, self._manifest)
+        self.sent = False
+        self.status = NodeTaskStatus()
+        self.absence: Absence | None = None
+
+    @classmethod
+    def idle_check(cls, agents: Agents, node: str, *, concurrent: bool = False) -> Self:
+        """A new task each time, since an earlier answer says nothing of now."""
+        step = f"{agents.owner.uid}-{CHECK_IDLE}-{token_hex(5)}"
+        return cls(agents, NodeTaskSpec(node_name=node, action=CHECK_IDLE, step=step, concurrent=concurrent))
+
+    @property
+    def subjects(self) -> list[Subject]:
+        agents = self._agents
+        return [
+            agents.tasks._replace(name=self.ref.name),
+            agents.subject,
+            NODE_PRESENCE._replace(name=self.spec.node_name),
+        ]
+
+    @property
+    def outcome(self) -> Outcome:
+        """Of a task that has ended."""
+        status = self.status
+        return Outcome(
+            result="done" if status.phase == "Succeeded" else "failed",
+            message=status.message,
+            exit_code=status.exit_code,
+            output=status.output,
+            data=status.result,
+        )
+
+    async def watched(self) -> NodeTaskStatus | None:
+        """As the watch saw it, which may lag. A task that has ended never changes, so that needs no fresh read."""
+        marks = await self._agents.cluster.waits.marks(self._agents.tasks)
+        if full_name(self._manifest) not in marks:
+            return None
+        return cast(NodeTaskStatus | None, marks[full_name(self._manifest)]) or NodeTaskStatus()
+
+    async def read(self) -> Json | None:
+        if task := await self._kube.read(self.ref):
+            self.status = task_status(task)
+        return task
+
+    async def send(self) -> Json:
+        """Creates it, unless it exists."""
+        task = await self._kube.ensure(NODE_TASK, self._manifest)
+        self.sent = True
+        self.status = task_status(task)
+        return task
+
+    async def withdraw(self, task: Json) -> bool:
+        """False means that an agent has claimed it, and so it runs to its end."""
+        return task_status(task).phase == "Pending" and await self._kube.withdraw(NODE_TASK, task)
+
+    async def advance(self, *, stop: bool = False) -> Outcome | None:
+        """One look, for a caller that has its own wait. None: it has not ended. With `stop`, nothing is started."""
+        node = self.spec.node_name
+        if node not in await self._agents.presences():
+            return Outcome(result="gone", message=f"{node} has left the cluster")
+        task = await self.read()
+        if stop and (task is None or await self.withdraw(task)):
+            return Outcome(result="stopped")
+        if task is None:
+            await self.send()
+        if self.status.ended:
+            return self.outcome
+        await self._agents.start([node])
+        self.absence = None
+        if task and self.is_unheard and (absence := await self._agents.why_absent(node)).cause in ("image", "bundle"):
+            self.absence = absence
+            await self._agents.mend(node, absence)
+        return None
+
+    @property
+    def is_unheard(self) -> bool:
+        """No agent has claimed it, or said what it waits for."""
+        return self.status.phase == "Pending" and not self.status.message
 
 
 def _required_fields(pod: Json) -> list[Json]:

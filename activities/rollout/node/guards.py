@@ -7,6 +7,7 @@ from secrets import randbelow
 
 from slipway_operator.activities.rollout.health import quorum
 from slipway_operator.activities.rollout.health.quorum import ControlPlanes
+from slipway_operator.activities.rollout.node.agents import Task
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
 from slipway_operator.activities.rollout.node.tasks import UNCLAIMED, TaskRun, check_idle
 from slipway_operator.activities.rollout.plan.warnings import read_control_planes
@@ -14,7 +15,7 @@ from slipway_operator.core.etcd import CheckEtcd, Member, ailing
 from slipway_operator.core.health import NodeBaseline
 from slipway_operator.core.kinds import NODE, POD
 from slipway_operator.core.model import Json
-from slipway_operator.core.node_task import UNKNOWN_ACTION, NodeTaskSpec, new_task, task_status
+from slipway_operator.core.node_task import UNKNOWN_ACTION, NodeTaskSpec, task_status
 from slipway_operator.core.nodes import CONTROL_PLANE_LABEL
 from slipway_operator.core.objects import digest, is_true
 from slipway_operator.core.policy import Policy
@@ -61,14 +62,13 @@ async def _ask(run: NodeRun) -> list[Member] | Outcome:
         # Each question is a new task of one step, so that the node's log has one entry for all of them.
         step, attempt = f"{uid}-{CheckEtcd.name}-{digest(run.node, 10)}", 1 + randbelow(10**9)
         spec = NodeTaskSpec(node_name=run.node, action=CheckEtcd.name, step=step, attempt=attempt, concurrent=True)
-        task = new_task(spec, uid, run.engine.context.namespace)
-        asking = TaskRun(run, task, CheckEtcd().describe(), starts_nothing=True)
-        outcome = await asking.perform()
+        task = Task(run.agents, spec)
+        outcome = await TaskRun(run, task, CheckEtcd().describe(), starts_nothing=True).perform()
     run.unanswered = ""
     run.waits = waits  # An answer is not something in the way, which would have every check made again.
-    if not asking.status.ended:
+    if not task.status.ended:
         return outcome
-    await run.cluster.kube.delete(asking.ref)
+    await run.cluster.kube.delete(task.ref)
     if outcome.result == "done":
         return [Member.model_validate(each) for each in outcome.data.get("members", [])]
     # A rollout keeps the agents that it began with, and those of an earlier release cannot ask.

@@ -12,7 +12,7 @@ from slipway_operator.activities.rollout.node.drain import needs_proof_of_agent
 from slipway_operator.activities.rollout.node.locks import DOWN_NODES
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now, open_run
 from slipway_operator.activities.rollout.node.tasks import check_idle_early
-from slipway_operator.activities.rollout.payloads import Admission, NodeCall, StepEnd
+from slipway_operator.activities.rollout.payloads import LockCall, NodeCall, StepEnd
 from slipway_operator.activities.rollout.plan.warnings import read_control_planes
 from slipway_operator.core import nodes
 from slipway_operator.core.errors import BadInput
@@ -31,7 +31,7 @@ class NodeActivities:
         self._engine = engine
 
     @activity.defn(name="lock-node")
-    async def lock_node(self, call: Admission) -> NodeState | None:
+    async def lock_node(self, call: LockCall) -> NodeState | None:
         """Adopt or create the node's record, apply a person's answer, and wait for its lock.
 
         As a local activity it does not wait, and gives None where it would have to.
@@ -194,7 +194,7 @@ async def _await_return(run: NodeRun, progress: NodeProgress) -> Outcome:
 
 async def _uncordon_if_skipped(run: NodeRun, progress: NodeProgress) -> None:
     """Skipping the uncordon step must not leave a node cordoned that the plan means to return."""
-    if progress.leaving or (progress.attempt > 1 and run.stage.ends_cordoned is False):
+    if (progress.leaving and not run.stage.hook) or (progress.attempt > 1 and run.stage.ends_cordoned is False):
         await run.cluster.kube.edit(run.node_ref, lambda node: nodes.uncordon(node, run.plan.owner.uid))
 
 
@@ -213,7 +213,8 @@ async def _release(run: NodeRun, progress: NodeProgress) -> None:
 def _held_back(run: NodeRun) -> bool:
     """Whether a node that has not begun must not, by the resource as it is this moment."""
     halted = run.owner_object is None or summary_of(run.owner_object).phase == Phase.FAILED
-    closed = not run.controls.window_open and not run.stage.non_disruptive
+    opens_hook = run.stage.hook is not None and run.stage.hook.side == "before"
+    closed = not run.controls.window_open and (not run.stage.non_disruptive or opens_hook)
     return run.node_state.state != State.FAILED and (halted or closed or bool(run.controls.problem))
 
 

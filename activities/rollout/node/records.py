@@ -4,13 +4,13 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
 
-from slipway_operator.activities.context import NotYet
+from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.rollout.contract import AnyDriver
 from slipway_operator.activities.rollout.engine import keep
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.kinds import CONFIG_MAP, Kind, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import OWNER_UID, annotations_of, labels_of
+from slipway_operator.core.objects import OWNER_UID, annotations_of, digest, labels_of
 from slipway_operator.core.plan import Plan, Stage
 from slipway_operator.core.progress import FAILED, POSITION, NodeProgress, NodeState, State, progress_of
 from slipway_operator.core.status import PROGRESS, is_in_hand, summary_of
@@ -35,10 +35,21 @@ def owner_of_record(record: Json) -> Ref | None:
     return Ref.model_validate_json(text) if text else None
 
 
+def _hook_record(driver: AnyDriver, plan: Plan, stage: Stage) -> Ref:
+    """No API has a kind for the progress of a hook's stage, so that is kept on a ConfigMap."""
+    name = f"slipway-record-{digest([plan.owner.uid, stage.name], 20)}"
+    return Ref(kind=CONFIG_MAP, namespace=driver.context.namespace, name=name)
+
+
+async def remove_hook_records(context: Context, owner: Ref) -> None:
+    for record in await context.kube.list(CONFIG_MAP, context.namespace, labels=f"{POSITION},{OWNER_UID}={owner.uid}"):
+        await context.kube.delete(Ref.to(CONFIG_MAP, record))
+
+
 class Record:
     def __init__(self, driver: AnyDriver, plan: Plan, stage: Stage, node: str) -> None:
         self._driver, self._kube, self._plan, self._stage, self._node = driver, driver.kube, plan, stage, node
-        self.ref = driver.record_ref(plan, stage, node)
+        self.ref = driver.record_ref(plan, stage, node) if not stage.hook else _hook_record(driver, plan, stage)
         owner = plan.owner
         self._is_owner = (self.ref.kind, self.ref.namespace, self.ref.name) == (owner.kind, owner.namespace, owner.name)
 
@@ -57,7 +68,11 @@ class Record:
             return (
                 await self._kube.edit(self.ref, lambda _: {"metadata": {"labels": labels, "annotations": marks}}) or {}
             )
-        record = await self._driver.new_record(owner, self._plan, self._stage, self._node)
+        if self._stage.hook:
+            owners = [] if self._plan.owner.namespace else [self._plan.owner.as_owner()]
+            record = CONFIG_MAP.new(self.ref.name, self.ref.namespace, ownerReferences=owners)
+        else:
+            record = await self._driver.new_record(owner, self._plan, self._stage, self._node)
         meta = record["metadata"]
         meta["labels"] = meta.get("labels", {}) | labels
         meta["annotations"] = meta.get("annotations", {}) | self._marks(progress)["metadata"]["annotations"]
@@ -94,6 +109,8 @@ class Record:
         record = await self._kube.edit(self.ref, patch, known=known)
         if record is None or before is None or (after := progress_of(record)) is None:
             return None
+        if self._stage.hook:
+            return after
         ref = Ref.to(self.ref.kind, record)
         written, *_ = await asyncio.gather(
             self._kube.edit(ref, self._status, subresource="status", known=record),

@@ -91,6 +91,13 @@ class NodeRun:
         return self.controls.policy
 
     @property
+    def command_key(self) -> list[object]:
+        """Tells the hook's command that is the step in hand from the resource's others."""
+        if hook := self.stage.hook:
+            return ["", self.node, [hook.side, hook.name, self.node_state.step]]
+        return [self.stage.name, self.node, self.node_state.step]
+
+    @property
     def record(self) -> Record:
         return Record(self.engine.driver(self.plan.owner), self.plan, self.stage, self.node)
 
@@ -177,6 +184,8 @@ class NodeRun:
                 await self.refresh()
             if interruptible and self.controls.stop:
                 return Outcome(result="stopped")
+            if (hook := self.stage.hook) and await self.overridden("hook", hook.name, f"{self.stage.name} is not done"):
+                return Outcome(result="skipped", output="Overridden.")
             seen = await observe()
             if isinstance(seen, Outcome):
                 return seen
@@ -258,7 +267,7 @@ class _ProgressReporter:
             await events.record(run.engine.kube, run.plan.owner, event)
 
     async def _signal(self, note: Note) -> None:
-        for workflow_id in {self._run.parent or self._run.plan.owner.workflow_id, activity.info().workflow_id or ""}:
+        for workflow_id in {self._run.parent, activity.info().workflow_id or ""}:
             await activity.client().get_workflow_handle(workflow_id).signal(NOTE, note, rpc_timeout=_SIGNAL_TIMEOUT)
 
 
@@ -268,7 +277,7 @@ async def open_run(engine: Engine, call: NodeCall, *, refresh: bool = True) -> N
     if plan is None:
         return None
     cluster = await engine.context.cluster(plan.cluster)
-    run = NodeRun(engine, plan, plan.stages[call.stage], call.node_state, cluster, parent=call.parent)
+    run = NodeRun(engine, plan, plan.stage(call.stage), call.node_state, cluster, parent=call.parent)
     if refresh:
         await run.refresh()
     return run

@@ -18,8 +18,7 @@ from slipway_operator.activities.rollout.node.safety import before_disruption
 from slipway_operator.activities.rollout.node.tasks import UNCLAIMED, TaskRun, check_idle, task_for
 from slipway_operator.activities.rollout.payloads import STEP_FAILED, NodeCall
 from slipway_operator.core.commands import on_node
-from slipway_operator.core.kinds import Ref
-from slipway_operator.core.node_task import NODE_TASK, REBOOT
+from slipway_operator.core.node_task import REBOOT
 from slipway_operator.core.progress import Outcome
 from slipway_operator.core.steps import (
     ApiStep,
@@ -41,15 +40,12 @@ async def run_on_node(run: NodeRun, step: OnNode) -> Outcome:
     fitted = on_node(step, run.node)
     if fitted is None:
         return Outcome(result="skipped", output="Not for this node.")
-    task = await task_for(run, fitted)
-    begun = run.node_state.busy and await run.cluster.kube.read(Ref.to(NODE_TASK, task))
+    begun = run.node_state.busy and await (await task_for(run, fitted)).read()
     while True:
-        if not begun:
-            if (checked := await before_disruption(run, reboot=step.action == REBOOT)).result != "done":
-                return checked
-            task = await task_for(run, fitted) if run.waits else task
+        if not begun and (checked := await before_disruption(run, reboot=step.action == REBOOT)).result != "done":
+            return checked
         begun = False
-        outcome = await TaskRun(run, task, step.title, claim_within=_CHECKS_HOLD_FOR).perform()
+        outcome = await TaskRun(run, await task_for(run, fitted), step.title, claim_within=_CHECKS_HOLD_FOR).perform()
         if outcome is not UNCLAIMED:
             return outcome
         # An agent that came back an hour from now would act on checks that are an hour old.
@@ -106,7 +102,8 @@ class StepActivities:
         _, lost = await asyncio.gather(run.refresh(), run.lost_node())
         if run.controls.stop and not step.runs_commands:
             return Outcome(result="stopped")
-        outcome = lost or await perform(run, step)
+        needs_no_node = run.stage.hook and isinstance(step, RunJob)
+        outcome = lost if lost and not needs_no_node else await perform(run, step)
         outcome = outcome.but(
             message=printable(outcome.message)[:_LONGEST_MESSAGE],
             output=printable(outcome.output)[-_LONGEST_MESSAGE:],

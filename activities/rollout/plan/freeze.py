@@ -1,4 +1,4 @@
-"""The beginning of a rollout: freezing its plan or adopting the one that it has, and its first hooks."""
+"""The beginning of a rollout: freezing its plan, or adopting the one that it has."""
 
 from functools import partial
 
@@ -8,10 +8,9 @@ from temporalio.exceptions import ApplicationError
 from slipway_operator.activities.context import NotYet
 from slipway_operator.activities.interceptor import classify
 from slipway_operator.activities.rollout.engine import Engine, is_edited, make_plan, signature_of
-from slipway_operator.activities.rollout.hooks.undo import RolloutHooks
 from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.records import progress_of_all
-from slipway_operator.activities.rollout.payloads import HooksCall, PlanCall, PlanResult
+from slipway_operator.activities.rollout.payloads import PlanCall, PlanResult
 from slipway_operator.activities.rollout.status import StatusActivities
 from slipway_operator.core.agent_pods import PRIORITY_CLASSES, priority_class
 from slipway_operator.core.controls import Controls
@@ -44,12 +43,12 @@ class PlanActivities:
             return None
         if owner and call.only_if_needed and not driver.needs_work(owner):
             return None
-        controls = self._engine.controls(None, owner)
+        controls = Controls.of(owner)
         if owner is None or controls.stop:
             outline = Outline.of(plan) if plan else Outline()
             return PlanResult(outline=outline, ending="deleted" if controls.deleting else "cancelled")
         try:
-            furthest = call.position or await self._furthest(ref)
+            furthest = await self._furthest(ref)
             if furthest and not (plan := await self._engine.plan_in_use(ref)):
                 raise NotYet("it has just been stopped")
             if plan is None:
@@ -64,15 +63,6 @@ class PlanActivities:
                 raise
             raise ApplicationError(failure.message, fingerprint(owner), type=failure.type, non_retryable=True) from None
         return PlanResult(outline=Outline.of(plan), furthest=furthest)
-
-    @activity.defn(name="run-rollout-hooks")
-    async def run_hooks(self, call: HooksCall) -> None:
-        if plan := await self._engine.plan_in_use(call.owner):
-            cluster, tell = (
-                await self._context.cluster(plan.cluster),
-                partial(self._status.show_wait, call.owner, call.last),
-            )
-            await RolloutHooks(self._engine, call.owner, plan, cluster, tell).before(call.stage)
 
     async def _report_late_edit(self, ref: Ref, owner: Json, plan: Plan | None) -> None:
         if not changed_since_the_end(owner):

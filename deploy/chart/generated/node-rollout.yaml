@@ -94,7 +94,7 @@ rules:
   verbs: [list]
 - apiGroups: ['']
   resources: [configmaps]
-  verbs: [get, list, create, delete]
+  verbs: [get, list, create, patch, delete]
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [get, list, watch, create, delete]

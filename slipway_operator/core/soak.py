@@ -1,0 +1,34 @@
+"""A soak: time during which canaries or a fleet's cluster must stay healthy. Only time that was watched counts."""
+
+import time
+from datetime import timedelta
+
+_LONGEST_GAP = 120
+"""Seconds between two looks beyond which nobody was watching."""
+
+
+def look_interval(soak: timedelta) -> float:
+    return min(30, max(1, soak.total_seconds() / 20))
+
+
+class SoakClock:
+    """Counts the time between two looks that both found everything well. Its caller stores the total."""
+
+    def __init__(self) -> None:
+        self._last_look: float | None = None
+        self._unsaved = 0.0
+
+    def saw_healthy(self, saved: int, wanted: timedelta) -> int:
+        """The seconds soaked so far. To spare writes, they rise by a twentieth of the soak at a time, or to its end."""
+        now = time.monotonic()
+        if self._last_look is not None and now - self._last_look < _LONGEST_GAP:
+            self._unsaved += now - self._last_look
+        self._last_look = now
+        gained = int(self._unsaved)
+        if saved + gained < wanted.total_seconds() and gained < min(wanted.total_seconds() / 20, 300):
+            return saved
+        self._unsaved -= gained
+        return saved + gained
+
+    def interrupt(self) -> None:
+        self._last_look = None

@@ -1,1 +1,0 @@
-"""Frozen copies of released workflows, through which their histories replay."""
