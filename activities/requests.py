@@ -37,6 +37,8 @@ class Start(ResourceInput):
 
     cursor: Cursor | None = None
     """Set when the run takes over from one that ended in good order: by continue-as-new, or in a migration."""
+    cancelled: bool = False
+    """In a migration: Temporal was asked to cancel the run that this one replaces, or a child of that run."""
 
 
 class Request(Model):

@@ -25,7 +25,7 @@ from slipway_operator.worker.cluster_lease import CLUSTER_MEMO
 from slipway_operator.worker.intake import Intake
 from slipway_operator.worker.settings import Settings
 from slipway_operator.workflows import search
-from slipway_operator.workflows.base import CHANGED
+from slipway_operator.workflows.base import CHANGED, GENERATION, GENERATION_MEMO
 from slipway_operator.workflows.calls import UNCACHED
 
 log = structlog.get_logger()
@@ -206,7 +206,7 @@ class Watcher:
 
 
 def memo_for(cluster: str, settings: Settings) -> Json:
-    return {CLUSTER_MEMO: cluster, **({} if settings.workflow_cache else {UNCACHED: True})}
+    return {GENERATION_MEMO: GENERATION, CLUSTER_MEMO: cluster, **({} if settings.workflow_cache else {UNCACHED: True})}
 
 
 def _remnant(obj: Json) -> Json:

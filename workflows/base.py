@@ -30,6 +30,10 @@ from slipway_operator.workflows.calls import (
     show_in_ui,
 )
 
+GENERATION = 3
+"""Raise it with any change to what a workflow calls. Workers then replace the running workflows; see worker.migrate."""
+GENERATION_MEMO = "generation"
+"""Versions 0.1.0 and 0.2.0 wrote none."""
 CHANGED = "changed"
 _HISTORY_LIMIT = 3000
 T = TypeVar("T")
@@ -61,6 +65,7 @@ class ObjectWorkflow:
         self._result = "Nothing was asked."
         self._has_work = start.cursor is not None
         """There is work even if the resource looks settled."""
+        self._inherits_cancellation = start.cancelled
 
     @workflow.signal(name=CHANGED)
     def on_changed(self, related: str = "") -> None:
@@ -70,6 +75,8 @@ class ObjectWorkflow:
 
     async def serve(self, runbook: Callable[[], Awaitable[None]]) -> str:
         """Follow the runbook for the request, and again for any that arrives meanwhile. Says how the last one ended."""
+        if self._inherits_cancellation:
+            await self._take_over_cancellation()
         while True:
             await outlast_cancellation(self._serve_request(runbook), self._on_cancel)
             if self.was_cancelled:
@@ -135,6 +142,13 @@ class ObjectWorkflow:
             await work
         await self.cancelled()
         raise asyncio.CancelledError
+
+    async def _take_over_cancellation(self) -> None:
+        if self.honours_cancel:
+            await cancel_resource(self.owner)
+        elif await self.is_wanted(has_work=True):
+            self._has_work = False
+            await self.cancelled()
 
     async def cancelled(self) -> None:
         """Say on the resource that a cancellation has interrupted the runbook. For those that do not honour cancel."""

@@ -18,6 +18,7 @@ from slipway_operator.worker.connections import connect_temporal
 from slipway_operator.worker.registry import all_apis, workflows_of
 from slipway_operator.worker.settings import Settings
 from slipway_operator.worker.temporal import sandbox
+from slipway_operator.workflows.base import GENERATION, GENERATION_MEMO
 
 
 async def replay(histories: Sequence[WorkflowHistory], workflows: Sequence[type] = ()) -> list[Exception | None]:
@@ -66,13 +67,24 @@ async def with_children(client: Client, workflow_id: str, run_id: str | None = N
     return found
 
 
+def is_of_this_generation(history: WorkflowHistory) -> bool:
+    memo = history.events[0].workflow_execution_started_event_attributes.memo.fields
+    return GENERATION_MEMO in memo and memo[GENERATION_MEMO].data == str(GENERATION).encode()
+
+
 async def replay_sources(sources: Sequence[str], settings: Settings) -> bool:
-    """Say how each history fared, and return whether all of them fit."""
+    """Say how each history fared, and return whether a worker of this version can take over all of them."""
     named = [pair for source in sources for pair in await _load(source, settings)]
     logging.getLogger("temporalio").setLevel(logging.CRITICAL)
-    failures = await replay([history for _, history in named])
-    for (name, history), failure in zip(named, failures, strict=True):
-        say(f"FAILED  {name}: {failure}" if failure else f"ok      {name} ({count(len(history.events), 'event')})")
+    failures = await replay([history for _, history in named if is_of_this_generation(history)])
+    outcomes = iter(failures)
+    for name, history in named:
+        if not is_of_this_generation(history):
+            say(f"ok      {name} (from another version of Slipway; if it is still running, it will be migrated)")
+        elif failure := next(outcomes):
+            say(f"FAILED  {name}: {failure}")
+        else:
+            say(f"ok      {name} ({count(len(history.events), 'event')})")
     return not any(failures)
 
 
