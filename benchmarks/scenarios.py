@@ -13,7 +13,7 @@ from benchmarks import invariants
 from benchmarks.harness import await_true
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
-from slipway_operator.activities.node_observability.pools import WORKER_LABEL
+from slipway_operator.activities.node_observability.models import WORKER_LABEL
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.core.kinds import CONFIG_MAP, SECRET, SERVICE_ACCOUNT
 from slipway_operator.core.model import Json

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
-from slipway_operator.activities.fleet.template import KINDS
+from slipway_operator.activities.fleet.plan import KINDS
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.activities.kubeadm.options import KubeadmOptions
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY

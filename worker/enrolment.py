@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from slipway_operator.activities.context import Cluster
 from slipway_operator.activities.fleet.members import queue_suffix
-from slipway_operator.activities.fleet.template import KINDS
+from slipway_operator.activities.fleet.plan import KINDS
 from slipway_operator.activities.kubeadm import api as kubeadm
 from slipway_operator.activities.node_rollout import api as node_rollout
 from slipway_operator.core.errors import BadInput

@@ -8,8 +8,8 @@ import structlog
 from temporalio.client import Client
 
 from slipway_operator.activities.context import Cluster, Context
-from slipway_operator.activities.fleet.member_access import context_of
-from slipway_operator.activities.fleet.members import KUBECONFIG, MEMBER_LABEL, Member, is_member, queue_suffix
+from slipway_operator.activities.fleet.members import context_of, queue_suffix
+from slipway_operator.activities.fleet.models import KUBECONFIG, MEMBER_LABEL, Member, is_member
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import SECRET
 from slipway_operator.core.model import Json

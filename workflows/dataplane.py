@@ -13,12 +13,12 @@ from typing import TypeVar
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
-from slipway_operator.activities.dataplane.deploys import DeployActivities, Following
+from slipway_operator.activities.dataplane.deploy_steps import DeployActivities, Following
 from slipway_operator.activities.dataplane.launch import ANSIBLE_QUEUE, LaunchActivities
 from slipway_operator.activities.dataplane.models import ROLE
-from slipway_operator.activities.dataplane.observation import DEPLOY_FAILED, Observation, Playbook, Query
-from slipway_operator.activities.dataplane.planes import PlaneActivities
-from slipway_operator.activities.dataplane.setup import SetupActivities
+from slipway_operator.activities.dataplane.plane_steps import PlaneActivities
+from slipway_operator.activities.dataplane.setup_steps import SetupActivities
+from slipway_operator.activities.dataplane.steps import DEPLOY_FAILED, Observation, Playbook, Query
 from slipway_operator.activities.requests import Start
 from slipway_operator.core.objects import timestamp
 from slipway_operator.core.status import Phase, Summary

@@ -7,9 +7,9 @@ from urllib.parse import quote
 from temporalio import workflow
 from temporalio.exceptions import ChildWorkflowError, WorkflowAlreadyStartedError
 
-from slipway_operator.activities.fleet.clusters import ClusterActivities, ClusterCall, ClusterNews
-from slipway_operator.activities.fleet.models import State
-from slipway_operator.activities.fleet.promotion import Step, Task
+from slipway_operator.activities.fleet.member_sync import ClusterActivities, ClusterCall, ClusterNews
+from slipway_operator.activities.fleet.models import ClusterState
+from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep
 from slipway_operator.activities.fleet.status import condition, detail
 from slipway_operator.activities.fleet.steps import FleetActivities, FleetNews, NewsCall
 from slipway_operator.activities.requests import Publication, Start
@@ -43,9 +43,9 @@ def _label(call: ClusterCall, news: ClusterNews) -> str:
         return f"Wait for {cluster.name} to answer"
     if cluster.failed:
         return f"Wait for retry or skip: {detail(cluster)}"
-    if cluster.state == State.CHECKED:
+    if cluster.state == ClusterState.CHECKED:
         return f"Wait for {cluster.waiting_for or 'its turn'}"
-    return "Watch its health" if cluster.state == State.SOAKING else f"Follow {news.resource or cluster.name}"
+    return "Watch its health" if cluster.state == ClusterState.SOAKING else f"Follow {news.resource or cluster.name}"
 
 
 def _details(news: ClusterNews) -> str:
@@ -81,30 +81,32 @@ class FleetWorkflow(ObjectWorkflow):
             FleetActivities.choose, self.about, "Choose the clusters, or adopt what is done"
         )
         stages = list(self._news.stages)
-        await self._take(Step(task=Task.CHECK))
+        await self._take(FleetStep(task=ClusterTask.CHECK))
         for stage in stages:
-            await self._take(Step(task=Task.APPROVAL, stage=stage))
-            await self._take(Step(task=Task.ROLL_OUT, stage=stage))
-            await self._take(Step(task=Task.SOAK, stage=stage))
+            await self._take(FleetStep(task=ClusterTask.APPROVAL, stage=stage))
+            await self._take(FleetStep(task=ClusterTask.ROLL_OUT, stage=stage))
+            await self._take(FleetStep(task=ClusterTask.SOAK, stage=stage))
         if summary := await run_activity(FleetActivities.finish, self.about, "Say how it ended"):
             self.stamp(summary)
 
-    async def _take(self, step: Step) -> None:
+    async def _take(self, step: FleetStep) -> None:
         if self._news.step != step:
             return
-        names = [] if step.task == Task.APPROVAL else self._news.clusters
+        names = [] if step.task == ClusterTask.APPROVAL else self._news.clusters
         clusters = [asyncio.create_task(self._see_through(step.task, name)) for name in names]
         while self._news.step == step:
             summary = self._news.summary
             stages = (f"  {stage}: {standing}" for stage, standing in self._news.stages.items())
             show_in_ui(summary.phase, "\n".join([summary.message, "Stages:", *stages]))
-            label = f"Wait for {summary.waiting_for}" if step.task == Task.APPROVAL else first_line(summary.message)
+            label = (
+                f"Wait for {summary.waiting_for}" if step.task == ClusterTask.APPROVAL else first_line(summary.message)
+            )
             self._news = await run_activity(
                 FleetActivities.await_news, NewsCall(owner=self.owner, told=self._news.mark), label
             )
         await asyncio.gather(*clusters)
 
-    async def _see_through(self, task: Task, cluster: str) -> None:
+    async def _see_through(self, task: ClusterTask, cluster: str) -> None:
         """A child keeps nothing that is not in the status, so one that is lost is started again."""
         while True:
             with suppress(ChildWorkflowError, WorkflowAlreadyStartedError):

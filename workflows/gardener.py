@@ -6,12 +6,12 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
 from slipway_operator.activities.gardener.contract import Operation
-from slipway_operator.activities.gardener.operations import (
+from slipway_operator.activities.gardener.steps import (
     ATTEMPT_FAILED,
     ActuatorResult,
     OperationActivities,
     OperationInput,
-    Progress,
+    OperationProgress,
 )
 from slipway_operator.activities.requests import Start
 from slipway_operator.core.status import Event, Phase, Summary
@@ -47,7 +47,7 @@ class ContainerRuntimeWorkflow(ObjectWorkflow):
             return
         self._attempts = 0
         summary = self.stamp(Summary(phase=operation.phase, message=f"{operation.verb.doing}."))
-        begin = Progress(owner=self.owner, operation=operation, summary=summary)
+        begin = OperationProgress(owner=self.owner, operation=operation, summary=summary)
         await self.step(OperationActivities.begin, begin, f"Tell Gardener: {operation.type} Processing")
 
     async def _actuate(self, operation: Operation) -> ActuatorResult:
@@ -80,7 +80,7 @@ class ContainerRuntimeWorkflow(ObjectWorkflow):
         record = OperationActivities.record_error if result.failed else OperationActivities.record_success
         summary = self.stamp(result.summary(operation))
         label = f"Tell Gardener: {operation.type} {'Error' if result.failed else 'Succeeded'}"
-        ended = Progress(owner=self.owner, operation=operation, result=result, summary=summary)
+        ended = OperationProgress(owner=self.owner, operation=operation, result=result, summary=summary)
         await self.step(record, ended, label)
 
     async def cancelled(self) -> None:

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from slipway_operator.activities.maintenance.situation import Verdict
+from slipway_operator.activities.maintenance.decisions import PolicyVerdict
 from slipway_operator.activities.maintenance.steps import ChildCall, PolicyActivities, VerdictCall
 from slipway_operator.activities.requests import Start
 from slipway_operator.core.objects import name_of
@@ -43,7 +43,7 @@ class PolicyWorkflow(ObjectWorkflow):
             if history_is_long():
                 self.continue_as_new()
 
-    async def _assess(self) -> Verdict | None:
+    async def _assess(self) -> PolicyVerdict | None:
         self.changed = False
         assessment = await run_activity(PolicyActivities.assess, self.about, "See what is due")
         if assessment is None:
@@ -51,7 +51,7 @@ class PolicyWorkflow(ObjectWorkflow):
         self.observed = assessment.fingerprint
         return assessment.verdict
 
-    async def _report(self, verdict: Verdict) -> None:
+    async def _report(self, verdict: PolicyVerdict) -> None:
         summary = verdict.summary and self.stamp(verdict.summary)
         label = f"{verdict.reason}: {first_line(summary.message)}" if summary else verdict.reason
         call = VerdictCall(
@@ -59,22 +59,22 @@ class PolicyWorkflow(ObjectWorkflow):
         )
         await run_local_activity(PolicyActivities.report, call, label)
 
-    async def _discard_history(self, verdict: Verdict) -> None:
+    async def _discard_history(self, verdict: PolicyVerdict) -> None:
         for child in verdict.discard:
             call = ChildCall(owner=self.owner, child=child)
             await run_local_activity(PolicyActivities.discard, call, f"Delete {child}")
 
-    async def _start(self, verdict: Verdict) -> None:
+    async def _start(self, verdict: PolicyVerdict) -> None:
         call = VerdictCall(owner=self.owner, verdict=verdict, fingerprint=self.observed)
         await run_activity(PolicyActivities.start, call, f"Create {name_of(verdict.manifest)}")
 
-    async def _follow(self, verdict: Verdict) -> None:
+    async def _follow(self, verdict: PolicyVerdict) -> None:
         if verdict.child:
             call = ChildCall(owner=self.owner, child=verdict.child)
             await run_local_activity(PolicyActivities.steer, call, f"Pass options, pause and cancel to {verdict.child}")
         await self.until_changed(_LONGEST_SILENCE, f"Wait for {verdict.child or 'a rollout to go'}")
 
-    async def _sleep(self, verdict: Verdict) -> None:
+    async def _sleep(self, verdict: PolicyVerdict) -> None:
         left = (verdict.until or workflow.now()) - workflow.now()
         await self.until_changed(max(left, timedelta(seconds=1)), "Sleep until the next check")
 
@@ -83,4 +83,4 @@ class PolicyWorkflow(ObjectWorkflow):
         question = Question(answer="retry", token=f"Refused@{self.observed}")
         summary = Summary(phase=Phase.FAILED, message=cause, questions=[question], settled=True)
         event = Event(reason="Refused", message=cause, warning=True)
-        await self._report(Verdict(action="stop", reason="Refused", summary=summary, events=[event]))
+        await self._report(PolicyVerdict(action="stop", reason="Refused", summary=summary, events=[event]))

@@ -3,10 +3,10 @@
 from temporalio import workflow
 
 from slipway_operator.activities.node_observability.models import PROFILING
-from slipway_operator.activities.node_observability.report import Reason, Report, cancellation
-from slipway_operator.activities.node_observability.snapshot import Goal
+from slipway_operator.activities.node_observability.plan import Goal
+from slipway_operator.activities.node_observability.status import ProfilingReport, Reason, cancellation
 from slipway_operator.activities.node_observability.steps import (
-    Claim,
+    PoolClaim,
     ProfilingActivities,
     ReportCall,
     WaitInput,
@@ -37,7 +37,7 @@ class ProfilingWorkflow(ObjectWorkflow):
             await self.step(ProfilingActivities.remove_finalizer, self.about, "Remove the finalizer")
             await self.publish(Summary(phase=Phase.DELETING, message="Nothing is left to clean up.", settled=True))
 
-    async def _move_nodes(self, claim: Claim) -> bool:
+    async def _move_nodes(self, claim: PoolClaim) -> bool:
         """Nodes that begin or cease to match on the way are moved too. False means that a newer request takes over."""
         while True:
             if claim.moves:
@@ -50,7 +50,7 @@ class ProfilingWorkflow(ObjectWorkflow):
                 return result.cause is None
             claim = claim.but(moves=claim.goal == Goal.ENABLE)
 
-    async def _wait_for_pools(self, claim: Claim) -> WaitResult:
+    async def _wait_for_pools(self, claim: PoolClaim) -> WaitResult:
         """One wait for each thing that the pools get done.
 
         The last report is checked once more after it is published: only from then on does the watcher wake a settled
@@ -73,13 +73,13 @@ class ProfilingWorkflow(ObjectWorkflow):
             elif wait.seen:
                 await self._report(wait.seen.stalled(claim.stall_timeout))
 
-    async def _report(self, report: Report) -> None:
+    async def _report(self, report: ProfilingReport) -> None:
         summary = self.stamp(report.summary())
         call = ReportCall(owner=self.owner, report=report, request=self.observed)
         await run_local_activity(ProfilingActivities.show, call, f"{summary.phase}: {first_line(summary.message)}")
 
     async def give_up(self, cause: str) -> None:
-        await self._report(Report(goal=Goal.REFUSE, reason=Reason.INVALID, text=cause))
+        await self._report(ProfilingReport(goal=Goal.REFUSE, reason=Reason.INVALID, text=cause))
 
     async def cancelled(self) -> None:
         await self._report(cancellation(self.owner))

@@ -5,22 +5,16 @@ from functools import partial
 
 from slipway_operator.activities.api import Api, Conflict, Controller, Related, Served, Upstream
 from slipway_operator.activities.dataplane import neighbours
-from slipway_operator.activities.dataplane.child_objects import by_name
-from slipway_operator.activities.dataplane.children import (
-    node_spec,
-    plane_named_by,
-    plane_spec,
-    role_named_by,
-    role_spec,
-)
-from slipway_operator.activities.dataplane.deploys import DeployActivities
+from slipway_operator.activities.dataplane.deploy_steps import DeployActivities
 from slipway_operator.activities.dataplane.launch import ANSIBLE_QUEUE, LaunchActivities
 from slipway_operator.activities.dataplane.models import PLANE, PLANE_NODE, ROLE, SERVICE, crds
 from slipway_operator.activities.dataplane.neighbours import BAREMETAL_SET, DNS_DATA, DNS_MASQ, IP_SET, NET_CONFIG
-from slipway_operator.activities.dataplane.planes import PlaneActivities
+from slipway_operator.activities.dataplane.plan import node_spec, plane_named_by, plane_spec, role_named_by, role_spec
+from slipway_operator.activities.dataplane.plane_steps import PlaneActivities
 from slipway_operator.activities.dataplane.runs import run_of
-from slipway_operator.activities.dataplane.setup import INVENTORY_OF, SetupActivities, node_mark
+from slipway_operator.activities.dataplane.setup_steps import INVENTORY_OF, SetupActivities, node_mark
 from slipway_operator.activities.dataplane.status import DEPLOYMENT
+from slipway_operator.activities.dataplane.steps import by_name
 from slipway_operator.core.kinds import CONFIG_MAP, LEASE, SECRET, Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import controller_of, dig, digest, is_true, name_of

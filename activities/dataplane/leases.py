@@ -5,8 +5,8 @@ The process that runs the playbook renews it, not the worker. So any worker can 
 
 from datetime import UTC, datetime, timedelta
 
-from slipway_operator.activities.dataplane.observation import Playbook
-from slipway_operator.activities.dataplane.reports import Report
+from slipway_operator.activities.dataplane.playbooks import PlaybookReport
+from slipway_operator.activities.dataplane.steps import Playbook
 from slipway_operator.core.kinds import LEASE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import OWNER_UID, annotate, annotations_of, dig, is_deleting, remove_finalizer
@@ -27,7 +27,7 @@ def lease_ref(playbook: Playbook, namespace: str) -> Ref:
     return Ref(kind=LEASE, name=f"slipway-playbook-{playbook.token}", namespace=namespace)
 
 
-def new_lease(playbook: Playbook, namespace: str, hosts: list[str], report: Report) -> Json:
+def new_lease(playbook: Playbook, namespace: str, hosts: list[str], report: PlaybookReport) -> Json:
     annotations = {
         _PLAYBOOK: playbook.model_dump_json(),
         _HOSTS: " ".join(hosts),
@@ -39,7 +39,7 @@ def new_lease(playbook: Playbook, namespace: str, hosts: list[str], report: Repo
     return lease | {"spec": {"leaseDurationSeconds": _DURATION_SECONDS, "renewTime": _now()}}
 
 
-def renewal(holder: str, report: Report) -> Json:
+def renewal(holder: str, report: PlaybookReport) -> Json:
     spec = {"holderIdentity": holder, "renewTime": _now()}
     return annotate({_REPORT: report.model_dump_json(exclude_defaults=True)}) | {"spec": spec}
 
@@ -61,8 +61,8 @@ def hosts_of(lease: Json) -> set[str]:
     return set(annotations_of(lease)[_HOSTS].split())
 
 
-def report_of(lease: Json) -> Report:
-    report = Report.model_validate_json(annotations_of(lease)[_REPORT])
+def report_of(lease: Json) -> PlaybookReport:
+    report = PlaybookReport.model_validate_json(annotations_of(lease)[_REPORT])
     lifetime = timedelta(seconds=lease["spec"]["leaseDurationSeconds"])
     if report.state == "running" and datetime.fromisoformat(lease["spec"]["renewTime"]) + lifetime < datetime.now(UTC):
         error = f"the playbook's process ({holder_of(lease)}) is lost, so its outcome is unknown"

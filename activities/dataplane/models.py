@@ -181,7 +181,7 @@ class ImportRole(Model):
     tasks_from: str = Field("", alias="tasks_from")
 
 
-class Task(Model):
+class AnsibleTask(Model):
     name: str
     import_role: ImportRole = Field(alias="import_role")
     tags: list[str] = []
@@ -196,7 +196,7 @@ class Play(Model):
     any_errors_fatal: bool = _served(True, "any_errors_fatal")
     become: bool = _served(False)
     gather_facts: bool = _served(False, "gather_facts")
-    tasks: list[Task] = []
+    tasks: list[AnsibleTask] = []
 
 
 class ServiceSpec(Model):
@@ -206,7 +206,7 @@ class ServiceSpec(Model):
     role: Play | None = None
 
 
-class _Condition(Model):
+class _PlaneCondition(Model):
     type: str
     status: str
     last_transition_time: str
@@ -216,7 +216,7 @@ class _Condition(Model):
 
 
 class _ServiceStatus(Model):
-    conditions: list[_Condition] = []
+    conditions: list[_PlaneCondition] = []
 
 
 class _Status(_ServiceStatus):

@@ -1,8 +1,14 @@
 """The resources through which other operators reserve addresses, provision bare metal and set up Nova."""
 
-from slipway_operator.activities.dataplane.children import owned
-from slipway_operator.activities.dataplane.inventory import CONTROL_NETWORK, Addresses, Group, inventory_name, subnet_of
+from slipway_operator.activities.dataplane.inventory import (
+    CONTROL_NETWORK,
+    Addresses,
+    HostGroup,
+    inventory_name,
+    subnet_of,
+)
 from slipway_operator.activities.dataplane.models import PLANE_NODE, Nova
+from slipway_operator.activities.dataplane.plan import owned
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import fit
@@ -26,7 +32,7 @@ ATTACHMENT = Kind(
 )
 
 
-def ip_sets(owner: Ref, group: Group) -> list[Json]:
+def ip_sets(owner: Ref, group: HostGroup) -> list[Json]:
     result = []
     for name in group.nodes:
         # A host that is already provisioned has its control plane address.
@@ -36,7 +42,7 @@ def ip_sets(owner: Ref, group: Group) -> list[Json]:
     return result
 
 
-def dns_data(owner: Ref, group: Group, addresses: Addresses) -> Json:
+def dns_data(owner: Ref, group: HostGroup, addresses: Addresses) -> Json:
     hosts = [
         {"ip": each["address"], "hostnames": [f"{group.host_name(name)}.{each.get('dnsDomain', '')}".rstrip(".")]}
         for name, reservations in sorted(addresses.reservations.items())
@@ -45,11 +51,11 @@ def dns_data(owner: Ref, group: Group, addresses: Addresses) -> Json:
     return owned(DNS_DATA, owner.name, owner) | {"spec": {"hosts": hosts, "dnsDataLabelSelectorValue": "dnsdata"}}
 
 
-def host_names(group: Group) -> set[str]:
+def host_names(group: HostGroup) -> set[str]:
     return {*group.role.baremetal_set_template.baremetal_hosts, *map(group.host_name, group.nodes)}
 
 
-def baremetal_set(owner: Ref, group: Group, addresses: Addresses, provisioned: Json) -> Json:
+def baremetal_set(owner: Ref, group: HostGroup, addresses: Addresses, provisioned: Json) -> Json:
     """`provisioned` are the set's present hosts, all of which stay."""
     template = group.role.baremetal_set_template
     spec = template.model_dump(mode="json", exclude_unset=True)
@@ -73,7 +79,7 @@ def baremetal_set(owner: Ref, group: Group, addresses: Addresses, provisioned: J
     return owned(BAREMETAL_SET, owner.name, owner) | {"spec": spec}
 
 
-def nova_computes(owner: Ref, group: Group, addresses: Addresses) -> list[Json]:
+def nova_computes(owner: Ref, group: HostGroup, addresses: Addresses) -> list[Json]:
     reservations = [each for name in sorted(addresses.reservations) for each in addresses.reservations[name]]
     domains = [
         each["dnsDomain"] for each in reservations if each["network"] == CONTROL_NETWORK and each.get("dnsDomain")

@@ -20,8 +20,8 @@ import yaml
 
 from slipway_operator.activities.dataplane import leases
 from slipway_operator.activities.dataplane.inventory import NETWORK_TEMPLATE, TEMPLATE_VARIABLE
-from slipway_operator.activities.dataplane.jobs import Assignment, Job
-from slipway_operator.activities.dataplane.reports import LAST_TASK, Report, Tally
+from slipway_operator.activities.dataplane.launch import Assignment, PlaybookJob
+from slipway_operator.activities.dataplane.playbooks import LAST_TASK, PlaybookReport, Tally
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotations_of
@@ -47,7 +47,7 @@ _LAST_REPORT_SECONDS = 3600
 class AnsibleRun:
     """`play` blocks. Another thread may watch the tally, and end the run."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: PlaybookJob) -> None:
         self._job = job
         self._stopping, self._killed = threading.Event(), threading.Event()
         self._stop_file: Path | None = None
@@ -64,7 +64,7 @@ class AnsibleRun:
     def kill(self) -> None:
         self._killed.set()
 
-    def play(self) -> Report:
+    def play(self) -> PlaybookReport:
         try:
             with _private_folder() as folder, ExitStack() as cleanup:
                 self._stop_file = folder / "stop"
@@ -73,7 +73,9 @@ class AnsibleRun:
                 cleanup.callback(_close_connections, folder / "ssh")
                 status = self._run(folder)
         except Exception as error:
-            return Report(state="failed", error=f"Ansible could not be run: {type(error).__name__}: {error}"[:500])
+            return PlaybookReport(
+                state="failed", error=f"Ansible could not be run: {type(error).__name__}: {error}"[:500]
+            )
         if status == "successful":
             return self.tally.report("succeeded")
         report = self.tally.report("stopped" if self._stopping.is_set() else "failed")
@@ -198,7 +200,7 @@ class Runner:
         self._renewed = time.monotonic()
 
     async def run(self) -> None:
-        while not (lease := await self._renew(Report())) and self._silence < leases.GIVE_UP_SECONDS:  # noqa: ASYNC110
+        while not (lease := await self._renew(PlaybookReport())) and self._silence < leases.GIVE_UP_SECONDS:  # noqa: ASYNC110
             await asyncio.sleep(1)
         if not lease:
             return
@@ -211,7 +213,7 @@ class Runner:
         while not await self._renew(report) and self._silence < _LAST_REPORT_SECONDS:  # noqa: ASYNC110
             await asyncio.sleep(_RENEW_SECONDS)
 
-    async def _supervise(self, playing: asyncio.Task[Report]) -> None:
+    async def _supervise(self, playing: asyncio.Task[PlaybookReport]) -> None:
         """Returns when Ansible has ended, or has to be killed."""
         stop_by = float("inf")
         while self._silence < leases.GIVE_UP_SECONDS and time.monotonic() < stop_by:
@@ -225,7 +227,7 @@ class Runner:
     def _silence(self) -> float:
         return time.monotonic() - self._renewed
 
-    async def _renew(self, report: Report) -> Json | None:
+    async def _renew(self, report: PlaybookReport) -> Json | None:
         """None if that failed. A Lease that is gone, or is another's, counts as silent for ever."""
 
         def change(lease: Json) -> Json:

@@ -6,7 +6,7 @@ from typing import Literal, Self, TypeVar
 from pydantic import ValidationError
 
 from slipway_operator.activities.dataplane.models import Selection
-from slipway_operator.activities.dataplane.reports import Report
+from slipway_operator.activities.dataplane.playbooks import PlaybookReport
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotate, annotations_of, dig, digest, is_deleting, is_true
@@ -121,7 +121,7 @@ class Run(Model):
             services=services,
         )
 
-    def after(self, report: Report) -> Self:
+    def after(self, report: PlaybookReport) -> Self:
         """The run once its current playbook has ended."""
         finished = sorted({*self.finished_hosts, *(name for name, host in report.hosts.items() if host.finished)})
         run = self.but(finished_hosts=finished, host_lines=report.lines())
@@ -254,7 +254,7 @@ def beginning(obj: Json, selection: Selection, services: list[str]) -> Json:
     return again.but(services=done + remaining, finished_hosts=finished).patch()
 
 
-def ending(obj: Json, token: str, report: Report, *, stopped: bool) -> Json:
+def ending(obj: Json, token: str, report: PlaybookReport, *, stopped: bool) -> Json:
     """The patch that records a playbook's end, unless that is on the record already."""
     run = run_of(obj)
     if run.token != token or run.state != "running":

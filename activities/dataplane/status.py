@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from slipway_operator.activities.dataplane.models import PLANE, ROLE
-from slipway_operator.activities.dataplane.reports import Report
+from slipway_operator.activities.dataplane.playbooks import CEPH_CLIENT, PlaybookReport
 from slipway_operator.activities.dataplane.runs import OWN_FLAG, Run, is_wanted, run_of
-from slipway_operator.activities.dataplane.services import CEPH_CLIENT
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
@@ -138,7 +137,7 @@ def _inherited_flags(run: Run) -> list[str]:
     return [f"deployStrategy.deploy is true in {where}. {_HOW_TO_REARM}"] if where else []
 
 
-def run_summary(owner: Ref, run: Run, live: Report | None = None) -> Summary:
+def run_summary(owner: Ref, run: Run, live: PlaybookReport | None = None) -> Summary:
     name, advice, questions = f"Deploy {run.number}", [], []
     if run.state == "running":
         doing = f"runs {run.service}" if run.service else "has run its services"

@@ -8,11 +8,10 @@ from slipway_operator.activities.eks_anywhere.cluster_api import (
     MACHINE_DEPLOYMENT,
     MACHINE_SET,
 )
-from slipway_operator.activities.eks_anywhere.driver import UpgradeDriver
+from slipway_operator.activities.eks_anywhere.driver import NodeUpgradeDriver, UpgradeDriver
 from slipway_operator.activities.eks_anywhere.groups import ControlPlaneDriver, MachineDeploymentDriver
 from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM, NODE_UPGRADE, crds
-from slipway_operator.activities.eks_anywhere.node_upgrade import NodeUpgradeDriver
-from slipway_operator.activities.eks_anywhere.upgrader import IMAGES
+from slipway_operator.activities.eks_anywhere.plan import IMAGES
 from slipway_operator.core.kinds import CONFIG_MAP, CRD, DEPLOYMENT, SECRET
 from slipway_operator.core.objects import dig
 from slipway_operator.core.rbac import Grant

@@ -1,4 +1,4 @@
-"""What the three kinds share: from Machines to a plan, the steps on a node, and cleaning up."""
+"""What the drivers of all three kinds share, and the driver of a NodeUpgrade that stands alone."""
 
 from abc import abstractmethod
 from collections.abc import Collection
@@ -7,34 +7,44 @@ from datetime import datetime
 from typing import ClassVar, NoReturn
 
 from slipway_operator.activities.context import Cluster, NotYet
-from slipway_operator.activities.eks_anywhere import cluster_api, machines, pods
+from slipway_operator.activities.eks_anywhere import cluster_api, pods
 from slipway_operator.activities.eks_anywhere.cluster_api import MACHINE, cluster_of, node_name_of
-from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM, NODE_UPGRADE, NodeUpgradeSpec, Reference
+from slipway_operator.activities.eks_anywhere.models import (
+    EKSA_SYSTEM,
+    NODE_UPGRADE,
+    NodeUpgradeSpec,
+    Reference,
+    finalizer_of,
+)
 from slipway_operator.activities.eks_anywhere.plan import (
     CONTROL_PLANE_GATE,
     DONE_EARLIER,
+    KUBE_VIP,
+    KUBE_VIP_KEY,
     RECORD,
     UPGRADE,
+    PlannedMachine,
     StageWork,
-    Target,
     UpgradeOptions,
     behind,
     check_versions,
-    node_upgrade_status,
     stages_for,
 )
+from slipway_operator.activities.eks_anywhere.status import node_upgrade_status, refusal_status
 from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS, ControlPlane
 from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.engine import read_plan
+from slipway_operator.activities.rollout.node.records import owner_of_record
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NAMESPACE, NODE, POD, Kind, Ref
-from slipway_operator.core.model import Json
-from slipway_operator.core.nodes import kubelet_version
+from slipway_operator.core.model import Json, parse
+from slipway_operator.core.nodes import is_control_plane, kubelet_version
 from slipway_operator.core.objects import dig, is_deleting, name_of
+from slipway_operator.core.overview import Overview
 from slipway_operator.core.plan import Blueprint, Plan, PlannedNode, Stage, arrange, without_excluded
 from slipway_operator.core.progress import NodeProgress, Outcome
-from slipway_operator.core.status import summary_of
+from slipway_operator.core.status import Phase, summary_of
 from slipway_operator.core.steps import ApiStep
 from slipway_operator.core.text import format_duration, some
 from slipway_operator.core.versions import Version
@@ -75,9 +85,9 @@ class UpgradeDriver(RolloutDriver):
         """Raises BadInput when this kind is not for that node."""
 
     async def listed_machines(self, owner: Json) -> list[Json]:
-        kind, found = await machines.required(self.kube, MACHINE), []
+        kind, found = await cluster_api.required_kind(self.kube, MACHINE), []
         for reference in self.references(owner):
-            ref = machines.resolve(kind, reference, owner)
+            ref = cluster_api.resolve(kind, reference, owner)
             if (machine := await self.kube.read(ref)) is None:
                 raise BadInput(f"{self.machines_field}: there is no Machine {ref.namespace}/{ref.name}. Correct it.")
             if not node_name_of(machine):
@@ -124,7 +134,7 @@ class UpgradeDriver(RolloutDriver):
             machine = by_node[name_of(node)]
             ref = Ref.to(cluster_api.at_version(MACHINE, machine["apiVersion"].rpartition("/")[2]), machine)
             spec = self.node_spec(owner, machine, node, first=node is nodes[0] and not done)
-            planned[name_of(node)] = PlannedNode.of(node, **Target(machine=ref, spec=spec).wire())
+            planned[name_of(node)] = PlannedNode.of(node, **PlannedMachine(machine=ref, spec=spec).wire())
         control_plane = await _control_plane(cluster)
         servers = {name: running for name in control_plane.pods if (running := control_plane.version_on(name))}
         warnings = check_versions(nodes, servers, target)
@@ -154,14 +164,14 @@ class UpgradeDriver(RolloutDriver):
         if step.name == UPGRADE.name:
             return await pods.UpgraderRun(run).perform()
         if step.name == RECORD.name:
-            await self.record_upgrade(run.plan, Target.of(run.plan, run.node))
+            await self.record_upgrade(run.plan, PlannedMachine.of(run.plan, run.node))
             return Outcome()
         if step.name == CONTROL_PLANE_GATE.name:
             return await _wait_for_control_plane(run)
         return await self.prepare(run)
 
     async def prepare(self, run: NodeRun) -> Outcome:
-        ref = Target.of(run.plan, run.node).machine
+        ref = PlannedMachine.of(run.plan, run.node).machine
         machine = await self.kube.edit(ref, lambda current: cluster_api.hold_remediation(current, run.plan.owner.uid))
         if machine is None or is_deleting(machine):
             return run.gone().but(message=f"its Machine {ref.name} was deleted")
@@ -170,14 +180,14 @@ class UpgradeDriver(RolloutDriver):
             await run.cluster.kube.ensure(NAMESPACE, NAMESPACE.new(EKSA_SYSTEM, labels=privileged))
         return await pods.clear_leftover(run)
 
-    async def record_upgrade(self, plan: Plan, target: Target) -> None:
+    async def record_upgrade(self, plan: Plan, target: PlannedMachine) -> None:
         await self.kube.edit(target.machine, lambda _: {"spec": {"version": target.spec.kubernetes_version}})
 
     async def running_on(self, owner: Ref, cluster: Cluster, node: str) -> str:
         return await pods.running_on(cluster.kube, owner.uid, node)
 
     async def let_go(self, run: NodeRun) -> None:
-        ref, uid = Target.of(run.plan, run.node).machine, run.plan.owner.uid
+        ref, uid = PlannedMachine.of(run.plan, run.node).machine, run.plan.owner.uid
         await pods.let_go(run.cluster.kube, uid, run.node)
         await self.kube.edit(ref, lambda machine: cluster_api.release_remediation(machine, uid))
 
@@ -186,7 +196,7 @@ class UpgradeDriver(RolloutDriver):
         if cluster is self.context.home:
             return
         await pods.let_go(cluster.kube, owner.uid)
-        await machines.release_all(self.kube, owner.uid)
+        await cluster_api.release_all(self.kube, owner.uid)
 
     async def delete(self, owner: Json) -> None:
         """The plan is gone once the upgrade has ended, and then whichever Machines remain lead to the cluster."""
@@ -196,11 +206,11 @@ class UpgradeDriver(RolloutDriver):
             with suppress(NotYet):
                 cluster = await self.context.cluster(place)
                 await pods.remove(cluster.kube, ref.uid, set(map(node_name_of, remaining)))
-        await machines.release_all(self.kube, ref.uid)
+        await cluster_api.release_all(self.kube, ref.uid)
 
     async def remaining_machines(self, owner: Json) -> list[Json]:
-        kind = await machines.stored(self.kube, MACHINE)
-        refs = [machines.resolve(kind, each, owner) for each in self.references(owner) if each.name] if kind else []
+        kind = await cluster_api.stored_kind(self.kube, MACHINE)
+        refs = [cluster_api.resolve(kind, each, owner) for each in self.references(owner) if each.name] if kind else []
         return [machine for ref in refs if (machine := await self.kube.read(ref))]
 
 
@@ -210,10 +220,64 @@ async def _control_plane(cluster: Cluster) -> ControlPlane:
 
 async def _wait_for_control_plane(run: NodeRun) -> Outcome:
     """A Ready node says nothing of its API server, and the next control plane must not go down before that is back."""
-    version = Version.parse(Target.of(run.plan, run.node).spec.kubernetes_version)
+    version = Version.parse(PlannedMachine.of(run.plan, run.node).spec.kubernetes_version)
 
     async def look() -> WaitReason | Outcome:
         obstacle = (await _control_plane(run.cluster)).obstacle(run.node, version)
         return WaitReason(obstacle) if obstacle else Outcome()
 
     return await run.wait(look, _STATIC_PODS, limit=lambda policy: policy.ready_timeout)
+
+
+class NodeUpgradeDriver(UpgradeDriver):
+    kind = NODE_UPGRADE
+    finalizer = finalizer_of(NODE_UPGRADE)
+    machines_field = "spec.machine"
+    updates_machines = False
+
+    @classmethod
+    def validate(cls, owner: Json) -> NodeUpgradeSpec:
+        return parse(NodeUpgradeSpec, owner.get("spec"), at="spec")
+
+    @classmethod
+    def needs_work(cls, owner: Json) -> bool:
+        """One that a parent made belongs to the parent's workflow."""
+        return owner_of_record(owner) is None and super().needs_work(owner)
+
+    @classmethod
+    def references(cls, owner: Json) -> list[Reference]:
+        return [Reference.model_validate(dig(owner, "spec", "machine", default={}))]
+
+    def node_spec(self, owner: Json, machine: Json, node: Json, *, first: bool) -> NodeUpgradeSpec:
+        spec = self.validate(owner)
+        if is_control_plane(node) and spec.first_node_to_be_upgraded and not spec.etcd_version:
+            raise BadInput("spec.etcdVersion: the first control plane needs it. Add it.")
+        return spec
+
+    async def plan(self, owner: Json) -> Blueprint:
+        self.validate(owner)
+        blueprint = await self.blueprint(owner, await self.listed_machines(owner), {})
+        if any(node.control_plane for node in blueprint.nodes.values()):
+            cluster = await self.context.cluster(blueprint.cluster)
+            if not dig(await cluster.kube.read(KUBE_VIP), "data", KUBE_VIP_KEY):
+                raise BadInput(
+                    f"spec.machine: a control plane needs {KUBE_VIP_KEY} in the workload cluster's ConfigMap "
+                    f"{KUBE_VIP.namespace}/{KUBE_VIP.name}. Create it, or use a ControlPlaneUpgrade."
+                )
+        return blueprint
+
+    def record_ref(self, plan: Plan, stage: Stage, node: str) -> Ref:
+        return plan.owner
+
+    async def new_record(self, owner: Json, plan: Plan, stage: Stage, node: str) -> Json:
+        return owner
+
+    async def show(self, owner: Json, plan: Plan | None, overview: Overview) -> None:
+        """Once there is a plan, the status follows the node's progress."""
+        if plan is None and overview.summary.phase == Phase.FAILED:
+            await self.kube.edit(
+                Ref.to(NODE_UPGRADE, owner),
+                lambda current: {"status": refusal_status(current, overview.summary.message, now())},
+                subresource="status",
+                known=owner,
+            )

@@ -1,7 +1,7 @@
 """ControlPlaneUpgrade and MachineDeploymentUpgrade, which make a NodeUpgrade for each of their Machines."""
 
 from slipway_operator.activities.context import Cluster
-from slipway_operator.activities.eks_anywhere import machines
+from slipway_operator.activities.eks_anywhere import cluster_api
 from slipway_operator.activities.eks_anywhere.cluster_api import (
     CLONED_FROM,
     DEPLOYMENT_NAME,
@@ -25,8 +25,15 @@ from slipway_operator.activities.eks_anywhere.models import (
     Reference,
     finalizer_of,
 )
-from slipway_operator.activities.eks_anywhere.plan import DONE_EARLIER, KUBEADM_FIRST, NODES, Target
-from slipway_operator.activities.eks_anywhere.upgrader import KUBE_VIP, KUBE_VIP_KEY, upgrader_name
+from slipway_operator.activities.eks_anywhere.plan import (
+    DONE_EARLIER,
+    KUBE_VIP,
+    KUBE_VIP_KEY,
+    KUBEADM_FIRST,
+    NODES,
+    PlannedMachine,
+    upgrader_name,
+)
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.activities.rollout.node.run import NodeRun
 from slipway_operator.core.errors import BadInput
@@ -61,14 +68,14 @@ class GroupDriver(UpgradeDriver):
         return [Reference.model_validate(each) for each in dig(owner, "spec", "machinesRequireUpgrade", default=[])]
 
     def record_ref(self, plan: Plan, stage: Stage, node: str) -> Ref:
-        machine = Target.of(plan, node).machine.name
+        machine = PlannedMachine.of(plan, node).machine.name
         name = f"{machine}-kubeadm-upgrader" if stage.name == KUBEADM_FIRST else upgrader_name(machine)
         return Ref(kind=NODE_UPGRADE, namespace=EKSA_SYSTEM, name=name)
 
     async def new_record(self, owner: Json, plan: Plan, stage: Stage, node: str) -> Json:
         owners = [plan.owner.as_owner()] if plan.owner.namespace == EKSA_SYSTEM else []
         record = NODE_UPGRADE.new(self.record_ref(plan, stage, node).name, EKSA_SYSTEM, ownerReferences=owners)
-        return record | {"spec": Target.of(plan, node).spec.wire()}
+        return record | {"spec": PlannedMachine.of(plan, node).spec.wire()}
 
     async def show(self, owner: Json, plan: Plan | None, overview: Overview) -> None:
         """The engine's count includes skipped nodes, so a change in it only prompts a count of the records."""
@@ -145,7 +152,7 @@ class ControlPlaneDriver(GroupDriver):
             if current is None or hardware is None:
                 absent = infrastructure if current else config
                 raise BadInput(f"{self.machines_field}: Machine {name_of(machine)} has lost its {absent}. Restore it.")
-            await machines.rehearse(self.kube, config, template.config_patch(current), template.FIELD)
+            await cluster_api.rehearse(self.kube, config, template.config_patch(current), template.FIELD)
             cloned_from = annotations_of(hardware).get(CLONED_FROM)
             has = machine["spec"].get("version"), cloned_from, changes(current, template.config_patch(current))
             if has == (spec.kubernetes_version, template.infrastructure_template, False):
@@ -162,7 +169,7 @@ class ControlPlaneDriver(GroupDriver):
             await run.cluster.kube.apply(CONFIG_MAP, config_map | {"data": data})
         return outcome
 
-    async def record_upgrade(self, plan: Plan, target: Target) -> None:
+    async def record_upgrade(self, plan: Plan, target: PlannedMachine) -> None:
         template = ControlPlaneTemplate(plan.detail["template"])
         if machine := await self.kube.edit(target.machine, lambda _: template.machine_patch()):
             config, infrastructure = await self._companions(machine, template)
@@ -178,8 +185,8 @@ class ControlPlaneDriver(GroupDriver):
 
     async def _companions(self, machine: Json, template: ControlPlaneTemplate) -> tuple[Ref, Ref]:
         """Its KubeadmConfig, at the version that the template is written in, and its infrastructure machine."""
-        config = await machines.follow(self.kube, machine, "bootstrap", "configRef", version=template.api_version)
-        return config, await machines.follow(self.kube, machine, "infrastructureRef")
+        config = await cluster_api.follow(self.kube, machine, "bootstrap", "configRef", version=template.api_version)
+        return config, await cluster_api.follow(self.kube, machine, "infrastructureRef")
 
 
 class MachineDeploymentDriver(GroupDriver):
@@ -204,7 +211,7 @@ class MachineDeploymentDriver(GroupDriver):
         ref, machine_set = await self._current_machine_set(owner, spec)
         if template.spec["clusterName"] != (cluster := dig(machine_set, "spec", "clusterName")):
             raise BadInput(f"{template.FIELD}: its clusterName should be {cluster}, as in {ref}. Correct it.")
-        await machines.rehearse(self.kube, ref, template.patch(machine_set), template.FIELD)
+        await cluster_api.rehearse(self.kube, ref, template.patch(machine_set), template.FIELD)
         detail = {"version": spec.kubernetes_version, "machineSet": ref.wire(), "template": template.spec}
         listed, recorded = await self.listed_machines(owner), []
         # If the set has this version too, the upgrade is for something else, and a Machine's version proves nothing.
@@ -221,12 +228,14 @@ class MachineDeploymentDriver(GroupDriver):
 
     async def _current_machine_set(self, owner: Json, spec: MachineDeploymentUpgradeSpec) -> tuple[Ref, Json]:
         field = "spec.machineDeployment"
-        ref = machines.resolve(await machines.required(self.kube, MACHINE_DEPLOYMENT), spec.machine_deployment, owner)
+        ref = cluster_api.resolve(
+            await cluster_api.required_kind(self.kube, MACHINE_DEPLOYMENT), spec.machine_deployment, owner
+        )
         if (deployment := await self.kube.read(ref)) is None:
             raise BadInput(f"{field}: there is no MachineDeployment {ref.namespace}/{ref.name}. Correct it.")
         if not (revision := annotations_of(deployment).get(REVISION)):
             raise BadInput(f"{field}: {ref} has no annotation {REVISION}. Let Cluster API reconcile it, then retry.")
-        kind = await machines.required(self.kube, MACHINE_SET)
+        kind = await cluster_api.required_kind(self.kube, MACHINE_SET)
         for machine_set in await self.kube.list(kind, ref.namespace, labels=f"{DEPLOYMENT_NAME}={ref.name}"):
             if annotations_of(machine_set).get(REVISION) == revision:
                 return Ref.to(kind, machine_set), machine_set

@@ -95,7 +95,7 @@ class GroupUpgradeStatus(Model):
     ready: bool = False
 
 
-class Condition(Model):
+class UpgradeCondition(Model):
     type: str = Field(min_length=1, max_length=256)
     status: str
     last_transition_time: datetime
@@ -106,7 +106,7 @@ class Condition(Model):
 
 class NodeUpgradeStatus(Model):
     completed: bool = False
-    conditions: list[Condition] = []
+    conditions: list[UpgradeCondition] = []
     observed_generation: Count = 0
 
 

@@ -1,23 +1,45 @@
-"""Which steps each machine goes through, which versions are refused, and the status that follows from the steps."""
+"""Which steps each Machine goes through, which versions are refused, and the pod that upgrades a node."""
 
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar, Self
 
-from slipway_operator.activities.eks_anywhere.models import NodeUpgradeSpec
-from slipway_operator.activities.eks_anywhere.upgrader import CONTAINERS, COPIER, KUBEADM, ContainerState, Report
+from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM, NodeUpgradeSpec
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import Ref
+from slipway_operator.core.kinds import CONFIG_MAP, POD, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.nodes import is_control_plane, kubelet_version
-from slipway_operator.core.objects import name_of, with_conditions
+from slipway_operator.core.objects import name_of
 from slipway_operator.core.plan import CONTROL_PLANES, Plan, Stage, Wave
 from slipway_operator.core.policy import Options
-from slipway_operator.core.progress import NodeProgress, State
 from slipway_operator.core.steps import ApiStep, Drain, HealthGate, Step, Uncordon
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
 
+IMAGES = Ref(kind=CONFIG_MAP, namespace=EKSA_SYSTEM, name="in-place-upgrade")
+KUBE_VIP = Ref(kind=CONFIG_MAP, namespace=EKSA_SYSTEM, name="kube-vip-in-place-upgrade")
+KUBE_VIP_KEY = "kube-vip.yaml"
+UPGRADER_PODS = "eks-d-upgrader=true"
+
+COPIER, KUBEADM, STATUS = "components-copier", "kubeadm-upgrader", "post-upgrade-status"
+CONTAINERS = {
+    COPIER: "BinariesCopied",
+    "containerd-upgrader": "ContainerdUpgraded",
+    "cni-plugins-upgrader": "CNIPluginsUpgraded",
+    KUBEADM: "KubeadmUpgraded",
+    "kubelet-kubectl-upgrader": "KubeletUpgraded",
+    STATUS: "PostUpgradeCleanupCompleted",
+}
+"""In the order that they run, each with its condition."""
+
+CLEANER = "stale-backup-remover"
+"""The upgrader does not replace a binary of which it finds a backup, and an abandoned upgrade leaves its backups."""
+
+_HOST_FOLDER = "/foo"
+_ON_THE_HOST = ["--target", "1", "--mount", "--uts", "--ipc", "--net"]
+_UPGRADER = f"{_HOST_FOLDER}/eksa-upgrades/tools/upgrader"
+_BACKUPS = [
+    f"{_HOST_FOLDER}/eksa-upgrades/binaries/kubernetes/usr/bin/{name}.bk" for name in ("kubeadm", "kubectl", "kubelet")
+]
 PREPARE = ApiStep(name="prepare", title="hold off remediation")
 UPGRADE = ApiStep(name="upgrade", title="run the upgrader pod")
 CONTROL_PLANE_GATE = ApiStep(name="control-plane", title="wait for its control plane")
@@ -25,7 +47,64 @@ RECORD = ApiStep(name="record", title="update the Machine")
 KUBEADM_FIRST, NODES = "kubeadm", "upgrade"
 DONE_EARLIER = "doneEarlier"
 """In a plan's detail: the listed nodes that it leaves out, because they have had the upgrade."""
-_LONGEST_MESSAGE = 4000
+
+
+def upgrader_name(subject: str) -> str:
+    """Of a Machine's NodeUpgrade, and of a node's pod."""
+    return f"{subject}-node-upgrader"
+
+
+def pod_ref(node: str) -> Ref:
+    return Ref(kind=POD, namespace=EKSA_SYSTEM, name=upgrader_name(node))
+
+
+def upgrader_pod(node: str, image: str, spec: NodeUpgradeSpec, *, control_plane: bool, only: Collection[str]) -> Json:
+    """The copier always runs, since the others need its files. `only` names those others."""
+    volumes = [{"name": "host-components", "hostPath": {"path": _HOST_FOLDER, "type": "DirectoryOrCreate"}}]
+    mounts = [{"name": "host-components", "mountPath": "/usr/host"}]
+    if control_plane:
+        source = {"name": KUBE_VIP.name, "items": [{"key": KUBE_VIP_KEY, "path": KUBE_VIP_KEY}]}
+        volumes.append({"name": "kube-vip", "configMap": source})
+        mounts.append({"name": "kube-vip", "mountPath": f"/eksa-upgrades/{KUBE_VIP_KEY}", "subPath": KUBE_VIP_KEY})
+    containers: list[Json] = [
+        {"name": COPIER, "command": ["cp"], "args": ["-r", "/eksa-upgrades", "/usr/host"], "volumeMounts": mounts}
+    ]
+    for name in (CLEANER, *CONTAINERS):
+        if name != COPIER and name in only:
+            args = [*_ON_THE_HOST, *_command(name, spec, control_plane)]
+            containers.append(
+                {"name": name, "command": ["nsenter"], "args": args, "securityContext": {"privileged": True}}
+            )
+    containers = [container | {"image": image} for container in containers]
+    return POD.new(upgrader_name(node), EKSA_SYSTEM, labels={"eks-d-upgrader": "true"}) | {
+        "spec": {
+            "nodeName": node,
+            "hostPID": True,
+            "volumes": volumes,
+            "initContainers": containers[:-1],
+            "containers": containers[-1:],
+            # The kubelet must not repeat a failed step, and no taint may end one that is running.
+            "restartPolicy": "Never",
+            "tolerations": [{"operator": "Exists"}],
+        }
+    }
+
+
+def _command(container: str, spec: NodeUpgradeSpec, control_plane: bool) -> list[str]:
+    if container == CLEANER:
+        return ["rm", "-f", *_BACKUPS]
+    return [_UPGRADER, "upgrade", *_arguments(container, spec, control_plane)]
+
+
+def _arguments(container: str, spec: NodeUpgradeSpec, control_plane: bool) -> list[str]:
+    if container != KUBEADM:
+        return ["status" if container == STATUS else container.removesuffix("-upgrader")]
+    if not control_plane:
+        return ["node", "--type", "Worker"]
+    version = ["--k8sVersion", spec.kubernetes_version]
+    if spec.first_node_to_be_upgraded:
+        return ["node", "--type", "FirstCP", *version, "--etcdVersion", spec.etcd_version]
+    return ["node", "--type", "RestCP", *version]
 
 
 class UpgradeOptions(Options):
@@ -35,7 +114,7 @@ class UpgradeOptions(Options):
     """EKS Anywhere's own controllers do not drain."""
 
 
-class Target(Model):
+class PlannedMachine(Model):
     """What a plan keeps about one node."""
 
     machine: Ref
@@ -92,43 +171,3 @@ def check_versions(nodes: Sequence[Json], api_servers: Mapping[str, Version], ta
         raise BadInput(f"{field}: {target} is newer than the API server on {some(left)}. Upgrade that first.")
     warning = f"The API server on {some(left)} stays older than the upgraded kubelets, which may fail to start pods."
     return [warning] if left and nodes else []
-
-
-def node_upgrade_status(record: Json, work: StageWork, progress: NodeProgress, now: datetime) -> Json:
-    report = Report.model_validate(progress.data)
-    states = dict.fromkeys(work.done_earlier, ContainerState(state="done")) | report.containers
-    conditions = [_true("UpgraderPodCreated") if report.pod_uid else _false("UpgraderPodCreated", "Waiting")]
-    conditions += [_of_container(name, states.get(name, ContainerState())) for name in work.containers]
-    if progress.state == State.DONE:
-        conditions.append(_true("Ready"))
-    else:
-        doing = f"waiting for {progress.waiting_for}" if progress.waiting_for else progress.title
-        conditions.append(_false("Ready", progress.state.capitalize(), progress.message or doing))
-    return _status(record, conditions, now) | {"completed": progress.state == State.DONE}
-
-
-def refusal_status(record: Json, message: str, now: datetime) -> Json:
-    return _status(record, [_false("Ready", "Failed", message)], now) | {"completed": False}
-
-
-def _status(record: Json, conditions: list[Json], now: datetime) -> Json:
-    # Cluster API's convention puts Ready first.
-    ordered = sorted(with_conditions(record, conditions, now), key=lambda condition: condition["type"] != "Ready")
-    return {"conditions": ordered, "observedGeneration": record["metadata"]["generation"]}
-
-
-def _of_container(name: str, container: ContainerState) -> Json:
-    if container.state == "done":
-        return _true(CONTAINERS[name])
-    exited = f"{name} exited with code {container.exit_code}" if container.state == "failed" else ""
-    return _false(CONTAINERS[name], container.state.capitalize(), exited or container.reason)
-
-
-def _true(type_: str) -> Json:
-    return {"type": type_, "status": "True"}
-
-
-def _false(type_: str, reason: str, message: str = "") -> Json:
-    condition = {"type": type_, "status": "False", "reason": reason}
-    condition["severity"] = "Error" if reason == "Failed" else "Info"
-    return condition | ({"message": message[:_LONGEST_MESSAGE]} if message else {})

@@ -9,17 +9,16 @@ from datetime import datetime, timedelta
 
 from slipway_operator.activities.context import NotYet
 from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM
-from slipway_operator.activities.eks_anywhere.plan import StageWork, Target
-from slipway_operator.activities.eks_anywhere.upgrader import (
+from slipway_operator.activities.eks_anywhere.plan import (
     CLEANER,
     IMAGES,
     UPGRADER_PODS,
-    Report,
-    container_states,
+    PlannedMachine,
+    StageWork,
     pod_ref,
-    stage_of,
     upgrader_pod,
 )
+from slipway_operator.activities.eks_anywhere.status import UpgraderReport, container_states, phase_of
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
 from slipway_operator.activities.rollout.node.safety import before_disruption
 from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, Ref
@@ -59,7 +58,7 @@ async def restore(kube: Kube) -> None:
     if (copy := await kube.read(COPY)) is None:
         return
     pods = await kube.list(POD, EKSA_SYSTEM, labels=UPGRADER_PODS)
-    if not any(stage_of(pod) in ("unstarted", "busy") and _is_on_a_control_plane(pod) for pod in pods):
+    if not any(phase_of(pod) in ("unstarted", "busy") and _is_on_a_control_plane(pod) for pod in pods):
         await kube.ensure(CONFIG_MAP, _as(COREDNS, copy))
         await kube.delete(Ref.to(CONFIG_MAP, copy))
 
@@ -85,7 +84,7 @@ def _is_ours(run: NodeRun, pod: Json) -> bool:
 
 async def _make_way(kube: Kube, pod: Json) -> WaitReason:
     """Remove an earlier pod of the name, unless it is still changing the node."""
-    if stage_of(pod) == "busy":
+    if phase_of(pod) == "busy":
         return WaitReason(f"an earlier pod {EKSA_SYSTEM}/{name_of(pod)} to end", blocking=True)
     await _withdraw(kube, pod)
     return WaitReason(f"an earlier pod {EKSA_SYSTEM}/{name_of(pod)} to be deleted")
@@ -118,7 +117,7 @@ class UpgraderRun:
 
     def __init__(self, run: NodeRun) -> None:
         self._run, self._kube, self._ref = run, run.cluster.kube, pod_ref(run.node)
-        self._report = Report()
+        self._report = UpgraderReport()
         self._started = False
         self._silent_since: datetime | None = None
 
@@ -131,7 +130,7 @@ class UpgraderRun:
     async def _attempt(self) -> Outcome:
         run = self._run
         if progress := await run.record.progress():
-            self._report = Report.model_validate(progress.data)
+            self._report = UpgraderReport.model_validate(progress.data)
         pod = await self._kube.read(self._ref)
         is_due = (
             self._remaining() and self._report.attempt != run.node_state.attempt and not (pod and self._follows(pod))
@@ -141,9 +140,9 @@ class UpgraderRun:
         subjects = (changes_to(self._ref), Subject(NODE, name=run.node, mark=_presence))
         outcome = await run.wait(self._look, *subjects, limit=self._limit, interruptible=False)
         pod = await self._kube.read(self._ref) if outcome.result == "failed" else None
-        if pod is None or not _is_ours(run, pod) or stage_of(pod) in ("failed", "succeeded"):
+        if pod is None or not _is_ours(run, pod) or phase_of(pod) in ("failed", "succeeded"):
             return outcome
-        if stage_of(pod) == "unstarted" and await _withdraw(self._kube, pod):
+        if phase_of(pod) == "unstarted" and await _withdraw(self._kube, pod):
             return Outcome.failure(f"{outcome.message}. The pod was withdrawn")
         return Outcome.failure(f"{outcome.message}. The pod was not stopped; a retry waits for it")
 
@@ -183,7 +182,7 @@ class UpgraderRun:
         attempt, report = self._run.node_state.attempt, self._report
         if report.attempt == attempt:
             return bool(report.pod_uid == pod["metadata"]["uid"])
-        may_succeed = stage_of(pod) == "succeeded" or (stage_of(pod) == "busy" and not is_deleting(pod))
+        may_succeed = phase_of(pod) == "succeeded" or (phase_of(pod) == "busy" and not is_deleting(pod))
         return annotations_of(pod).get(_ATTEMPT) == str(attempt) or may_succeed
 
     def _remaining(self) -> set[str]:
@@ -191,7 +190,7 @@ class UpgraderRun:
         return set(work.containers) - set(work.done_earlier) - self._report.done
 
     async def _create(self) -> Json:
-        run, spec = self._run, Target.of(self._run.plan, self._run.node).spec
+        run, spec = self._run, PlannedMachine.of(self._run.plan, self._run.node).spec
         image = await image_for(run.engine.kube, spec.kubernetes_version)
         control_plane = run.plan.nodes[run.node].control_plane
         if control_plane:
@@ -204,8 +203,8 @@ class UpgraderRun:
         return await self._kube.create(POD, pod)
 
     async def _judge(self, pod: Json) -> WaitReason | Outcome:
-        states, stage = container_states(pod), stage_of(pod)
-        report = Report(
+        states, stage = container_states(pod), phase_of(pod)
+        report = UpgraderReport(
             pod_uid=pod["metadata"]["uid"],
             attempt=self._run.node_state.attempt,
             containers=self._report.containers | states,
@@ -257,9 +256,9 @@ async def _pods_of(kube: Kube, owner_uid: str, node: str) -> list[Json]:
 async def running_on(kube: Kube, owner_uid: str, node: str) -> str:
     """A pod that has not started is withdrawn, since it might start at any moment."""
     for pod in await _pods_of(kube, owner_uid, node):
-        if stage_of(pod) == "unstarted":
+        if phase_of(pod) == "unstarted":
             await _withdraw(kube, pod)
-        if stage_of(pod) in ("unstarted", "busy"):
+        if phase_of(pod) in ("unstarted", "busy"):
             return f"pod {EKSA_SYSTEM}/{name_of(pod)} to end"
     return ""
 
@@ -275,6 +274,6 @@ async def remove(kube: Kube, owner_uid: str, nodes: set[str]) -> None:
     """Delete the owner's pods, and any idle one that EKS Anywhere's own controller left on these nodes."""
     for pod in await kube.list(POD, EKSA_SYSTEM, labels=UPGRADER_PODS):
         maker = labels_of(pod).get(OWNER_UID)
-        if maker == owner_uid or (maker is None and pod["spec"].get("nodeName") in nodes and stage_of(pod) != "busy"):
+        if maker == owner_uid or (maker is None and pod["spec"].get("nodeName") in nodes and phase_of(pod) != "busy"):
             await kube.delete(Ref.to(POD, pod))
             await _release(kube, pod)

@@ -1,7 +1,7 @@
 """FleetRollouts, which work through Operations and NodeRollouts in the hub's members."""
 
 from slipway_operator.activities.api import Api, Served
-from slipway_operator.activities.fleet.clusters import ClusterActivities
+from slipway_operator.activities.fleet.member_sync import ClusterActivities
 from slipway_operator.activities.fleet.models import FINALIZER, FLEET_ROLLOUT, crd
 from slipway_operator.activities.fleet.promotion import validate
 from slipway_operator.activities.fleet.steps import FleetActivities

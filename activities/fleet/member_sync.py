@@ -1,64 +1,47 @@
-"""One look at one member: what its task calls for now, and how its entry in the hub's status changes by that."""
+"""Seeing one member through one task. Only this module changes a cluster's entry in the FleetRollout's status."""
 
-from collections.abc import Collection
+import asyncio
+from contextlib import suppress
 from datetime import UTC, datetime
 
+from temporalio import activity
+
 from slipway_operator.activities.context import Context, NotYet
-from slipway_operator.activities.fleet import progress, soak, template
-from slipway_operator.activities.fleet.member_access import reach, read_member
-from slipway_operator.activities.fleet.members import Member
-from slipway_operator.activities.fleet.models import ClusterStatus, State
-from slipway_operator.activities.fleet.progress import failed, moved
-from slipway_operator.activities.fleet.promotion import Promotion
-from slipway_operator.activities.fleet.status import in_brief
+from slipway_operator.activities.fleet import plan
+from slipway_operator.activities.fleet.members import reach, read_member
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterState, ClusterStatus, Member
+from slipway_operator.activities.fleet.plan import handing_on, manifest_for, options_for, overrides_of, resource_name
+from slipway_operator.activities.fleet.promotion import (
+    ClusterTask,
+    Promotion,
+    answers_for,
+    failed,
+    is_left_out,
+    mirrored,
+    moved,
+    retried,
+    unreachable,
+)
+from slipway_operator.activities.fleet.soak import fault_in, latest_change, problems_now
+from slipway_operator.activities.fleet.status import events_between, in_brief
+from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.rollout.engine import read_plan
-from slipway_operator.activities.rollout.health.health_checks import judge
-from slipway_operator.core.commands import NODE_NAME
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.health_checks import HEALTH_CHECK, checks_for
-from slipway_operator.core.kinds import NODE, Kind, Ref
-from slipway_operator.core.model import Json
-from slipway_operator.core.objects import annotate, is_deleting, labels_of, name_of
+from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.objects import annotate, dig, digest, is_deleting
 from slipway_operator.core.policy import Options
-from slipway_operator.core.soak import SoakClock
-from slipway_operator.core.status import PREFIX, Phase, summary_of
-from slipway_operator.core.text import format_duration, some
+from slipway_operator.core.soak import SoakClock, look_interval
+from slipway_operator.core.status import PREFIX, Phase, fingerprint, summary_of
+from slipway_operator.core.text import format_duration
 from slipway_operator.core.windows import window_state
-from slipway_operator.kube.client import Kube
+from slipway_operator.kube import events
 from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import Subject, Waits
 
-_MOST_REMEMBERED = 50
 _MOST_WARNINGS = 3
-
-
-async def problems_now(kube: Kube) -> list[str]:
-    return [ailment async for node in kube.each(NODE) for ailment in soak.ailments(node)][:_MOST_REMEMBERED]
-
-
-async def latest_change(kube: Kube) -> str:
-    return max([soak.last_change(node) async for node in kube.each(NODE)], default="0")
-
-
-async def fault_in(kube: Kube, cluster: ClusterStatus, overrides: Collection[str]) -> str:
-    """Empty when all is well."""
-    faults: list[str] = []
-    labels = {}
-    async for node in kube.each(NODE):
-        faults += soak.faults(node, cluster.problems_before, cluster.soak_from)
-        if soak.is_judged(node, cluster.soak_from):
-            labels[name_of(node)] = labels_of(node)
-    if faults:
-        return f"{some(faults)}."
-    for check in checks_for(await kube.list_if_served(HEALTH_CHECK), labels):
-        waived = {node for node in labels if {f"health/{check.name}", f"health/{check.name}/{node}"} & set(overrides)}
-        nodes = sorted(set(check.only_on or labels) - waived)
-        by_node = "nodeName" in check.spec.expression or NODE_NAME in check.spec.target.describe()
-        for name in nodes if by_node else nodes[:1]:
-            if finding := await judge(kube, check.spec, name):
-                if finding.forbidden:  # A server that is starting says the same.
-                    raise NotYet(f"HealthCheck {check.name}: {finding.what}. {finding.fix}")
-                return f"HealthCheck {check.name} does not hold: {finding.what}."
-    return ""
+_USUAL_POLL, _OUTAGE_POLL = 30, 3
+"""For what has no event: a window that opens, an edit to the member's Secret, and a member that comes back."""
 
 
 class Visit:
@@ -68,28 +51,32 @@ class Visit:
         self._hub, self._promotion, self._kind, self._clock = hub, promotion, kind, clock
         self._me = promotion.cluster(name)
         self._pacing = promotion.pacing(self._me.stage)
-        self._is_check = self._me.state == State.CHECKING
+        self._is_check = self._me.state == ClusterState.CHECKING
 
     async def make(self) -> ClusterStatus:
         if (answered := self._take_answer()) is not None:
             return answered
         me = self._me
-        if me.state == State.PENDING:
-            return moved(me, State.CHECKING)
+        if me.state == ClusterState.PENDING:
+            return moved(me, ClusterState.CHECKING)
         if me.failed and not (me.relayed or me.leaving or self._promotion.stop):
             return me
         try:
             member = await read_member(self._hub, me.name)
-            if me.state == State.CHECKED:
+            if me.state == ClusterState.CHECKED:
                 return await self._await_turn(member)
             context = await reach(self._hub, member)
-            work = self._soak(context) if me.state in (State.APPLIED, State.SOAKING) else self._follow(member, context)
+            work = (
+                self._soak(context)
+                if me.state in (ClusterState.APPLIED, ClusterState.SOAKING)
+                else self._follow(member, context)
+            )
             return (await work).but(outage=None)
         except (KubeError, NotYet, BadInput) as error:
             self._clock.interrupt()
             if isinstance(error, KubeError) and error.is_final and not (me.uid or self._promotion.stop):
                 return failed(self._promotion, me, f"it refuses the {self._kind.name}: {error}")
-            return progress.unreachable(me, str(error), datetime.now(UTC))
+            return unreachable(me, str(error), datetime.now(UTC))
 
     def _take_answer(self) -> ClusterStatus | None:
         """One to a question of the hub's own. It needs nothing from the member."""
@@ -97,18 +84,18 @@ class Visit:
         if verb := promotion.controls.answer_to(promotion.outage_question(me)):
             left = (
                 f" Its {self._ref()} may still be there, and go on."
-                if me.state in (State.CHECKING, State.RUNNING)
+                if me.state in (ClusterState.CHECKING, ClusterState.RUNNING)
                 else ""
             )
-            skipped = moved(me, State.SKIPPED, f"It was skipped while it was unreachable.{left}")
+            skipped = moved(me, ClusterState.SKIPPED, f"It was skipped while it was unreachable.{left}")
             return me.but(outage=None) if verb == "retry" else skipped
         verb = "" if me.relayed or not me.questions else promotion.controls.answer_to(me.questions[0])
         if not verb:
             return None
         if verb == "retry":
-            return progress.retried(me)
-        if me.state == State.SOAKING:
-            return moved(me, State.SKIPPED, f"It got the change, and was skipped after {me.message}")
+            return retried(me)
+        if me.state == ClusterState.SOAKING:
+            return moved(me, ClusterState.SKIPPED, f"It got the change, and was skipped after {me.message}")
         return moved(me, me.state).but(leaving=True)
 
     async def _await_turn(self, member: Member) -> ClusterStatus:
@@ -121,10 +108,10 @@ class Visit:
         if not (is_due or me.outage):
             return me
         problems = await problems_now((await reach(self._hub, member)).kube)
-        return moved(me, State.RUNNING).but(problems_before=problems) if is_due else me.but(outage=None)
+        return moved(me, ClusterState.RUNNING).but(problems_before=problems) if is_due else me.but(outage=None)
 
     def _ref(self) -> Ref:
-        name = template.resource_name(self._promotion.ref, self._me.attempt, check=self._is_check)
+        name = resource_name(self._promotion.ref, self._me.attempt, check=self._is_check)
         return Ref(kind=self._kind, name=name, uid=self._me.uid)
 
     async def _follow(self, member: Member, context: Context) -> ClusterStatus:
@@ -135,22 +122,22 @@ class Visit:
             return await self._end_check(context, resource)
         if resource is None:
             if stopping:
-                return moved(me, State.SKIPPED if me.leaving else State.CANCELLED)
+                return moved(me, ClusterState.SKIPPED if me.leaving else ClusterState.CANCELLED)
             return (
                 failed(promotion, me, f"{self._ref()} was deleted.") if me.uid else await self._create(member, context)
             )
         ref, summary = Ref.to(self._kind, resource), summary_of(resource)
-        seen = progress.mirrored(promotion, me, ref, resource)
+        seen = mirrored(promotion, me, ref, resource)
         succeeded = summary.finished and summary.phase == Phase.SUCCEEDED
         if self._is_check and (succeeded or any(question.answer == "approve" for question in summary.questions)):
             return await self._pass_check(context, ref, seen)
         if succeeded:
             soaks = self._pacing is None or self._pacing.soak
-            return moved(seen, State.APPLIED if soaks else State.SUCCEEDED, seen.message)
+            return moved(seen, ClusterState.APPLIED if soaks else ClusterState.SUCCEEDED, seen.message)
         if summary.finished:
-            stopped = moved(seen, State.SKIPPED if me.leaving else State.CANCELLED, seen.message)
+            stopped = moved(seen, ClusterState.SKIPPED if me.leaving else ClusterState.CANCELLED, seen.message)
             return stopped if stopping else failed(promotion, seen, f"{ref} was cancelled in that cluster.")
-        if progress.is_left_out(promotion, me, resource):
+        if is_left_out(promotion, me, resource):
             seen = seen.but(leaving=True)
         await context.kube.edit(ref, lambda current: self._steering(member, current, stopping), known=resource)
         return seen
@@ -160,21 +147,21 @@ class Visit:
         if promotion.spec is None or promotion.controls.paused:
             return me
         source = promotion.spec.template
-        options = template.options_for(source, member, check=self._is_check)
-        manifest = template.manifest(promotion.ref, self._ref().name, source, options, check=self._is_check)
+        options = options_for(source, member, check=self._is_check)
+        manifest = manifest_for(promotion.ref, self._ref().name, source, options, check=self._is_check)
         resource = await context.kube.ensure(self._kind, manifest)
-        return progress.mirrored(promotion, me, Ref.to(self._kind, resource), resource)
+        return mirrored(promotion, me, Ref.to(self._kind, resource), resource)
 
     def _steering(self, member: Member, resource: Json, stopping: bool) -> Json:
         promotion, spec = self._promotion, self._promotion.spec
         if stopping:
             return annotate({f"{PREFIX}cancel": "true"})
-        options = template.options_for(spec.template, member, check=self._is_check) if spec else None
-        annotations = template.handing_on(resource, options, paused=promotion.controls.paused)
-        return annotate(annotations | progress.answers_for(promotion, self._me, resource))
+        options = options_for(spec.template, member, check=self._is_check) if spec else None
+        annotations = handing_on(resource, options, paused=promotion.controls.paused)
+        return annotate(annotations | answers_for(promotion, self._me, resource))
 
     async def _pass_check(self, context: Context, ref: Ref, seen: ClusterStatus) -> ClusterStatus:
-        passed = moved(seen, State.CHECKING)
+        passed = moved(seen, ClusterState.CHECKING)
         if (plan := await read_plan(context, ref)) is None:
             return passed.but(plan="planned")
         warnings = [warning[:300] for warning in plan.warnings[:_MOST_WARNINGS]]
@@ -186,15 +173,15 @@ class Visit:
         if resource:
             if not is_deleting(resource):
                 await context.kube.delete(Ref.to(self._kind, resource))
-            return moved(me, State.CHECKING).but(leaving=me.leaving, waiting_for=f"{self._ref()} to be deleted")
-        state = State.SKIPPED if me.leaving else State.CHECKED if me.plan else State.PENDING
+            return moved(me, ClusterState.CHECKING).but(leaving=me.leaving, waiting_for=f"{self._ref()} to be deleted")
+        state = ClusterState.SKIPPED if me.leaving else ClusterState.CHECKED if me.plan else ClusterState.PENDING
         return moved(me, state).but(attempt=1, resource="", uid="", done=0, total=0)
 
     async def _soak(self, context: Context) -> ClusterStatus:
         me, spec = self._me, self._promotion.spec
         if not me.soak_from:
-            return moved(me, State.SOAKING).but(soak_from=await latest_change(context.kube))
-        overrides = template.overrides_of(spec.template) if spec else []
+            return moved(me, ClusterState.SOAKING).but(soak_from=await latest_change(context.kube))
+        overrides = overrides_of(spec.template) if spec else []
         if fault := await fault_in(context.kube, me, overrides):
             return failed(self._promotion, me, f"its soak failed: {fault}")
         if self._pacing is None:
@@ -204,4 +191,127 @@ class Visit:
         me = me.but(soaked_seconds=self._clock.saw_healthy(me.soaked_seconds, wanted))
         if me.soaked_seconds < wanted.total_seconds():
             return me
-        return moved(me, State.SUCCEEDED, f"It stayed healthy for {format_duration(wanted)}.").but(problems_before=[])
+        return moved(me, ClusterState.SUCCEEDED, f"It stayed healthy for {format_duration(wanted)}.").but(
+            problems_before=[]
+        )
+
+
+class ClusterCall(ResourceInput):
+    cluster: str
+    task: ClusterTask
+    told: str = ""
+    """The mark of the last news."""
+
+
+class ClusterNews(Model):
+    mark: str = ""
+    over: bool = False
+    status: ClusterStatus | None = None
+    """None: the FleetRollout is gone."""
+    resource: Ref | None = None
+    elsewhere: bool = False
+    """The resource's workflow is not the hub's, and may be in another Temporal."""
+
+
+def _turns(fleet: Json) -> object:
+    """All that one cluster's work depends on in the hub. The others' progress through their nodes is not part of it."""
+    entries = dig(fleet, "status", "clusters", default=[])
+    places = [(each.get("state"), each.get("failed"), "outage" in each, each.get("windowClosed")) for each in entries]
+    return fingerprint(fleet), dig(fleet, "status", "stopped"), digest(places)
+
+
+class ClusterActivities:
+    def __init__(self, context: Context) -> None:
+        self._context, self._kube = context, context.kube
+        self._writing = asyncio.Lock()
+        """Every cluster writes to one object. Taking turns spares this worker's share of the conflicts."""
+
+    @activity.defn(name="fleet-follow-cluster")
+    async def follow(self, call: ClusterCall) -> ClusterNews:
+        """Returns when the task is over, or with news that is worth a row in the timeline."""
+        clock = SoakClock()
+
+        async def look() -> ClusterNews | None:
+            news = await self._advance(call, clock)
+            return news if news.over or news.mark != call.told else None
+
+        in_member, poll = await self._what_to_watch(call)
+        in_hub = Subject(FLEET_ROLLOUT, name=call.owner.name, mark=_turns)
+        news = await self._context.home.waits.until(look, in_hub, elsewhere=in_member, poll=poll, deadline=None)
+        assert news is not None
+        with suppress(NotYet):
+            news = news.but(elsewhere=(await read_member(self._context, call.cluster)).own_worker)
+        return news
+
+    async def _what_to_watch(self, call: ClusterCall) -> tuple[list[tuple[Waits, Subject]], float]:
+        if (fleet := await self._kube.read(call.owner)) is None:
+            return [], _USUAL_POLL
+        promotion = Promotion.of(fleet)
+        me = promotion.cluster(call.cluster)
+        if call.task == ClusterTask.SOAK:
+            return [], _soak_interval(promotion, me)
+        if me.uid and not me.outage:
+            with suppress(NotYet, BadInput):
+                member = await reach(self._context, await read_member(self._context, me.name))
+                return [(member.home.waits, Subject(plan.kind_of(fleet), name=me.resource))], _USUAL_POLL
+        return [], _OUTAGE_POLL if me.outage else _USUAL_POLL
+
+    async def _advance(self, call: ClusterCall, clock: SoakClock) -> ClusterNews:
+        """What a visit decides is written before the next acts on it."""
+        while fleet := await self._kube.read(call.owner):
+            promotion, kind = Promotion.of(fleet), plan.kind_of(fleet)
+            before = promotion.cluster(call.cluster)
+            if promotion.task_of(before) != call.task:
+                return _news(promotion, before, kind).but(over=True)
+            after = await Visit(self._context, promotion, kind, call.cluster, clock).make()
+            if after == before:
+                return _news(promotion, after, kind)
+            await self._write(call.owner, before, after)
+            if after.outage:
+                return _news(promotion, after, kind)
+        await self._abandon(call)
+        return ClusterNews(over=True)
+
+    async def _write(self, owner: Ref, before: ClusterStatus, after: ClusterStatus) -> None:
+        """A start is judged again on the very version that is written, so two clusters cannot take one place."""
+
+        def change(fleet: Json) -> Json:
+            promotion = Promotion.of(fleet)
+            starts = (before.state, after.state) == (ClusterState.CHECKED, ClusterState.RUNNING)
+            if promotion.cluster(before.name) != before or promotion.task_of(before) is None:
+                return {}
+            if starts and not promotion.may_start(before.name):
+                return {}
+            entries = [after if each.name == after.name else each for each in promotion.status.clusters]
+            return {"status": {"clusters": [each.wire() for each in entries]}}
+
+        async with self._writing:
+            fleet = await self._kube.edit(owner, change, subresource="status")
+        if fleet and Promotion.of(fleet).cluster(after.name) == after:
+            for event in events_between(before, after):
+                await events.record(self._kube, owner, event)
+
+    async def _abandon(self, call: ClusterCall) -> None:
+        """Someone removed the finalizer. There is nowhere left to report an outage, so this is tried once."""
+        labels = f"{plan.FLEET_UID_LABEL}={call.owner.uid}"
+        with suppress(KubeError, NotYet, BadInput):
+            kube = (await reach(self._context, await read_member(self._context, call.cluster))).kube
+            for kind in plan.KINDS.values():
+                for resource in await kube.list(kind, labels=labels) if await kube.serves(kind) else []:
+                    if not summary_of(resource).finished:
+                        await kube.edit(Ref.to(kind, resource), lambda _: annotate({f"{PREFIX}cancel": "true"}))
+
+
+def _soak_interval(promotion: Promotion, cluster: ClusterStatus) -> float:
+    pacing = promotion.pacing(cluster.stage)
+    return look_interval(pacing.soak) if pacing else _USUAL_POLL
+
+
+def _news(promotion: Promotion, cluster: ClusterStatus, kind: Kind) -> ClusterNews:
+    """The mark has all that `_what_to_watch` goes by, so that the next activity asks it again."""
+    essence = cluster.model_dump(mode="json", include={"state", "uid", "failed", "questions", "window_closed"})
+    return ClusterNews(
+        mark=digest([essence, cluster.outage is None, _soak_interval(promotion, cluster)]),
+        status=cluster.but(problems_before=[]),
+        resource=Ref(kind=kind, name=cluster.resource, uid=cluster.uid) if cluster.uid else None,
+    )

@@ -1,5 +1,7 @@
 """FleetRollout. Its status is also its record: a new workflow goes on from what that says."""
 
+import base64
+import json
 from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Literal, Self
@@ -7,8 +9,9 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from slipway_operator.core.crd import Column, definition
-from slipway_operator.core.kinds import Kind
+from slipway_operator.core.kinds import SECRET, Kind
 from slipway_operator.core.model import Json, Model
+from slipway_operator.core.objects import annotations_of, labels_of, name_of
 from slipway_operator.core.policy import Amount
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.status import ObservedStatus, Question
@@ -21,7 +24,7 @@ MOST_CLUSTERS = 200
 """They share one status, which must fit in etcd."""
 
 
-class Template(Model):
+class FleetTemplate(Model):
     """The resource that each cluster gets."""
 
     kind: Literal["Operation", "NodeRollout"]
@@ -52,11 +55,11 @@ class FleetStage(Model):
 class FleetSpec(Model):
     """What to do, and to which clusters in which order. It runs once."""
 
-    template: Template
+    template: FleetTemplate
     stages: list[FleetStage] = Field(min_length=1)
 
 
-class State(StrEnum):
+class ClusterState(StrEnum):
     """How far a cluster has come. A failure or an outage leaves this as it is."""
 
     PENDING = "Pending"
@@ -79,7 +82,7 @@ class Outage(Model):
 class ClusterStatus(Model):
     name: str
     stage: str
-    state: State = State.PENDING
+    state: ClusterState = ClusterState.PENDING
     attempt: int = 1
     plan: str = Field(default="", description="What its check found to do.")
     warnings: list[str] = []
@@ -117,3 +120,66 @@ def crd() -> Json:
         Column("Age", ".metadata.creationTimestamp", "date"),
     ]
     return definition(FLEET_ROLLOUT, FleetSpec, FleetStatus, columns=columns, names={"shortNames": ["fro"]})
+
+
+MEMBER_LABEL = "fleet.slipway.dev/member"
+
+KUBECONFIG = "kubeconfig"
+
+_SECRET_PREFIX = "slipway-member-"
+
+_ANNOTATIONS = {
+    field: f"fleet.slipway.dev/{field.replace('_', '-')}"
+    for field in ("cluster", "account", "own_worker", "window", "time_zone", "server", "agent_api_server")
+}
+
+
+class Member(Model):
+    """It holds no credentials."""
+
+    name: str
+    labels: dict[str, str] = {}
+    cluster: str = ""
+    """The start of its kube-system's uid."""
+    account: str = ""
+    own_worker: bool = False
+    window: str = ""
+    time_zone: str = ""
+    server: str = ""
+    """Set when the hub reaches it at another address than the person who added it."""
+    agent_api_server: str = ""
+
+    @classmethod
+    def of(cls, secret: Json) -> Self:
+        marks, labels = annotations_of(secret), labels_of(secret)
+        labels.pop(MEMBER_LABEL, None)
+        given: Json = {field: marks.get(key, "") for field, key in _ANNOTATIONS.items()}
+        given["own_worker"] = given["own_worker"] == "true"
+        return cls(name=name_of(secret).removeprefix(_SECRET_PREFIX), labels=labels, **given)
+
+    def secret(self, namespace: str, kubeconfig: Json) -> Json:
+        values = dict(self) | {"own_worker": "true" if self.own_worker else ""}
+        head = SECRET.new(
+            secret_name(self.name),
+            namespace,
+            labels=self.labels | {MEMBER_LABEL: "true"},
+            annotations={key: values[field] for field, key in _ANNOTATIONS.items() if values[field]},
+        )
+        return head | {"data": {KUBECONFIG: base64.b64encode(json.dumps(kubeconfig).encode()).decode()}}
+
+    @staticmethod
+    def cleared() -> dict[str, None]:
+        """For a merge patch that drops every setting which it does not give."""
+        return dict.fromkeys(_ANNOTATIONS.values())
+
+    @property
+    def options(self) -> dict[str, str]:
+        return {name: value for name, value in (("window", self.window), ("time-zone", self.time_zone)) if value}
+
+
+def secret_name(member: str) -> str:
+    return _SECRET_PREFIX + member
+
+
+def is_member(secret: Json) -> bool:
+    return MEMBER_LABEL in labels_of(secret) and name_of(secret).startswith(_SECRET_PREFIX)

@@ -1,29 +1,37 @@
-"""Where a FleetRollout stands and what may happen next, all from one read of it."""
+"""Where a FleetRollout stands, what may happen next, and how a cluster's entry in its status changes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Self
 
 from slipway_operator.activities.fleet.models import (
     FLEET_ROLLOUT,
+    ClusterState,
     ClusterStatus,
     FleetSpec,
     FleetStage,
     FleetStatus,
-    State,
+    Outage,
 )
-from slipway_operator.activities.fleet.template import spec_of
+from slipway_operator.activities.fleet.plan import spec_of
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import digest
-from slipway_operator.core.policy import ControlAnnotations, share
-from slipway_operator.core.status import PREFIX, Question, user_annotations
+from slipway_operator.core.policy import WIDEST, ControlAnnotations, share
+from slipway_operator.core.status import PREFIX, Phase, Question, summary_of, user_annotations
+from slipway_operator.core.text import first_line, printable
+
+BRIEF_OUTAGE = timedelta(minutes=2)
+"""An upgrade restarts the API server, which is nothing to ask a person about."""
+_LONGEST_MESSAGE = 1500
 
 
-class Task(StrEnum):
+class ClusterTask(StrEnum):
     CHECK = "check"
     APPROVAL = "approval"
     ROLL_OUT = "rollout"
@@ -31,19 +39,19 @@ class Task(StrEnum):
 
 
 _TASKS = {
-    State.PENDING: Task.CHECK,
-    State.CHECKING: Task.CHECK,
-    State.CHECKED: Task.ROLL_OUT,
-    State.RUNNING: Task.ROLL_OUT,
-    State.APPLIED: Task.SOAK,
-    State.SOAKING: Task.SOAK,
+    ClusterState.PENDING: ClusterTask.CHECK,
+    ClusterState.CHECKING: ClusterTask.CHECK,
+    ClusterState.CHECKED: ClusterTask.ROLL_OUT,
+    ClusterState.RUNNING: ClusterTask.ROLL_OUT,
+    ClusterState.APPLIED: ClusterTask.SOAK,
+    ClusterState.SOAKING: ClusterTask.SOAK,
 }
-UNDER_WAY = (State.CHECKING, State.RUNNING)
+UNDER_WAY = (ClusterState.CHECKING, ClusterState.RUNNING)
 """The cluster may hold a resource that has not ended."""
 
 
-class Step(Model):
-    task: Task
+class FleetStep(Model):
+    task: ClusterTask
     stage: str = ""
     """The check belongs to none: it takes in every cluster."""
 
@@ -91,23 +99,26 @@ class Promotion:
     def in_stage(self, stage: str) -> list[ClusterStatus]:
         return [cluster for cluster in self.status.clusters if stage in ("", cluster.stage)]
 
-    def task_of(self, cluster: ClusterStatus) -> Task | None:
+    def task_of(self, cluster: ClusterStatus) -> ClusterTask | None:
         """After a stop, only what is under way has anything left to do."""
         return None if self.stop and cluster.state not in UNDER_WAY else _TASKS.get(cluster.state)
 
-    def unfinished(self, step: Step) -> list[ClusterStatus]:
+    def unfinished(self, step: FleetStep) -> list[ClusterStatus]:
         return [cluster for cluster in self.in_stage(step.stage) if self.task_of(cluster) == step.task]
 
     @property
-    def step(self) -> Step | None:
+    def step(self) -> FleetStep | None:
         """The one in hand. It never goes back."""
-        if self.unfinished(check := Step(task=Task.CHECK)):
+        if self.unfinished(check := FleetStep(task=ClusterTask.CHECK)):
             return check
         for stage in self.stages:
-            waiting = self.unfinished(Step(task=Task.ROLL_OUT, stage=stage))
+            waiting = self.unfinished(FleetStep(task=ClusterTask.ROLL_OUT, stage=stage))
             if waiting and stage not in self.status.begun_stages:
-                return Step(task=Task.APPROVAL, stage=stage)
-            for step in (Step(task=Task.ROLL_OUT, stage=stage), Step(task=Task.SOAK, stage=stage)):
+                return FleetStep(task=ClusterTask.APPROVAL, stage=stage)
+            for step in (
+                FleetStep(task=ClusterTask.ROLL_OUT, stage=stage),
+                FleetStep(task=ClusterTask.SOAK, stage=stage),
+            ):
                 if self.unfinished(step):
                     return step
         return None
@@ -119,8 +130,8 @@ class Promotion:
         pacing = self.pacing(stage)
         return pacing is not None and (not pacing.approval or self.approval(stage).token in self.controls.approve)
 
-    def failures_allowed(self, step: Step) -> int:
-        pacing = self.pacing(step.stage) if step.task == Task.ROLL_OUT else None
+    def failures_allowed(self, step: FleetStep) -> int:
+        pacing = self.pacing(step.stage) if step.task == ClusterTask.ROLL_OUT else None
         return share(pacing.failure_budget, len(self.in_stage(step.stage))) if pacing else 0
 
     def may_start(self, name: str) -> bool:
@@ -129,14 +140,16 @@ class Promotion:
         One that stops answering after it has started keeps its place, since the change may be the cause.
         """
         me = self.cluster(name)
-        step, pacing = Step(task=Task.ROLL_OUT, stage=me.stage), self.pacing(me.stage)
+        step, pacing = FleetStep(task=ClusterTask.ROLL_OUT, stage=me.stage), self.pacing(me.stage)
         if not pacing or self.stop or self.controls.paused or self.step != step:
             return False
         clusters = self.in_stage(me.stage)
         if sum(cluster.failed for cluster in clusters) > self.failures_allowed(step):
             return False
-        running = [each for each in clusters if each.state == State.RUNNING and not each.failed]
-        ahead = [each for each in clusters[: clusters.index(me)] if each.state == State.CHECKED and not is_away(each)]
+        running = [each for each in clusters if each.state == ClusterState.RUNNING and not each.failed]
+        ahead = [
+            each for each in clusters[: clusters.index(me)] if each.state == ClusterState.CHECKED and not is_away(each)
+        ]
         return len(running) + len(ahead) < max(1, share(pacing.max_concurrent, len(clusters)))
 
     def question(self, cluster: ClusterStatus, about: object, *, approve: bool = False) -> Question:
@@ -157,3 +170,81 @@ class Promotion:
 
 def is_away(cluster: ClusterStatus) -> bool:
     return cluster.outage is not None or cluster.window_closed
+
+
+def moved(cluster: ClusterStatus, state: ClusterState, message: str = "") -> ClusterStatus:
+    """Without what was said and asked in the state before."""
+    quiet = ("waiting_for", "failed", "questions", "relayed", "outage", "window_closed", "leaving")
+    return cluster.but(
+        state=state, message=message, **{name: ClusterStatus.model_fields[name].default for name in quiet}
+    )
+
+
+def failed(promotion: Promotion, cluster: ClusterStatus, message: str) -> ClusterStatus:
+    """A failure that no resource in the member is waiting on."""
+    stopped = moved(cluster, cluster.state, printable(message)[:_LONGEST_MESSAGE])
+    return stopped.but(failed=True, questions=[promotion.question(cluster, "failure")])
+
+
+def retried(cluster: ClusterStatus) -> ClusterStatus:
+    """The same task from its beginning. A rollout keeps its place, and gets a new resource."""
+    again = moved(cluster, cluster.state).but(attempt=cluster.attempt + 1, soak_from="", soaked_seconds=0)
+    return again if cluster.state == ClusterState.SOAKING else again.but(resource="", uid="", done=0, total=0)
+
+
+def unreachable(cluster: ClusterStatus, cause: str, now: datetime) -> ClusterStatus:
+    since = cluster.outage.since if cluster.outage else now.replace(microsecond=0)
+    outage = Outage(cause=printable(first_line(cause))[:300], since=since, lasting=now - since > BRIEF_OUTAGE)
+    return cluster.but(outage=outage)
+
+
+def mirrored(promotion: Promotion, cluster: ClusterStatus, ref: Ref, resource: Json) -> ClusterStatus:
+    """All that its resource asks of one kind becomes one question."""
+    summary = summary_of(resource)
+    # That advice is for someone at the member. The hub gives its own.
+    own_advice = re.compile(rf"slipway (retry|approve) {re.escape(str(ref))}$")
+    lines = [line for line in summary.message.splitlines() if not own_advice.search(line)]
+    questions = [_relayed(promotion, cluster, resource, answer) for answer in ("retry", "approve")]
+    unheard = "" if summary.workflow_id else f"a worker to take up {ref}"
+    if summary.waiting_for == "resume" and not promotion.controls.paused:
+        summary = summary.but(waiting_for=f"someone to run, in that cluster: slipway resume {ref}")
+    return cluster.but(
+        resource=ref.name,
+        uid=ref.uid,
+        done=summary.done,
+        total=summary.total,
+        waiting_for=printable(summary.retrying or summary.waiting_for or unheard)[:300],
+        message=printable("\n".join(lines))[:_LONGEST_MESSAGE],
+        failed=summary.phase == Phase.FAILED,
+        questions=[question for question in questions if question],
+        relayed=True,
+    )
+
+
+def answers_for(promotion: Promotion, cluster: ClusterStatus, resource: Json) -> dict[str, str]:
+    """The annotations that give its resource the answers which the hub has got."""
+    annotations = {}
+    for answer in ("retry", "approve"):
+        verb = promotion.controls.answer_to(_relayed(promotion, cluster, resource, answer))
+        if verb and not is_left_out(promotion, cluster, resource):
+            tokens = dict.fromkeys([*Controls.of(resource).tokens(verb), *_tokens(resource, answer)])
+            annotations[PREFIX + verb] = ",".join(list(tokens)[-2 * WIDEST :])
+    return annotations
+
+
+def is_left_out(promotion: Promotion, cluster: ClusterStatus, resource: Json) -> bool:
+    """Only a node's step can be skipped in the member. Any other skip is of the cluster, and so is one in a check."""
+    verb = promotion.controls.answer_to(_relayed(promotion, cluster, resource, "retry"))
+    on_nodes = all(question.node for question in summary_of(resource).questions if question.answer == "retry")
+    return verb == "skip-cluster" or (
+        verb.startswith("skip") and not (on_nodes and cluster.state == ClusterState.RUNNING)
+    )
+
+
+def _relayed(promotion: Promotion, cluster: ClusterStatus, resource: Json, answer: str) -> Question | None:
+    tokens = _tokens(resource, answer)
+    return promotion.question(cluster, tokens, approve=answer == "approve") if tokens else None
+
+
+def _tokens(resource: Json, answer: str) -> list[str]:
+    return [question.token for question in summary_of(resource).questions if question.answer == answer]

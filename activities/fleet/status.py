@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from slipway_operator.activities.fleet.models import ClusterStatus, State
-from slipway_operator.activities.fleet.promotion import Promotion, Step, Task
+from slipway_operator.activities.fleet.models import ClusterState, ClusterStatus
+from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep, Promotion
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import with_conditions
 from slipway_operator.core.plan import Plan
@@ -12,13 +12,13 @@ from slipway_operator.core.status import Event, Phase, Question, Summary, kstatu
 from slipway_operator.core.text import count, first_line, format_duration, some
 
 _MOST_LINES = 8
-_OVER = (State.APPLIED, State.SOAKING, State.SUCCEEDED, State.SKIPPED)
+_OVER = (ClusterState.APPLIED, ClusterState.SOAKING, ClusterState.SUCCEEDED, ClusterState.SKIPPED)
 
 
-def summary_in(promotion: Promotion, step: Step) -> Summary:
+def summary_in(promotion: Promotion, step: FleetStep) -> Summary:
     clusters, name = promotion.unfinished(step), promotion.ref.argument
     questions = promotion.open_questions(clusters)
-    if step.task == Task.APPROVAL and not promotion.problem and not promotion.may_begin(step.stage):
+    if step.task == ClusterTask.APPROVAL and not promotion.problem and not promotion.may_begin(step.stage):
         questions.append(promotion.approval(step.stage))
     failures = _open_failures(promotion, clusters)
     halted = bool(failures) and (len(failures) > promotion.failures_allowed(step) or failures == clusters)
@@ -47,17 +47,17 @@ def summary_in(promotion: Promotion, step: Step) -> Summary:
 
 
 def closing_summary(promotion: Promotion) -> Summary:
-    def those(*states: State) -> list[str]:
+    def those(*states: ClusterState) -> list[str]:
         return [cluster.name for cluster in promotion.status.clusters if cluster.state in states]
 
-    stopped = promotion.stop and those(*State) != those(State.SUCCEEDED, State.SKIPPED)
-    phase = Phase.CANCELLED if stopped or not those(*State) else Phase.SUCCEEDED
-    changed = those(State.APPLIED, State.SOAKING, State.SUCCEEDED)
+    stopped = promotion.stop and those(*ClusterState) != those(ClusterState.SUCCEEDED, ClusterState.SKIPPED)
+    phase = Phase.CANCELLED if stopped or not those(*ClusterState) else Phase.SUCCEEDED
+    changed = those(ClusterState.APPLIED, ClusterState.SOAKING, ClusterState.SUCCEEDED)
     lines = [f"{'Done' if phase == Phase.SUCCEEDED else 'Cancelled'}. {count(len(changed), 'cluster')} got the change."]
     for what, names in (
-        ("Skipped", those(State.SKIPPED)),
-        ("Stopped part of the way", those(State.CANCELLED)),
-        ("Not started", those(State.PENDING, State.CHECKED)),
+        ("Skipped", those(ClusterState.SKIPPED)),
+        ("Stopped part of the way", those(ClusterState.CANCELLED)),
+        ("Not started", those(ClusterState.PENDING, ClusterState.CHECKED)),
     ):
         lines += [f"{what}: {some(names, 20)}."] if names else []
     return _counts(promotion, None).but(
@@ -68,7 +68,7 @@ def closing_summary(promotion: Promotion) -> Summary:
 def status_for(fleet: Json, summary: Summary, now: datetime) -> Json:
     """A merge patch for the fields that only repeat the summary."""
     generation, clusters = fleet["metadata"]["generation"], fleet.get("status", {}).get("clusters", [])
-    left_out = summary.phase == Phase.SUCCEEDED and any(each.get("state") == State.SKIPPED for each in clusters)
+    left_out = summary.phase == Phase.SUCCEEDED and any(each.get("state") == ClusterState.SKIPPED for each in clusters)
     conditions = kstatus_conditions(summary, generation, "ClustersLeftOut" if left_out else "")
     status = {
         "phase": summary.phase,
@@ -103,7 +103,7 @@ def condition(cluster: ClusterStatus) -> str:
 
 def detail(cluster: ClusterStatus) -> str:
     """One line."""
-    planned = cluster.plan if cluster.state == State.CHECKED else ""
+    planned = cluster.plan if cluster.state == ClusterState.CHECKED else ""
     return _note(cluster) or planned or first_line(cluster.message)
 
 
@@ -112,7 +112,7 @@ def _note(cluster: ClusterStatus) -> str:
         return f"unreachable since {cluster.outage.since:%a %H:%M} UTC, and waited for: {cluster.outage.cause}"
     if cluster.failed:
         return first_line(cluster.message)
-    if cluster.state == State.SOAKING:
+    if cluster.state == ClusterState.SOAKING:
         return f"healthy for {format_duration(timedelta(seconds=cluster.soaked_seconds))}"
     return f"waiting for {cluster.waiting_for}" if cluster.waiting_for else ""
 
@@ -127,7 +127,7 @@ def _open_failures(promotion: Promotion, clusters: list[ClusterStatus]) -> list[
     ]
 
 
-def _counts(promotion: Promotion, step: Step | None) -> Summary:
+def _counts(promotion: Promotion, step: FleetStep | None) -> Summary:
     clusters, stages = promotion.status.clusters, promotion.stages
     return Summary(
         done=sum(cluster.state in _OVER for cluster in clusters),
@@ -137,20 +137,21 @@ def _counts(promotion: Promotion, step: Step | None) -> Summary:
     )
 
 
-def _tally(promotion: Promotion, step: Step) -> str:
-    size, pacing = len(promotion.in_stage(step.stage)), promotion.pacing(step.stage)
-    so_far = f"{size - len(promotion.unfinished(step))} of {count(size, 'cluster')}"
+def _tally(promotion: Promotion, step: FleetStep) -> str:
+    clusters = promotion.in_stage(step.stage)
+    pacing = promotion.pacing(step.stage)
+    so_far = f"{len(clusters) - len(promotion.unfinished(step))} of {count(len(clusters), 'cluster')}"
     if promotion.stop:
         return "Stopping once the commands in hand have ended"
     return {
-        Task.CHECK: f"{so_far} planned and checked",
-        Task.APPROVAL: f"The stage {step.stage} is next, with {some(c.name for c in promotion.in_stage(step.stage))}",
-        Task.ROLL_OUT: f"{so_far} done in {step.stage}",
-        Task.SOAK: f"Soaking {step.stage}" + (f" for {format_duration(pacing.soak)}" if pacing else ""),
+        ClusterTask.CHECK: f"{so_far} planned and checked",
+        ClusterTask.APPROVAL: f"The stage {step.stage} is next, with {some(each.name for each in clusters)}",
+        ClusterTask.ROLL_OUT: f"{so_far} done in {step.stage}",
+        ClusterTask.SOAK: f"Soaking {step.stage}" + (f" for {format_duration(pacing.soak)}" if pacing else ""),
     }[step.task]
 
 
-def _waiting_for(promotion: Promotion, step: Step, phase: Phase, questions: list[Question]) -> str:
+def _waiting_for(promotion: Promotion, step: FleetStep, phase: Phase, questions: list[Question]) -> str:
     clusters = promotion.unfinished(step)
     approvals = [question.node or f"the stage {step.stage}" for question in questions if question.answer == "approve"]
     if phase in (Phase.FAILED, Phase.PAUSED):
@@ -159,6 +160,8 @@ def _waiting_for(promotion: Promotion, step: Step, phase: Phase, questions: list
         return "a valid spec"
     if approvals:
         return f"approval of {some(approvals)}"
-    if step.task == Task.SOAK:
+    if step.task == ClusterTask.SOAK:
         return f"the soak of {step.stage}"
-    return some([each.name for each in clusters if each.state != State.CHECKED] or [each.name for each in clusters])
+    return some(
+        [each.name for each in clusters if each.state != ClusterState.CHECKED] or [each.name for each in clusters]
+    )

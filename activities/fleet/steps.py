@@ -6,10 +6,10 @@ from functools import partial
 from temporalio import activity
 
 from slipway_operator.activities.context import Context
-from slipway_operator.activities.fleet.member_access import list_members
-from slipway_operator.activities.fleet.members import choose_clusters
+from slipway_operator.activities.fleet.members import list_members
 from slipway_operator.activities.fleet.models import FINALIZER
-from slipway_operator.activities.fleet.promotion import Promotion, Step, Task, validate
+from slipway_operator.activities.fleet.plan import choose_clusters
+from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep, Promotion, validate
 from slipway_operator.activities.fleet.status import closing_summary, condition, status_for, summary_in
 from slipway_operator.activities.requests import Publication, ResourceInput
 from slipway_operator.activities.status import publish
@@ -27,7 +27,7 @@ from slipway_operator.kube.waits import changes_to
 
 
 class FleetNews(Model):
-    step: Step | None = None
+    step: FleetStep | None = None
     """None: nothing is left but to end."""
     clusters: list[str] = []
     """Those that have the step still to do."""
@@ -141,7 +141,7 @@ def _move_on(fleet: Json) -> Json:
     if promotion.stop:
         return {"status": {"stopped": True}}
     step = promotion.step
-    if step and step.task == Task.APPROVAL and promotion.may_begin(step.stage):
+    if step and step.task == ClusterTask.APPROVAL and promotion.may_begin(step.stage):
         return {"status": {"begunStages": [*promotion.status.begun_stages, step.stage]}}
     return {}
 

@@ -11,7 +11,7 @@ from slipway_operator.activities.gardener.models import (
     crds,
     spec_of,
 )
-from slipway_operator.activities.gardener.operations import OperationActivities
+from slipway_operator.activities.gardener.steps import OperationActivities
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import SECRET, Kind, Ref
 from slipway_operator.core.model import Json

@@ -19,7 +19,7 @@ from slipway_operator.activities.gardener.installer import (
     NAMESPACE,
     PRIORITY,
     RUNTIME_CLASS,
-    Progress,
+    PoolProgress,
     containerd_nodes,
     installer,
     installer_name,
@@ -143,7 +143,7 @@ async def _replace_failed_pods(kube: Kube, installer: str) -> None:
 async def _wait_for_nodes(job: Job, shoot: Cluster, daemon_set: Json, selector: str, wait: timedelta) -> str:
     """Says how far the pool has got. A node that is down or slow gets gVisor later, and fails no Shoot."""
     kube, pods = shoot.kube, pods_of(name_of(daemon_set))
-    progress: Progress | None = None
+    progress: PoolProgress | None = None
     down: list[str] = []
 
     async def all_done() -> bool:

@@ -119,7 +119,7 @@ def pod_state(pod: Json) -> PodState:
     return PodState(revision, is_true(pod, "Ready"), failure or "", doing)
 
 
-class Progress(NamedTuple):
+class PoolProgress(NamedTuple):
     total: int
     waiting: dict[str, str]
     """By node, what it is doing."""
@@ -142,14 +142,14 @@ class Progress(NamedTuple):
         return "\n".join([*lines, tally] if self.failures else [tally, *lines])
 
 
-def progress_of(daemon_set: Json, nodes: Iterable[str], pods: Iterable[Json]) -> Progress:
+def progress_of(daemon_set: Json, nodes: Iterable[str], pods: Iterable[Json]) -> PoolProgress:
     """Judged node by node, since a DaemonSet's own counts lag and name nobody."""
     revision = labels_of(daemon_set["spec"]["template"])[_REVISION]
     states = {dig(pod, "spec", "nodeName"): state for pod in pods if (state := pod_state(pod)).revision == revision}
     absent = PodState(revision, done=False, failure="", doing="no current installer pod yet")
     by_node = {node: states.get(node, absent) for node in nodes}
     open_ = {node: state for node, state in by_node.items() if not state.done}
-    return Progress(
+    return PoolProgress(
         total=len(by_node),
         waiting={node: state.doing for node, state in open_.items() if not state.failure},
         failures={node: state.failure for node, state in open_.items() if state.failure},

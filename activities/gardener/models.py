@@ -47,7 +47,7 @@ class LastError(Model):
     task_id: str | None = Field(default=None, alias="taskID")
 
 
-class Condition(Model):
+class ExtensionCondition(Model):
     type: str
     status: str
     reason: str
@@ -72,7 +72,7 @@ class ContainerRuntimeStatus(Model):
     last_operation: LastOperation | None = None
     last_error: LastError | None = None
     observed_generation: int = Field(default=0, json_schema_extra={"format": "int64"})
-    conditions: list[Condition] = []
+    conditions: list[ExtensionCondition] = []
     provider_status: Json | None = None
     resources: list[NamedResource] = []
     state: Json | None = None

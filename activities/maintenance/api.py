@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from slipway_operator.activities.api import Api, Gauge, Related, Served
 from slipway_operator.activities.kubeadm.models import TASK
 from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL, policy_of
-from slipway_operator.activities.maintenance.intent import Intent
-from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, certificate_expiry, crd
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, certificate_expiry, crd
 from slipway_operator.activities.maintenance.steps import PolicyActivities
 from slipway_operator.activities.node_rollout.models import RECORD
 from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, Ref

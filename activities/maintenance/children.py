@@ -8,8 +8,7 @@ from typing import Self
 
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.activities.kubeadm.options import REPORT_CERTIFICATES, KubeadmOptions
-from slipway_operator.activities.maintenance.intent import ROLLOUT_OPTIONS, Intent
-from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Work
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, ROLLOUT_OPTIONS, Intent, Work
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.core.controls import hand_down
 from slipway_operator.core.kinds import Kind, Ref

@@ -1,19 +1,23 @@
-"""MaintenancePolicy: what people ask for, and what it remembers in its status."""
+"""MaintenancePolicy: what people ask for, how that is understood, and what the policy remembers in its status."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import Annotated, Literal
+from functools import cached_property
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field
 
+from slipway_operator.activities.kubeadm.options import KubeadmOptions
 from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json, Model, parse
-from slipway_operator.core.objects import dig
-from slipway_operator.core.policy import Policy
+from slipway_operator.core.objects import annotate, dig, labels_of, name_of
+from slipway_operator.core.policy import ControlAnnotations, Policy
 from slipway_operator.core.selectors import LabelSelector
-from slipway_operator.core.status import ObservedStatus
+from slipway_operator.core.status import PREFIX, ObservedStatus, user_annotations
 from slipway_operator.core.text import Duration
 from slipway_operator.core.versions import VersionOrMinor, suffix_of
 
@@ -21,6 +25,8 @@ MAINTENANCE_POLICY = Kind(
     api_version="slipway.dev/v1alpha1", name="MaintenancePolicy", plural="maintenancepolicies", namespaced=False
 )
 _SHORTEST_INTERVAL = timedelta(seconds=5)
+ROLLOUT_OPTIONS = frozenset(name.replace("_", "-") for name in Policy.model_fields)
+_OF_ONE_OPERATION = ("purpose", "taking-snapshot", "restored", "selector", "control-plane-only")
 
 
 def _interval(interval: timedelta) -> timedelta:
@@ -148,3 +154,39 @@ def crd() -> Json:
         Column("Age", ".metadata.creationTimestamp", "date"),
     ]
     return definition(MAINTENANCE_POLICY, PolicySpec, PolicyStatus, columns=columns, names={"shortNames": ["mpol"]})
+
+
+@dataclass(frozen=True)
+class Intent:
+    spec: PolicySpec
+    given: dict[str, str]
+    """The options that were set, as annotations spell them, without the prefix."""
+    options: KubeadmOptions
+
+    @classmethod
+    def of(cls, policy: Json, defaults: Mapping[str, str], *, exact: bool = False) -> Self:
+        """The worker's defaults count, since a window or an exclusion among them binds the policy's rollouts."""
+        spec, annotated = spec_of(policy, exact=exact), user_annotations(policy)
+        for name in annotated.keys() & _OF_ONE_OPERATION:
+            raise BadInput(f"{PREFIX}{name}: this belongs to a single Operation. Remove it.")
+        typed = spec.policy.model_dump(mode="json", by_alias=False, exclude_unset=True, exclude_none=True)
+        given = {name: value for name, value in defaults.items() if name in ROLLOUT_OPTIONS}
+        given |= {name.replace("_", "-"): _as_annotation(name, value) for name, value in typed.items()}
+        given |= {name: value for name, value in annotated.items() if value.strip()}
+        options = KubeadmOptions.of(annotate({PREFIX + name: value for name, value in given.items()}))
+        return cls(spec, {name: given[name] for name in given.keys() - ControlAnnotations.names()}, options)
+
+    @cached_property
+    def _excluded(self) -> LabelSelector | None:
+        return LabelSelector.parse(self.options.exclude_selector) if self.options.exclude_selector else None
+
+    def claims(self, node: Json) -> bool:
+        labels = labels_of(node)
+        excluded = name_of(node) in self.options.exclude or (self._excluded and self._excluded.matches(labels))
+        return self.spec.node_selector.matches(labels) and not excluded
+
+
+def _as_annotation(name: str, value: object) -> str:
+    if isinstance(value, list):
+        return (";" if name == "window" else ",").join(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -10,12 +10,16 @@ from temporalio import activity
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.kubeadm.discovery import latest_patches, read_control_plane, read_mirror
 from slipway_operator.activities.kubeadm.models import TASK
-from slipway_operator.activities.maintenance.agenda import decide_from_cluster
 from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL, Child, live_options, steering
-from slipway_operator.activities.maintenance.decisions import decide_from_children
-from slipway_operator.activities.maintenance.intent import Intent
-from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Work, memory_of
-from slipway_operator.activities.maintenance.situation import Situation, Survey, Verdict, is_ready, policy_status
+from slipway_operator.activities.maintenance.decisions import (
+    PolicyVerdict,
+    Situation,
+    decide_from_children,
+    is_ready,
+    policy_status,
+)
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, Work, memory_of
+from slipway_operator.activities.maintenance.plan import Survey, decide_from_cluster
 from slipway_operator.activities.node_rollout.models import RECORD
 from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.rollout.node.records import progress_of_all
@@ -84,12 +88,12 @@ async def _latest_patch(context: Context, intent: Intent) -> Version | None:
 
 
 class Assessment(Model):
-    verdict: Verdict
+    verdict: PolicyVerdict
     fingerprint: str
 
 
 class VerdictCall(ResourceInput):
-    verdict: Verdict
+    verdict: PolicyVerdict
     fingerprint: str = ""
     """Of the policy that was judged."""
 

@@ -1,8 +1,19 @@
 """OpenShift's NodeObservabilityMachineConfig."""
 
 from slipway_operator.activities.api import Api, Controller, Related, Served, Upstream
-from slipway_operator.activities.node_observability.models import CONFIG_NAME, POOL_NAME, PROFILING, crd, validate
-from slipway_operator.activities.node_observability.pools import MACHINE_CONFIG, POOL, ROLE, WORKER_LABEL, Node, Pool
+from slipway_operator.activities.node_observability.models import (
+    CONFIG_NAME,
+    MACHINE_CONFIG,
+    POOL,
+    POOL_NAME,
+    PROFILING,
+    ROLE,
+    WORKER_LABEL,
+    Pool,
+    PoolNode,
+    crd,
+    validate,
+)
 from slipway_operator.activities.node_observability.steps import ProfilingActivities, outdated, outdated_by_node
 from slipway_operator.core.kinds import NODE
 from slipway_operator.core.model import Json
@@ -15,9 +26,9 @@ _STOP = (
 )
 
 
-def _if_managed(obj: Json) -> Node | None:
+def _if_managed(obj: Json) -> PoolNode | None:
     """Nodes that the Machine Config Operator does not manage cause no calls."""
-    node = Node.of(obj)
+    node = PoolNode.of(obj)
     return node if node.current else None
 
 

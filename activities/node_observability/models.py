@@ -1,18 +1,27 @@
-"""The resource, and the two OpenShift objects that are made for it."""
+"""The resource, the two OpenShift objects made for it, and what the Machine Config Operator says of its pools."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Literal
+from functools import cached_property
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
-from slipway_operator.activities.node_observability.pools import MACHINE_CONFIG, POOL, ROLE, WORKER
 from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, Model, parse
-from slipway_operator.core.objects import OWNER_UID, dig
+from slipway_operator.core.objects import OWNER_UID, annotations_of, condition_of, dig, is_true, labels_of, name_of
+from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.status import PREFIX, user_annotations
 from slipway_operator.core.text import Duration
 
+GROUP = "machineconfiguration.openshift.io"
+MACHINE_CONFIG = Kind(api_version=f"{GROUP}/v1", name="MachineConfig", plural="machineconfigs", namespaced=False)
+POOL = Kind(api_version=f"{GROUP}/v1", name="MachineConfigPool", plural="machineconfigpools", namespaced=False)
+ROLE = f"{GROUP}/role"
+WORKER, MASTER = "worker", "master"
+WORKER_LABEL = f"node-role.kubernetes.io/{WORKER}"
 PROFILING = Kind(
     api_version="nodeobservability.olm.openshift.io/v1alpha2",
     name="NodeObservabilityMachineConfig",
@@ -28,16 +37,110 @@ INHERITED = f"{PREFIX}inherited-generation"
 _SWITCH = "ENABLE_PROFILE_UNIX_SOCKET=true"
 
 
+@dataclass(frozen=True)
+class PoolNode:
+    name: str
+    labels: dict[str, str]
+    current: str = ""
+    desired: str = ""
+    state: str = ""
+    reason: str = ""
+    ready: bool = True
+
+    @classmethod
+    def of(cls, obj: Json) -> Self:
+        said = annotations_of(obj)
+        current, desired, state, reason = (
+            said.get(f"{GROUP}/{key}", "") for key in ("currentConfig", "desiredConfig", "state", "reason")
+        )
+        return cls(name_of(obj), labels_of(obj), current, desired, state, reason, is_true(obj, "Ready"))
+
+    @property
+    def degraded(self) -> bool:
+        return self.state in ("Degraded", "Unreconcilable")
+
+    def runs(self, config: str) -> bool:
+        return bool(config) and self.current == self.desired == config and self.state == "Done"
+
+    def configs_from(self, pool: str) -> set[str]:
+        """Those of its current and desired configs that were rendered for that pool."""
+        return {config for config in (self.current, self.desired) if config.rpartition("-")[0] == f"rendered-{pool}"}
+
+
+@dataclass(frozen=True)
+class Pool:
+    obj: Json
+
+    @property
+    def name(self) -> str:
+        return name_of(self.obj)
+
+    @property
+    def target(self) -> str:
+        """The rendered config that its nodes should run. Empty until there is one."""
+        return str(dig(self.obj, "spec", "configuration", "name", default=""))
+
+    @property
+    def paused(self) -> bool:
+        return bool(dig(self.obj, "spec", "paused"))
+
+    @property
+    def render_failure(self) -> str:
+        failed = is_true(self.obj, "RenderDegraded")
+        return (condition_of(self.obj, "RenderDegraded").get("message") or "no reason given") if failed else ""
+
+    def count(self, field: str) -> int:
+        return int(dig(self.obj, "status", field, default=0))
+
+    def has_rendered(self, config: str) -> bool:
+        sources = dig(self.obj, "spec", "configuration", "source", default=[])
+        return bool(self.target) and any(source.get("name") == config for source in sources)
+
+    def confirms(self, members: Sequence[PoolNode]) -> bool:
+        """`Updated` alone proves nothing: it stays true for a while after a node or a config is added."""
+        counts = {self.count(field) for field in ("machineCount", "updatedMachineCount", "readyMachineCount")}
+        return (
+            all(node.runs(self.target) and node.ready for node in members)
+            and counts == {len(members)}
+            and self.count("observedGeneration") == dig(self.obj, "metadata", "generation")
+            and dig(self.obj, "status", "configuration", "name") == self.target
+            and is_true(self.obj, "Updated")
+            and not (self.count("degradedMachineCount") or is_true(self.obj, "Degraded"))
+        )
+
+    def selects(self, node: PoolNode) -> bool:
+        """Unlike elsewhere in Kubernetes, an empty selector matches nothing."""
+        return bool(self._selector.match_labels or self._selector.match_expressions) and self._selector.matches(
+            node.labels
+        )
+
+    @cached_property
+    def _selector(self) -> LabelSelector:
+        try:
+            return LabelSelector.model_validate(dig(self.obj, "spec", "nodeSelector", default={}))
+        except ValidationError:
+            return LabelSelector()
+
+
+def pool_of(node: PoolNode, pools: Iterable[Pool]) -> str:
+    """The pool that manages a node: master before a custom pool before worker. With two custom pools, none does."""
+    names = {pool.name for pool in pools if pool.selects(node)}
+    custom = names - {MASTER, WORKER}
+    if len(custom) > 1 or node.labels.get("kubernetes.io/os") == "windows":
+        return ""
+    return MASTER if MASTER in names else min(custom or names, default="")
+
+
 class Debug(Model):
     enable_crio_profiling: bool = Field(default=False, description="Serve CRI-O's profiles on its Unix socket.")
 
 
-class Spec(Model):
+class ProfilingSpec(Model):
     node_selector: dict[str, str] = Field(description="The labels that a node must have. Empty selects every node.")
     debug: Debug = Debug()
 
 
-class Condition(Model):
+class ProfilingCondition(Model):
     type: str
     status: Literal["True", "False", "Unknown"]
     reason: str
@@ -46,24 +149,24 @@ class Condition(Model):
     observed_generation: int = 0
 
 
-class Status(Model):
-    conditions: list[Condition] = []
+class ProfilingStatus(Model):
+    conditions: list[ProfilingCondition] = []
     last_reconcile: datetime | None = Field(json_schema_extra={"nullable": True})
 
 
-class Options(Model):
+class ProfilingOptions(Model):
     stall_timeout: Duration = Field(default=timedelta(minutes=30), alias=f"{PREFIX}stall-timeout")
     retry: str = Field(default="", alias=f"{PREFIX}retry")
     """A new value takes up a request that was cancelled."""
 
 
-def spec_of(obj: Json) -> Spec:
-    return parse(Spec, obj.get("spec", {}), at="spec")
+def spec_of(obj: Json) -> ProfilingSpec:
+    return parse(ProfilingSpec, obj.get("spec", {}), at="spec")
 
 
-def options_of(obj: Json) -> Options:
+def options_of(obj: Json) -> ProfilingOptions:
     given = {PREFIX + key: value for key, value in user_annotations(obj).items()}
-    return parse(Options, given, at="metadata.annotations", exact=True)
+    return parse(ProfilingOptions, given, at="metadata.annotations", exact=True)
 
 
 def validate(obj: Json) -> None:
@@ -79,7 +182,7 @@ def crd() -> Json:
         Column("Reason", f"{ready}.reason"),
         Column("Age", ".metadata.creationTimestamp", "date"),
     ]
-    return definition(PROFILING, Spec, Status, columns=columns, names={"shortNames": ["nobmc"]})
+    return definition(PROFILING, ProfilingSpec, ProfilingStatus, columns=columns, names={"shortNames": ["nobmc"]})
 
 
 def ownership(owner: Ref, worker_pool: Json) -> Json:

@@ -12,15 +12,19 @@ from slipway_operator.activities.node_observability.models import (
     CONFIG_NAME,
     FINALIZER,
     INHERITED,
+    MACHINE_CONFIG,
     NODE_LABEL,
+    POOL,
     POOL_NAME,
     PROFILING,
-    Options,
+    WORKER,
+    Pool,
+    PoolNode,
+    ProfilingOptions,
     enables_profiling,
 )
-from slipway_operator.activities.node_observability.pools import MACHINE_CONFIG, POOL, WORKER, Node, Pool
-from slipway_operator.activities.node_observability.report import Report, assess
-from slipway_operator.activities.node_observability.snapshot import Goal, Snapshot, home_of, is_astray, maker_of
+from slipway_operator.activities.node_observability.plan import Goal, Snapshot, home_of, is_astray, maker_of
+from slipway_operator.activities.node_observability.status import ProfilingReport, assess
 from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
@@ -32,13 +36,18 @@ from slipway_operator.core.text import Duration, some
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.waits import Subject
 
-_SUBJECTS = (Subject(PROFILING, mark=fingerprint), Subject(POOL), Subject(MACHINE_CONFIG), Subject(NODE, mark=Node.of))
+_SUBJECTS = (
+    Subject(PROFILING, mark=fingerprint),
+    Subject(POOL),
+    Subject(MACHINE_CONFIG),
+    Subject(NODE, mark=PoolNode.of),
+)
 
 
 async def observe(kube: Kube, owner: Ref) -> Snapshot:
     resources = await kube.list(PROFILING)
     pools = {name_of(pool): Pool(pool) for pool in await kube.list_if_served(POOL)}
-    nodes = [Node.of(node) async for node in kube.each(NODE)] if pools else []
+    nodes = [PoolNode.of(node) async for node in kube.each(NODE)] if pools else []
     # After the nodes: a config is rendered before a node names it, so one that is absent now has really gone.
     configs = await kube.list_if_served(MACHINE_CONFIG, metadata_only=True)
     built_in = await _is_built_in(kube, pools.get(WORKER))
@@ -62,12 +71,12 @@ async def outdated(kube: Kube, _changed: Json) -> list[Ref]:
 
 async def outdated_by_node(kube: Kube, changed: Json) -> list[Ref]:
     """Called for every worker when Slipway starts, so it observes the cluster only for a node that stands out."""
-    node, resources = Node.of(changed), await _settled(kube)
+    node, resources = PoolNode.of(changed), await _settled(kube)
     stands_out = any(is_astray(node, resource) for resource in resources)
     if resources and NODE_LABEL in node.labels and not stands_out:
         now = await kube.read(Ref.to(NODE, changed))
         pools = map(Pool, await kube.list_if_served(POOL))
-        stands_out = not now or home_of(Node.of(now), pools) != WORKER
+        stands_out = not now or home_of(PoolNode.of(now), pools) != WORKER
     elif stands_out and NODE_LABEL not in node.labels and not node.configs_from(POOL_NAME):
         worker = await kube.get(POOL, WORKER)
         stands_out = not await _is_built_in(kube, Pool(worker) if worker else None)
@@ -80,7 +89,7 @@ async def _settled(kube: Kube) -> list[Json]:
     return [each for each in resources if is_settled(each) and summary_of(each).phase != Phase.CANCELLED]
 
 
-class Claim(Model):
+class PoolClaim(Model):
     goal: Goal
     stall_timeout: Duration
     moves: bool = True
@@ -91,20 +100,20 @@ class WaitInput(ResourceInput):
     goal: Goal
     request: str
     """The fingerprint of the request that the workflow is serving."""
-    seen: Report | None = None
+    seen: ProfilingReport | None = None
     deadline: datetime | None = None
 
 
 class WaitResult(Model):
     """With no field set, the deadline has passed."""
 
-    report: Report | None = None
+    report: ProfilingReport | None = None
     cause: Literal["request", "goal", "nodes"] | None = None
     """What has changed, so that this wait is the wrong one."""
 
 
 class ReportCall(ResourceInput):
-    report: Report
+    report: ProfilingReport
     request: str
 
 
@@ -113,7 +122,7 @@ class ProfilingActivities:
         self._kube, self._waits = context.kube, context.home.waits
 
     @activity.defn(name="profiling-claim")
-    async def claim(self, about: ResourceInput) -> Claim:
+    async def claim(self, about: ResourceInput) -> PoolClaim:
         snapshot = await observe(self._kube, about.owner)
         if snapshot.goal.acts:
             await self._kube.edit(about.owner, lambda obj: add_finalizer(obj, FINALIZER), known=snapshot.resource)
@@ -122,8 +131,8 @@ class ProfilingActivities:
         try:
             options = models.options_of(snapshot.resource)
         except BadInput:  # It has been reported, and must not hold up a deletion.
-            options = Options()
-        return Claim(goal=snapshot.goal, stall_timeout=options.stall_timeout, moves=bool(snapshot.wanted))
+            options = ProfilingOptions()
+        return PoolClaim(goal=snapshot.goal, stall_timeout=options.stall_timeout, moves=bool(snapshot.wanted))
 
     @activity.defn(name="profiling-create-pool")
     async def create_pool(self, about: ResourceInput) -> None:

@@ -5,11 +5,10 @@ import re
 from dataclasses import dataclass
 
 from slipway_operator.activities.context import Context, NotYet
-from slipway_operator.activities.fleet.member_access import context_of, list_members, reach
-from slipway_operator.activities.fleet.members import Member, secret_name
-from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, NAME_PATTERN
+from slipway_operator.activities.fleet.members import context_of, list_members, reach
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, NAME_PATTERN, Member, secret_name
+from slipway_operator.activities.fleet.plan import KINDS
 from slipway_operator.activities.fleet.promotion import Promotion
-from slipway_operator.activities.fleet.template import KINDS
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import NODE, SECRET, Ref
 from slipway_operator.core.model import Json

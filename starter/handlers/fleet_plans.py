@@ -4,10 +4,9 @@ import asyncio
 from dataclasses import dataclass
 
 from slipway_operator.activities.context import Context, NotYet
-from slipway_operator.activities.fleet import template
-from slipway_operator.activities.fleet.member_access import list_members, reach
-from slipway_operator.activities.fleet.members import Member, choose_clusters
-from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetSpec
+from slipway_operator.activities.fleet.members import list_members, reach
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetSpec, Member
+from slipway_operator.activities.fleet.plan import choose_clusters, kind_of, manifest_for, options_for, spec_of
 from slipway_operator.activities.fleet.status import in_brief
 from slipway_operator.activities.rollout.engine import make_plan
 from slipway_operator.core.errors import BadInput
@@ -40,7 +39,7 @@ class ClusterPlan:
 
 async def plan_fleet(hub: Context, fleet: Json) -> list[ClusterPlan]:
     """Each member is read with the hub's account there, so this takes the right to read the members' Secrets."""
-    spec, members = template.spec_of(fleet), {member.name: member for member in await list_members(hub)}
+    spec, members = spec_of(fleet), {member.name: member for member in await list_members(hub)}
     clusters = choose_clusters(spec, list(members.values()))
     plans = await asyncio.gather(*(_plan(hub, fleet, spec, members[each.name], each) for each in clusters))
     if refusals := [f"{each.cluster.name}: {each.refusal}" for each in plans if each.refusal]:
@@ -49,9 +48,9 @@ async def plan_fleet(hub: Context, fleet: Json) -> list[ClusterPlan]:
 
 
 async def _plan(hub: Context, fleet: Json, spec: FleetSpec, member: Member, cluster: ClusterStatus) -> ClusterPlan:
-    ref, kind = Ref.to(FLEET_ROLLOUT, fleet), template.kind_of(fleet)
-    options = template.options_for(spec.template, member, check=False)
-    manifest = template.manifest(ref, ref.name, spec.template, options, check=False)
+    ref, kind = Ref.to(FLEET_ROLLOUT, fleet), kind_of(fleet)
+    options = options_for(spec.template, member, check=False)
+    manifest = manifest_for(ref, ref.name, spec.template, options, check=False)
     try:
         there = await reach(hub, member)
     except (BadInput, NotYet) as error:

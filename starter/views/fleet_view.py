@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 
 from slipway_operator.activities.context import Context, NotYet
-from slipway_operator.activities.fleet import template
-from slipway_operator.activities.fleet.member_access import reach, read_member
+from slipway_operator.activities.fleet.members import reach, read_member
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetStage
+from slipway_operator.activities.fleet.plan import kind_of, spec_of
 from slipway_operator.activities.fleet.promotion import Promotion
 from slipway_operator.activities.fleet.status import condition, detail
 from slipway_operator.activities.rollout.node.records import progress_of_all
@@ -24,7 +24,7 @@ _PATIENCE = 15
 
 def outline_lines(fleet: Json, clusters: Sequence[tuple[ClusterStatus, str]]) -> list[str]:
     """Each cluster comes with its plan in a line."""
-    spec = template.spec_of(fleet)
+    spec = spec_of(fleet)
     size = f"{count(len(clusters), 'cluster')} in {count(len(spec.stages), 'stage')}"
     lines = [f"{Ref.to(FLEET_ROLLOUT, fleet)}: {size}. Each is planned and checked before the first changes."]
     for number, stage in enumerate(spec.stages, 1):
@@ -84,7 +84,7 @@ def cluster_lines(fleet: Json) -> list[str]:
 async def records_in_members(hub: Context, fleet: Json) -> list[NodeProgress]:
     """Nodes are named CLUSTER/NODE. A member that cannot be read from here is named in a warning."""
     begun = [cluster for cluster in Promotion.of(fleet).status.clusters if cluster.uid]
-    found = await asyncio.gather(*(_records(hub, template.kind_of(fleet), cluster) for cluster in begun))
+    found = await asyncio.gather(*(_records(hub, kind_of(fleet), cluster) for cluster in begun))
     return [progress for records in found for progress in records]
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from slipway_operator.activities.dataplane.inventory import NETWORK_TEMPLATE, TEMPLATE_VARIABLE
-from slipway_operator.activities.dataplane.jobs import Host, Job
+from slipway_operator.activities.dataplane.launch import AnsibleHost, PlaybookJob
 from slipway_operator.activities.dataplane.models import DEFAULT_SERVICES, ServiceSpec
+from slipway_operator.activities.dataplane.playbooks import EDPM_VERSION, built_in_service, ceph_client, playbook_of
 from slipway_operator.activities.dataplane.runner import AnsibleRun
-from slipway_operator.activities.dataplane.services import EDPM_VERSION, built_in_service, ceph_client, playbook_of
 
 OPTIONAL = [f"{stage}-{each}" for stage in ("install", "configure", "run") for each in ("frr", "ovn-bgp-agent")]
 
@@ -39,10 +39,10 @@ def test_the_built_in_services_resolve_against_the_named_collection(tmp_path):
 def test_a_later_collection_never_gets_a_path_as_the_network_config(tmp_path, value, goes_on):
     # The later role's argument, given to a module that needs no host.
     task = {"ansible.builtin.set_fact": {"content": "{{ edpm_network_config_template }}"}}
-    job = Job(
+    job = PlaybookJob(
         playbook=json.dumps([{"hosts": "all", "gather_facts": False, "tasks": [task]}]),
         inventory=json.dumps({"web": {"hosts": {"a": {TEMPLATE_VARIABLE: value}}}}),
-        hosts={"a": Host(address="a:22", secret="key", network_template="nic1")},
+        hosts={"a": AnsibleHost(address="a:22", secret="key", network_template="nic1")},
         keys={"key": "unused"},
         env={"ANSIBLE_HOME": str(tmp_path)},
         **dict.fromkeys(["tags", "skip_tags", "ceph_path"], ""),

@@ -13,8 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slipway_operator.activities.dataplane import neighbours, runs
-from slipway_operator.activities.dataplane.children import plane_spec, wanted_roles
-from slipway_operator.activities.dataplane.inventory import Addresses, Group, node_inventory, role_inventory
+from slipway_operator.activities.dataplane.inventory import (
+    Addresses,
+    HostGroup,
+    node_inventory,
+    read_variables,
+    role_inventory,
+    to_yaml,
+)
 from slipway_operator.activities.dataplane.models import (
     PLANE,
     ROLE,
@@ -25,11 +31,18 @@ from slipway_operator.activities.dataplane.models import (
     ServiceSpec,
     crds,
 )
-from slipway_operator.activities.dataplane.reports import LAST_TASK, HostResult, Report, Tally, check_reportable
+from slipway_operator.activities.dataplane.plan import plane_spec, wanted_roles
+from slipway_operator.activities.dataplane.playbooks import (
+    LAST_TASK,
+    HostResult,
+    PlaybookReport,
+    Tally,
+    built_in_service,
+    check_reportable,
+    playbook_of,
+)
 from slipway_operator.activities.dataplane.runs import Order, Run, run_of
-from slipway_operator.activities.dataplane.services import built_in_service, playbook_of
 from slipway_operator.activities.dataplane.status import judge, plane_summary, run_summary
-from slipway_operator.activities.dataplane.variables import read_variables, to_yaml
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.objects import annotate, replacing
@@ -83,8 +96,8 @@ def test_inventories_are_upstreams_byte_for_byte():
     sample = upstream("dataplane", "samples", "dataplane_v1beta1_openstackdataplane.yaml")
     spec = plane_spec(yaml.safe_load(sample.read_text()))
     ((name, role),) = spec.roles.items()
-    written = [role_inventory(Group(name, role, spec.nodes), Addresses())]
-    written += [node_inventory(Group(name, role, {key: node}), Addresses()) for key, node in spec.nodes.items()]
+    written = [role_inventory(HostGroup(name, role, spec.nodes), Addresses())]
+    written += [node_inventory(HostGroup(name, role, {key: node}), Addresses()) for key, node in spec.nodes.items()]
     digests = [hashlib.sha256(each["inventory"].encode()).hexdigest()[:16] for each in written]
     assert digests == ["9a6b0080d4fdba1f", "15aea431ae2dc18e", "5443ca4c43599f4c"]
 
@@ -92,7 +105,7 @@ def test_inventories_are_upstreams_byte_for_byte():
 def test_an_inventory_has_upstreams_quotes_indentation_and_order():
     given = "nic10: '24'\nnic2: 'no'\nnicB: '{{ x }}'\nnic_a: [{z: 1, a: [x]}]\ntext: |\n  one\n  two\n"
     role = RoleSpec.model_validate({"nodeTemplate": {"ansibleVars": given}})
-    assert role_inventory(Group("web", role, {}), Addresses())["inventory"].splitlines()[2:] == [
+    assert role_inventory(HostGroup("web", role, {}), Addresses())["inventory"].splitlines()[2:] == [
         "        nic_a:",
         "            - a:",
         "                - x",
@@ -117,7 +130,7 @@ def test_an_inventory_has_upstreams_quotes_indentation_and_order():
 )
 def test_upstreams_cases_of_a_nodes_nova_over_its_roles(node, role, merged):
     nodes = {"a": NodeSpec.model_validate({"node": {"nova": node}})}
-    group = Group("web", RoleSpec.model_validate({"nodeTemplate": {"nova": role}}), nodes)
+    group = HostGroup("web", RoleSpec.model_validate({"nodeTemplate": {"nova": role}}), nodes)
     (compute,) = neighbours.nova_computes(Ref(kind=ROLE, name="web"), group, Addresses())
     assert tuple(compute["spec"][key] for key in ("cellName", "customServiceConfig", "deploy")) == merged
 
@@ -138,7 +151,7 @@ def test_ansible_reads_the_same_host_from_a_roles_inventory_and_a_nodes(tmp_path
     shared = {"ansibleUser": "core", "ansibleVars": "zone: east\nansible_port: 22\nmac: 52:54:00:12:34:56\nipv6: no"}
     shared |= {"managementNetwork": "ctl", "networks": [{"name": "InternalApi", "subnetName": "one"}]}
     own = {"hostName": "a.example.com", "node": {"ansiblePort": 2222, "ansibleVars": "zone: west"}}
-    group = Group("web", RoleSpec.model_validate({"nodeTemplate": shared}), {"a": NodeSpec.model_validate(own)})
+    group = HostGroup("web", RoleSpec.model_validate({"nodeTemplate": shared}), {"a": NodeSpec.model_validate(own)})
     addresses = Addresses({"a": [{"network": "InternalApi", "address": "192.0.2.7", "cidr": "192.0.2.0/24"}]})
 
     def host(inventory):
@@ -229,19 +242,21 @@ def test_a_flag_and_an_order_each_count_once():
 def test_a_retry_counts_once_and_leaves_out_what_is_done(listed, service, limit):
     run = Run(uid="u", id="r", state="running", services=["one", "two"], results=["done"])
     hosts = {"a": HostResult(finished=True), "b": HostResult(failure="no"), "stopped-by-b": HostResult(ok=1)}
-    failed = run.but(selection=Selection(ansible_limit="web[0:2]:&east")).after(Report(state="failed", hosts=hosts))
+    failed = run.but(selection=Selection(ansible_limit="web[0:2]:&east")).after(
+        PlaybookReport(state="failed", hosts=hosts)
+    )
     obj = merge_patch(role_object(), failed.patch())
     assert not runs.is_wanted(obj)
     obj["metadata"]["annotations"][runs.RETRY] = f"old,{failed.token}"
     again = run_of(merge_patch(obj, runs.beginning(obj, Selection(), listed)))
     assert (again.service, again.limit) == (service, limit)
-    assert not runs.is_wanted(merge_patch(obj, again.after(Report(state="failed")).patch()))
+    assert not runs.is_wanted(merge_patch(obj, again.after(PlaybookReport(state="failed")).patch()))
 
 
 def test_an_answer_is_for_one_failure_of_one_object():
     running = merge_patch(role_object(), Run(uid="u", id="r", state="running", services=["one"]).patch())
     early = merge_patch(running, annotate({runs.RETRY: run_of(running).token}))
-    failed = merge_patch(early, runs.ending(early, run_of(early).token, Report(state="failed"), stopped=False))
+    failed = merge_patch(early, runs.ending(early, run_of(early).token, PlaybookReport(state="failed"), stopped=False))
     assert (run_of(failed).state, runs.is_wanted(failed)) == ("failed", False)
     (question,) = run_summary(Ref(kind=ROLE, name="web"), run_of(failed)).questions
     answered = merge_patch(failed, annotate({runs.RETRY: question.token}))
@@ -270,7 +285,10 @@ def test_the_report_of_the_largest_role_fits_into_annotations():
     check_reportable(addresses)
     hosts = dict.fromkeys(addresses, HostResult(ok=999, changed=999, finished=True))
     hosts |= dict.fromkeys(list(addresses)[:12], HostResult(failure="x" * 850))
-    assert len(Report(hosts=hosts).model_dump_json(exclude_defaults=True) + " ".join(addresses.values())) < 250 * 1024
+    assert (
+        len(PlaybookReport(hosts=hosts).model_dump_json(exclude_defaults=True) + " ".join(addresses.values()))
+        < 250 * 1024
+    )
     with pytest.raises(BadInput, match="2,300 hosts would not fit"):
         check_reportable({f"{number:040}": "192.0.200.200:22" for number in range(2300)})
 
@@ -304,9 +322,9 @@ def test_a_rescued_or_ignored_failure_is_none_and_a_loops_failure_is_found():
 @pytest.mark.parametrize(("before", "complete"), [("succeeded", True), ("failed", False), ("cancelled", False)])
 def test_a_role_that_a_limit_skips_is_as_deployed_as_it_was(before, complete):
     run = Run(state=before).successor(role_object(), Selection(ansible_limit="elsewhere"), ["one"])
-    skipped = run.but(shares_limit=True).after(Report(state="no-hosts"))
+    skipped = run.but(shares_limit=True).after(PlaybookReport(state="no-hosts"))
     assert (skipped.state, skipped.is_complete) == ("skipped", complete)
-    assert run.after(Report(state="no-hosts")).state == "failed"
+    assert run.after(PlaybookReport(state="no-hosts")).state == "failed"
 
 
 @pytest.mark.parametrize("text", ["true", "True", "yes", "on", "y", "1", "false", "no", "off", "0"])

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from slipway_operator.activities.dataplane import neighbours
-from slipway_operator.activities.dataplane.children import owned
 from slipway_operator.activities.dataplane.models import PLANE, PLANE_NODE, ROLE
 from slipway_operator.activities.dataplane.neighbours import (
     BAREMETAL_SET,
@@ -15,6 +14,7 @@ from slipway_operator.activities.dataplane.neighbours import (
     NET_CONFIG,
     NOVA_COMPUTE,
 )
+from slipway_operator.activities.dataplane.plan import owned
 from slipway_operator.activities.dataplane.runs import run_of
 from slipway_operator.activities.dataplane.status import met
 from slipway_operator.core.kinds import CONFIG_MAP, Kind, Ref

@@ -6,7 +6,7 @@ import pytest
 
 from slipway_operator.activities.eks_anywhere.cluster_api import SKIP_REMEDIATION
 from slipway_operator.activities.eks_anywhere.models import NodeUpgradeSpec
-from slipway_operator.activities.eks_anywhere.upgrader import CONTAINERS, upgrader_pod
+from slipway_operator.activities.eks_anywhere.plan import CONTAINERS, upgrader_pod
 from slipway_operator.core.objects import annotate, annotations_of, is_deleting, name_of
 from tests.eks_anywhere.fleet import (
     IMAGE,

@@ -11,8 +11,8 @@ from slipway_operator.activities.eks_anywhere.models import (
     NodeUpgradeSpec,
     finalizer_of,
 )
+from slipway_operator.activities.eks_anywhere.plan import upgrader_pod
 from slipway_operator.activities.eks_anywhere.pods import COPY
-from slipway_operator.activities.eks_anywhere.upgrader import upgrader_pod
 from slipway_operator.core.kinds import CONFIG_MAP, DEPLOYMENT
 from slipway_operator.core.objects import annotate, annotations_of, name_of
 from slipway_operator.lab.simulators.eks_callers import CONTROL_PLANE, CONTROL_PLANES, HEALTH_CHECK, PAUSED, WORKERS

@@ -14,11 +14,11 @@ from slipway_operator.activities.eks_anywhere.cluster_api import (
     hold_remediation,
     release_remediation,
 )
+from slipway_operator.activities.eks_anywhere.driver import NodeUpgradeDriver
 from slipway_operator.activities.eks_anywhere.groups import ControlPlaneDriver, MachineDeploymentDriver
 from slipway_operator.activities.eks_anywhere.models import NodeUpgradeSpec, crds
-from slipway_operator.activities.eks_anywhere.node_upgrade import NodeUpgradeDriver
-from slipway_operator.activities.eks_anywhere.plan import check_versions
-from slipway_operator.activities.eks_anywhere.upgrader import CONTAINERS, stage_of, upgrader_pod
+from slipway_operator.activities.eks_anywhere.plan import CONTAINERS, check_versions, upgrader_pod
+from slipway_operator.activities.eks_anywhere.status import phase_of
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.objects import annotate
 from slipway_operator.core.versions import Version
@@ -91,7 +91,7 @@ def test_only_containers_that_all_exited_zero_are_a_success(phase, statuses, sta
     reported = [status | {"name": name} for name, status in zip("ab", statuses, strict=False)]
     spec = {"initContainers": [{"name": "a"}], "containers": [{"name": "b"}]}
     status = {"phase": phase, "initContainerStatuses": reported[:1], "containerStatuses": reported[1:]}
-    assert stage_of({"spec": spec, "status": status}) == stage
+    assert phase_of({"spec": spec, "status": status}) == stage
 
 
 def workers(**changes):

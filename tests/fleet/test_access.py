@@ -3,8 +3,7 @@
 import base64
 import json
 
-from slipway_operator.activities.fleet.members import Member
-from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, Member
 from slipway_operator.core.rbac import CHOOSES_PROGRAMS, COMMANDS_ROLE, FLEET_POLICY
 from tests.fleet.test_promotion import HOME, PATCH, UPGRADE, promote
 from tests.node_rollout.test_access import as_account

@@ -6,10 +6,19 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from slipway_operator.activities.fleet import progress, soak, template
-from slipway_operator.activities.fleet.members import Member, choose_clusters
-from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, State
-from slipway_operator.activities.fleet.promotion import Promotion, Step, Task, validate
+from slipway_operator.activities.fleet import soak
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterState, ClusterStatus, Member
+from slipway_operator.activities.fleet.plan import choose_clusters, handing_on, manifest_for
+from slipway_operator.activities.fleet.promotion import (
+    ClusterTask,
+    FleetStep,
+    Promotion,
+    answers_for,
+    is_left_out,
+    mirrored,
+    unreachable,
+    validate,
+)
 from slipway_operator.activities.fleet.status import closing_summary, summary_in
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.core.errors import BadInput
@@ -30,7 +39,7 @@ def fleet(stages, clusters=(), template=UPGRADE, *, uid="u1", begun=("prod",), *
     return FLEET_ROLLOUT.new("up", uid=uid, annotations=annotations) | {"spec": spec, "status": status}
 
 
-def prod(name, state=State.CHECKED, **fields):
+def prod(name, state=ClusterState.CHECKED, **fields):
     return ClusterStatus(name=name, stage="prod", state=state, **fields)
 
 
@@ -40,7 +49,7 @@ def promotion(*clusters, pacing=None, **more):
 
 def starters(*clusters, **more):
     now = promotion(*clusters, **more)
-    return [each.name for each in clusters if each.state == State.CHECKED and now.may_start(each.name)]
+    return [each.name for each in clusters if each.state == ClusterState.CHECKED and now.may_start(each.name)]
 
 
 @pytest.mark.parametrize(
@@ -93,15 +102,15 @@ def test_clusters_go_in_the_listed_order_or_by_name_and_never_under_two_names():
 
 def test_a_cluster_that_cannot_start_gives_way_but_one_that_went_silent_keeps_its_place():
     assert starters(prod("a"), prod("b")) == ["a"]
-    assert starters(progress.unreachable(prod("a"), "refused", NOW), prod("b"), prod("c")) == ["a", "b"]
-    assert starters(prod("a", window_closed=True), prod("b", State.RUNNING), prod("c")) == []
-    silent = progress.unreachable(prod("a", State.RUNNING), "refused", NOW)
+    assert starters(unreachable(prod("a"), "refused", NOW), prod("b"), prod("c")) == ["a", "b"]
+    assert starters(prod("a", window_closed=True), prod("b", ClusterState.RUNNING), prod("c")) == []
+    silent = unreachable(prod("a", ClusterState.RUNNING), "refused", NOW)
     assert starters(silent, prod("b")) == []
     assert starters(silent, prod("b"), prod("c"), pacing={"maxConcurrent": 2}) == ["b"]
 
 
 def test_nothing_starts_over_the_budget_in_a_pause_after_a_stop_or_with_a_bad_spec():
-    broken = prod("a", State.RUNNING, failed=True)
+    broken = prod("a", ClusterState.RUNNING, failed=True)
     assert starters(broken, prod("b"), pacing={"maxConcurrent": 2}) == []
     assert starters(broken, prod("b"), pacing={"failureBudget": "50%"}) == ["b"]
     for hold in ({"paused": "true"}, {"cancel": "true"}, {"pacing": {"soak": "soon"}}, {"pasued": "true"}):
@@ -115,20 +124,27 @@ def test_no_order_of_events_starts_a_cluster_before_its_time(seed):
     stages = [stage | {"maxConcurrent": rng.randint(1, 2)} for stage in stages]
     widths = {stage["name"]: stage["maxConcurrent"] for stage in stages}
     clusters = [ClusterStatus(name=name, stage=stage["name"]) for stage in stages for name in stage["clusters"]]
-    order = [State.PENDING, State.CHECKING, State.CHECKED, State.RUNNING, State.APPLIED, State.SUCCEEDED]
+    order = [
+        ClusterState.PENDING,
+        ClusterState.CHECKING,
+        ClusterState.CHECKED,
+        ClusterState.RUNNING,
+        ClusterState.APPLIED,
+        ClusterState.SUCCEEDED,
+    ]
     begun = []
     while step := (now := Promotion.of(fleet(stages, clusters, begun=begun))).step:
-        if step.task == Task.APPROVAL:
+        if step.task == ClusterTask.APPROVAL:
             begun.append(step.stage)
             continue
-        able = [each for each in clusters if each.state == State.CHECKED and now.may_start(each.name)]
-        cluster = rng.choice([*able, *(each for each in now.unfinished(step) if each.state != State.CHECKED)])
+        able = [each for each in clusters if each.state == ClusterState.CHECKED and now.may_start(each.name)]
+        cluster = rng.choice([*able, *(each for each in now.unfinished(step) if each.state != ClusterState.CHECKED)])
         clusters[clusters.index(cluster)] = cluster.but(state=order[order.index(cluster.state) + 1])
-        if cluster.state == State.CHECKED:
+        if cluster.state == ClusterState.CHECKED:
             assert cluster.stage in begun and all(order.index(each.state) >= 2 for each in clusters)
-            assert all(each.state == State.SUCCEEDED for each in clusters if each.stage < cluster.stage)
-            assert sum(each.state == State.RUNNING for each in clusters) <= widths[cluster.stage]
-    assert closing_summary(now).phase == Phase.SUCCEEDED and now.status.clusters[-1].state == State.SUCCEEDED
+            assert all(each.state == ClusterState.SUCCEEDED for each in clusters if each.stage < cluster.stage)
+            assert sum(each.state == ClusterState.RUNNING for each in clusters) <= widths[cluster.stage]
+    assert closing_summary(now).phase == Phase.SUCCEEDED and now.status.clusters[-1].state == ClusterState.SUCCEEDED
 
 
 def test_an_approval_holds_for_one_stage_of_one_resource():
@@ -149,34 +165,34 @@ def member_resource(*tokens, node="worker-1"):
 
 
 def test_an_answer_reaches_only_the_failure_that_it_was_given_to():
-    first, cluster = member_resource("t1", "t2"), prod("a", State.RUNNING)
-    cluster = progress.mirrored(promotion(cluster), cluster, Ref.to(OPERATION, first), first)
-    shown = summary_in(promotion(cluster), Step(task=Task.ROLL_OUT, stage="prod"))
+    first, cluster = member_resource("t1", "t2"), prod("a", ClusterState.RUNNING)
+    cluster = mirrored(promotion(cluster), cluster, Ref.to(OPERATION, first), first)
+    shown = summary_in(promotion(cluster), FleetStep(task=ClusterTask.ROLL_OUT, stage="prod"))
     assert shown.phase == Phase.FAILED and shown.message.startswith("a: worker-1: it broke.\n0 of 1 cluster done")
     token = shown.questions[0].token
 
     retried = promotion(cluster, retry=token)
-    assert progress.answers_for(retried, cluster, first) == {"slipway.dev/retry": "t1,t2"}
-    assert progress.answers_for(retried, cluster, member_resource("t3")) == {}
+    assert answers_for(retried, cluster, first) == {"slipway.dev/retry": "t1,t2"}
+    assert answers_for(retried, cluster, member_resource("t3")) == {}
     assert summary_in(retried, retried.step).phase == Phase.RUNNING
-    assert progress.answers_for(promotion(cluster, skip=token), cluster, first) == {"slipway.dev/skip": "t1,t2"}
+    assert answers_for(promotion(cluster, skip=token), cluster, first) == {"slipway.dev/skip": "t1,t2"}
     leaving = promotion(cluster, skip_cluster=token)
-    assert progress.is_left_out(leaving, cluster, first) and not progress.answers_for(leaving, cluster, first)
+    assert is_left_out(leaving, cluster, first) and not answers_for(leaving, cluster, first)
 
 
 def test_only_a_lasting_outage_is_a_question():
-    brief = progress.unreachable(prod("a", State.RUNNING), "refused", NOW)
-    lasting = progress.unreachable(brief, "timed out", NOW + timedelta(minutes=3))
+    brief = unreachable(prod("a", ClusterState.RUNNING), "refused", NOW)
+    lasting = unreachable(brief, "timed out", NOW + timedelta(minutes=3))
     for cluster, questions in ((brief, 0), (lasting, 1)):
-        summary = summary_in(promotion(cluster), Step(task=Task.ROLL_OUT, stage="prod"))
+        summary = summary_in(promotion(cluster), FleetStep(task=ClusterTask.ROLL_OUT, stage="prod"))
         assert (summary.phase, len(summary.questions)) == (Phase.RUNNING, questions)
         assert "a: unreachable since Tue 00:00 UTC" in summary.message
 
 
 def test_only_what_changed_in_the_hub_is_passed_on():
     ref, spec = Ref.to(FLEET_ROLLOUT, fleet([DEV])), validate(fleet([DEV]))
-    resource = template.manifest(ref, "x", spec.template, {"soak": "1m", "gates": "node"}, check=False)
-    changes = template.handing_on(resource, {"soak": "1m", "window": "Sat 01:00-02:00"}, paused=True)
+    resource = manifest_for(ref, "x", spec.template, {"soak": "1m", "gates": "node"}, check=False)
+    changes = handing_on(resource, {"soak": "1m", "window": "Sat 01:00-02:00"}, paused=True)
     assert json.loads(changes.pop("fleet.slipway.dev/options")).keys() == {"soak", "window", "paused"}
     assert changes == {"slipway.dev/gates": None, "slipway.dev/window": "Sat 01:00-02:00", "slipway.dev/paused": "true"}
 

@@ -9,12 +9,10 @@ import pytest
 from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.kubeadm.models import spec_of as operation_spec
 from slipway_operator.activities.kubeadm.options import KubeadmOptions
-from slipway_operator.activities.maintenance.agenda import decide_from_cluster
 from slipway_operator.activities.maintenance.children import Child, steering
-from slipway_operator.activities.maintenance.decisions import decide_from_children
-from slipway_operator.activities.maintenance.intent import Intent
-from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Memory, Work
-from slipway_operator.activities.maintenance.situation import Situation, Survey
+from slipway_operator.activities.maintenance.decisions import Situation, decide_from_children
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, Memory, Work
+from slipway_operator.activities.maintenance.plan import Survey, decide_from_cluster
 from slipway_operator.activities.node_rollout.models import options_of, spec_of
 from slipway_operator.activities.node_rollout.plan import plan_rollout
 from slipway_operator.core.errors import BadInput

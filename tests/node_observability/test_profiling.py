@@ -9,12 +9,14 @@ from slipway_operator.activities.node_observability.models import (
     CONFIG_NAME,
     FINALIZER,
     NODE_LABEL,
+    POOL,
     POOL_NAME,
     PROFILING,
+    ROLE,
+    PoolNode,
     machine_config,
     pool,
 )
-from slipway_operator.activities.node_observability.pools import POOL, ROLE, Node
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.objects import condition_of, name_of
 from slipway_operator.core.status import is_settled, summary_of
@@ -43,7 +45,7 @@ def openshift(make_lab):
         else:
             for crd in filter(None, yaml.safe_load_all((EXAMPLES / "lab" / "machine-config-crds.yaml").read_text())):
                 install_crd(lab, crd)
-        wait_until(lambda: all(Node.of(node).current for node in lab.list("Node")))
+        wait_until(lambda: all(PoolNode.of(node).current for node in lab.list("Node")))
         return lab
 
     return make
@@ -111,7 +113,7 @@ def workflow_id(obj):
 def test_the_sample_is_enabled_disabled_and_deleted_with_the_worker_killed_in_each_phase(openshift, tmp_path):
     lab = openshift(workers=1, upstream_crds=UPSTREAM.is_dir())
     lab.add_node("worker-a")
-    wait_until(lambda: Node.of(lab.get("Node", "worker-a")).current)
+    wait_until(lambda: PoolNode.of(lab.get("Node", "worker-a")).current)
 
     def crash_during(request):
         lab.fault("hang", "worker-a", DAEMON)

@@ -13,12 +13,14 @@ from slipway_operator.activities.node_observability.models import (
     INHERITED,
     POOL_NAME,
     PROFILING,
+    Pool,
+    PoolNode,
     crd,
+    pool_of,
     validate,
 )
-from slipway_operator.activities.node_observability.pools import Node, Pool, pool_of
-from slipway_operator.activities.node_observability.report import Reason, assess
-from slipway_operator.activities.node_observability.snapshot import Goal, Snapshot
+from slipway_operator.activities.node_observability.plan import Goal, Snapshot
+from slipway_operator.activities.node_observability.status import Reason, assess
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.objects import OWNER_UID
@@ -36,7 +38,7 @@ def resource(name="a", *, on=True, created="2030", **metadata):
 
 def node(name, *roles, current=OURS, desired=None, state="Done", **more):
     labels = {f"node-role.kubernetes.io/{role}": "" for role in roles}
-    return Node(name, labels, current, desired or current, state, **more)
+    return PoolNode(name, labels, current, desired or current, state, **more)
 
 
 def pool(name, size=0, *, source=CONFIG_NAME, maker="uid-a", **status):

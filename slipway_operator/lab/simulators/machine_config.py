@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 
-from slipway_operator.activities.node_observability.pools import (
+from slipway_operator.activities.node_observability.models import (
     GROUP,
     MACHINE_CONFIG,
     MASTER,
     POOL,
     ROLE,
     WORKER,
-    Node,
     Pool,
+    PoolNode,
     pool_of,
 )
 from slipway_operator.core.kinds import CRD, NODE, Ref
@@ -59,7 +59,7 @@ async def _run(world: World) -> None:
     operator, waits = _Operator(world), Waits(world.kube)
 
     async def repeat(work: Callable[[], Awaitable[None]]) -> None:
-        subjects = Subject(POOL), Subject(MACHINE_CONFIG), Subject(NODE, mark=Node.of)
+        subjects = Subject(POOL), Subject(MACHINE_CONFIG), Subject(NODE, mark=PoolNode.of)
         while True:
             try:
                 await waits.until(work, *subjects, deadline=None)
@@ -106,8 +106,8 @@ class _Operator:
                 status = _status(pool, _members(pool, nodes, pools))
                 await self._kube.patch(POOL, pool.obj, {"status": status}, subresource="status")
 
-    async def _read(self) -> tuple[list[Node], list[Pool]]:
-        return [Node.of(node) for node in await self._kube.list(NODE)], [*map(Pool, await self._kube.list(POOL))]
+    async def _read(self) -> tuple[list[PoolNode], list[Pool]]:
+        return [PoolNode.of(node) for node in await self._kube.list(NODE)], [*map(Pool, await self._kube.list(POOL))]
 
     async def _install(self) -> None:
         for role in (MASTER, WORKER):
@@ -121,7 +121,7 @@ class _Operator:
             await self._kube.ensure(POOL, POOL.new(role) | {"spec": selectors})
         self._installed = True
 
-    async def _enrol(self, node: Node, pools: list[Pool]) -> None:
+    async def _enrol(self, node: PoolNode, pools: list[Pool]) -> None:
         """A new machine boots with its role's config."""
         machine = self._world.machines.get(node.name)
         role = MASTER if machine and machine.control_plane else WORKER
@@ -146,7 +146,7 @@ class _Operator:
         await self._kube.patch(POOL, pool.obj, {"spec": {"configuration": {"name": name, "source": source}}})
         return pool.target == name
 
-    async def _start_next(self, pool: Pool, members: list[Node]) -> None:
+    async def _start_next(self, pool: Pool, members: list[PoolNode]) -> None:
         """One at a time, and none while any node of the pool is unavailable."""
         behind = [node.name for node in members if node.desired != pool.target]
         if behind and all(node.runs(node.current) and node.ready for node in members):
@@ -160,7 +160,7 @@ class _Operator:
             await world.patch(NODE, name, {"metadata": _annotations(**said), "spec": {"unschedulable": cordoned}})
 
         while obj := await world.persist(lambda: self._kube.get(NODE, name)):
-            node = Node.of(obj)
+            node = PoolNode.of(obj)
             current = await world.persist(partial(self._kube.get, MACHINE_CONFIG, node.current))
             if current and node.runs(node.desired):
                 break
@@ -198,7 +198,7 @@ def _drop_ins(config: Json) -> dict[str, str]:
     }
 
 
-def _members(pool: Pool, nodes: list[Node], pools: list[Pool]) -> list[Node]:
+def _members(pool: Pool, nodes: list[PoolNode], pools: list[Pool]) -> list[PoolNode]:
     return [node for node in nodes if pool_of(node, pools) == pool.name]
 
 
@@ -206,7 +206,7 @@ def _annotations(**said: str) -> Json:
     return {"annotations": {f"{GROUP}/{key}": value for key, value in said.items()}}
 
 
-def _status(pool: Pool, members: list[Node]) -> Json:
+def _status(pool: Pool, members: list[PoolNode]) -> Json:
     updated = [node for node in members if node.runs(pool.target)]
     degraded = [node for node in members if node.degraded]
     finished = len(updated) == len(members)

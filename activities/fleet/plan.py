@@ -2,20 +2,21 @@
 
 import json
 import re
+from collections.abc import Sequence
 
-from slipway_operator.activities.fleet.members import Member
-from slipway_operator.activities.fleet.models import FleetSpec, Template
+from slipway_operator.activities.fleet.models import MOST_CLUSTERS, ClusterStatus, FleetSpec, FleetTemplate, Member
 from slipway_operator.activities.kubeadm import models as kubeadm
 from slipway_operator.activities.kubeadm.options import KubeadmOptions
 from slipway_operator.activities.node_rollout import models as node_rollout
 from slipway_operator.core import controls
 from slipway_operator.core.controls import hand_down
-from slipway_operator.core.errors import BadInput
+from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, parse
 from slipway_operator.core.objects import annotate, dig, digest, fit
 from slipway_operator.core.policy import ControlAnnotations
 from slipway_operator.core.status import PREFIX, ROUTINE
+from slipway_operator.core.text import some
 
 KINDS = {kind.name: kind for kind in (kubeadm.OPERATION, node_rollout.NODE_ROLLOUT)}
 FLEET_LABEL, FLEET_UID_LABEL = "fleet.slipway.dev/rollout", "fleet.slipway.dev/rollout-uid"
@@ -34,7 +35,7 @@ def spec_of(fleet: Json, *, exact: bool = False) -> FleetSpec:
     return spec
 
 
-def _check(template: Template) -> None:
+def _check(template: FleetTemplate) -> None:
     """Always exactly: the hub's CRD cannot know the template's fields, and a member would drop a mistyped one."""
     for name in sorted(template.options.keys() & _NOT_OPTIONS):
         raise BadInput(f"spec.template.options.{name}: this is not an option. Steer the FleetRollout itself.")
@@ -61,11 +62,11 @@ def kind_of(fleet: Json) -> Kind:
     return KINDS[fleet["spec"]["template"]["kind"]]
 
 
-def options_of(template: Template) -> dict[str, str]:
+def options_of(template: FleetTemplate) -> dict[str, str]:
     return {name: value if isinstance(value, str) else json.dumps(value) for name, value in template.options.items()}
 
 
-def options_for(template: Template, member: Member, *, check: bool) -> dict[str, str]:
+def options_for(template: FleetTemplate, member: Member, *, check: bool) -> dict[str, str]:
     """A check is the same rollout behind a gate that nobody opens, so it plans, runs preflight and stops."""
     return options_of(template) | member.options | ({"gates": "stage"} if check else {})
 
@@ -76,7 +77,7 @@ def resource_name(fleet: Ref, attempt: int, *, check: bool) -> str:
     return "-".join(filter(None, parts))
 
 
-def manifest(fleet: Ref, name: str, template: Template, options: dict[str, str], *, check: bool) -> Json:
+def manifest_for(fleet: Ref, name: str, template: FleetTemplate, options: dict[str, str], *, check: bool) -> Json:
     labels = {FLEET_LABEL: fit(fleet.name, 63), FLEET_UID_LABEL: fleet.uid} | ({ROUTINE: "true"} if check else {})
     annotations = {PREFIX + key: value for key, value in options.items()} | {_HANDED: _spelt(options)}
     return KINDS[template.kind].new(name, labels=labels, annotations=annotations) | {"spec": template.spec}
@@ -90,9 +91,34 @@ def _spelt(options: dict[str, str]) -> str:
     return json.dumps(options, sort_keys=True)
 
 
-def overrides_of(template: Template) -> list[str]:
+def overrides_of(template: FleetTemplate) -> list[str]:
     return controls.overrides_of(_as_resource(template))
 
 
-def _as_resource(template: Template) -> Json:
+def _as_resource(template: FleetTemplate) -> Json:
     return annotate({PREFIX + name: value for name, value in options_of(template).items()}) | {"spec": template.spec}
+
+
+def choose_clusters(spec: FleetSpec, members: Sequence[Member]) -> list[ClusterStatus]:
+    known = {member.name: member for member in sorted(members, key=lambda member: member.name)}
+    chosen: dict[str, str] = {}
+    for index, stage in enumerate(spec.stages):
+        at, names = f"spec.stages[{index}].clusters", stage.clusters
+        if (selector := stage.cluster_selector) is not None:
+            at = f"spec.stages[{index}].clusterSelector"
+            names = [name for name, member in known.items() if selector.matches(member.labels)]
+            if not names:
+                raise BadInput(f"{at}: no member matches {selector}. To see their labels, run: slipway fleet list")
+        for name in names:
+            if name not in known:
+                advice = did_you_mean(name, known) or f" To add it, run: slipway fleet add {name} --context CONTEXT"
+                raise BadInput(f"{at}: {name} is not a member of this fleet.{advice}")
+            if name in chosen:
+                raise BadInput(f"{at}: {name} is already in the stage {chosen[name]}. A cluster goes in one stage.")
+            chosen[name] = stage.name
+    if len(chosen) > MOST_CLUSTERS:
+        raise BadInput(f"spec.stages: there are {len(chosen)} clusters, and the limit is {MOST_CLUSTERS}. Split it.")
+    for cluster in {known[name].cluster for name in chosen} - {""}:
+        if len(twins := [name for name in chosen if known[name].cluster == cluster]) > 1:
+            raise BadInput(f"spec.stages: the members {some(twins)} are one cluster. Remove all but one.")
+    return [ClusterStatus(name=name, stage=stage) for name, stage in chosen.items()]

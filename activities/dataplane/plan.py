@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from slipway_operator.activities.dataplane.inventory import Addresses, Group, role_inventory
+from slipway_operator.activities.dataplane.inventory import Addresses, HostGroup, read_variables, role_inventory
 from slipway_operator.activities.dataplane.models import (
     PLANE_LABEL,
     PLANE_NODE,
@@ -15,7 +15,6 @@ from slipway_operator.activities.dataplane.models import (
     PlaneSpec,
     RoleSpec,
 )
-from slipway_operator.activities.dataplane.variables import read_variables
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, parse
@@ -38,12 +37,12 @@ def plane_spec(plane: Json) -> PlaneSpec:
                     f"Use at most {_LONGEST_NAME} lower-case letters, digits, hyphens and dots."
                 )
     for name, role in spec.roles.items():
-        group = Group(name, role, {key: node for key, node in spec.nodes.items() if node.role == name})
+        group = HostGroup(name, role, {key: node for key, node in spec.nodes.items() if node.role == name})
         group.check()
         role_inventory(group, Addresses())
     for name, node in spec.nodes.items():
         if not node.role:
-            Group("", RoleSpec(), {name: node}).check()
+            HostGroup("", RoleSpec(), {name: node}).check()
     return spec
 
 

@@ -12,10 +12,13 @@ from slipway_operator.activities.node_observability.models import (
     NODE_LABEL,
     POOL_NAME,
     PROFILING,
+    WORKER,
+    Pool,
+    PoolNode,
+    pool_of,
     spec_of,
     validate,
 )
-from slipway_operator.activities.node_observability.pools import WORKER, Node, Pool, pool_of
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
@@ -41,7 +44,7 @@ class Snapshot:
     owner: Ref
     resources: list[Json]
     """Every NodeObservabilityMachineConfig."""
-    nodes: list[Node]
+    nodes: list[PoolNode]
     pools: dict[str, Pool]
     configs: dict[str, Json]
     """The metadata of every MachineConfig."""
@@ -146,16 +149,16 @@ class Snapshot:
         return bool(self.wanted) and makers != [self.owner.uid] * 2
 
     @cached_property
-    def leaving(self) -> list[Node]:
+    def leaving(self) -> list[PoolNode]:
         """Nodes that should not profile, but run the pool's rendered config or are about to."""
         staying = self.wanted | self.kept
         return [node for node in self.nodes if node.configs_from(POOL_NAME) and node.name not in staying]
 
-    def members(self, pool: str) -> list[Node]:
+    def members(self, pool: str) -> list[PoolNode]:
         return [node for node in self.nodes if pool_of(node, self.pools.values()) == pool]
 
 
-def home_of(node: Node, pools: Iterable[Pool]) -> str:
+def home_of(node: PoolNode, pools: Iterable[Pool]) -> str:
     """The pool that a node is in when it does not profile."""
     return pool_of(node, (pool for pool in pools if pool.name != POOL_NAME))
 
@@ -166,7 +169,7 @@ def maker_of(obj: Json) -> str:
     return labels_of(obj).get(OWNER_UID, controller["uid"] if controller.get("kind") == PROFILING.name else "")
 
 
-def is_astray(node: Node, resource: Json) -> bool:
+def is_astray(node: PoolNode, resource: Json) -> bool:
     """A quick test, without a whole snapshot, of whether a node may give a settled resource work."""
     enabled = bool(dig(resource, "spec", "debug", "enableCrioProfiling"))
     selected = enabled and dig(resource, "spec", "nodeSelector", default={}).items() <= node.labels.items()

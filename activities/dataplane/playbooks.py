@@ -1,15 +1,40 @@
-"""What a playbook did on each host, gathered from ansible-runner's events."""
+"""The playbook that a service stands for, and the report of what it did on each host."""
 
 import re
 from collections.abc import Iterable
 from typing import Literal
 
-from slipway_operator.activities.dataplane.services import EDPM_VERSION
+from slipway_operator.activities.dataplane.inventory import read_variables, to_yaml
+from slipway_operator.activities.dataplane.models import SERVICE, AnsibleTask, ImportRole, Play, ServiceSpec
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import dig
 from slipway_operator.core.text import count, last_lines
 
+EDPM_VERSION = "v0.1.0"
+"""The tag of the osp.edpm collection whose roles the built-in services name."""
+CEPH_CLIENT = "ConfigureCephClient"
+"""The step that follows a role's services when it mounts Ceph's files. No Service can have this name."""
+
+# Each word is a role of the osp.edpm collection without its `edpm_` prefix, and the task file to use.
+_BUILT_IN = {
+    "configure-network": "growvols bootstrap/bootstrap kernel tuned kernel/kernelargs network_config",
+    "validate-network": "nodes_validation",
+    "install-os": "bootstrap/bootstrap kernel podman/install sshd/install chrony/install ovn/install "
+    "logrotate_crond/install iscsid/install",
+    "configure-os": "podman/configure container_manage/shutdown nftables/service-bootstrap sshd/configure "
+    "chrony/config timezone/configure ovn/configure ssh_known_hosts logrotate_crond/configure iscsid/configure "
+    "nftables/configure",
+    "run-os": "sshd/run chrony/run chrony/online chrony/sync timezone/run ovn/run nftables/run logrotate_crond/run "
+    "iscsid/run",
+    **{
+        f"{stage}-{role.replace('_', '-')}": f"{role}/{stage}"
+        for role in ("frr", "ovn_bgp_agent")
+        for stage in ("install", "configure", "run")
+    },
+}
+_ONLY_WHEN = {"nftables/run": "deploy_edpm_openstack_run_firewall|default(true)|bool"}
+_WITHOUT_BECOME = ("configure-network", "validate-network", CEPH_CLIENT)
 LAST_TASK = "slipway: this host has finished"
 """Ends every playbook. Ansible's totals cannot tell a host that finished from one that another's failure stopped."""
 
@@ -19,7 +44,41 @@ _MOST_BYTES, _BYTES_A_HOST = 230_000, 50
 _NO_HOSTS = "leaves us with no hosts to target"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
-State = Literal["running", "succeeded", "failed", "stopped", "no-hosts"]
+PlaybookState = Literal["running", "succeeded", "failed", "stopped", "no-hosts"]
+
+
+def built_in_service(name: str, namespace: str) -> Json | None:
+    if name not in _BUILT_IN:
+        return None
+    spec = ServiceSpec(label=f"dataplane-deployment-{name}", role=_play(name, _BUILT_IN[name]))
+    return SERVICE.new(name, namespace) | {"spec": spec.wire()}
+
+
+def ceph_client() -> ServiceSpec:
+    return ServiceSpec(role=_play(CEPH_CLIENT, "ceph_client_files/main"))
+
+
+def _play(name: str, words: str) -> Play:
+    tasks = []
+    for word in words.split():
+        role, _, file = word.partition("/")
+        imported = ImportRole(name=f"osp.edpm.edpm_{role}", tasks_from=file and f"{file}.yml")
+        tag = "edpm_firewall" if role == "nftables" else f"edpm_{role}"
+        tasks.append(AnsibleTask(name=f"edpm_{word}", import_role=imported, tags=[tag], when=_ONLY_WHEN.get(word, "")))
+    return Play(name=name, hosts="all", become=name not in _WITHOUT_BECOME, tasks=tasks)
+
+
+def playbook_of(name: str, spec: ServiceSpec) -> str:
+    if spec.play.strip():
+        return spec.play
+    if not spec.role or not spec.role.tasks:
+        raise BadInput(f"Service {name} has nothing to run. Give it spec.play or spec.role.tasks.")
+    tasks = []
+    for index, task in enumerate(spec.role.tasks):
+        field = f"spec.role.tasks[{index}].vars of Service {name}"
+        variables = {key: value for line in task.vars for key, value in read_variables(line, field).items()}
+        tasks.append(task.wire() | ({"vars": variables} if task.vars else {}))
+    return to_yaml([spec.role.model_dump() | {"tasks": tasks}])
 
 
 class HostResult(Model):
@@ -29,8 +88,8 @@ class HostResult(Model):
     finished: bool = False
 
 
-class Report(Model):
-    state: State = "running"
+class PlaybookReport(Model):
+    state: PlaybookState = "running"
     task: str = ""
     hosts: dict[str, HostResult] = {}
     error: str = ""
@@ -89,14 +148,16 @@ class Tally:
                 update = {"failure": self._failure(data, unreachable=kind == "runner_on_unreachable")}
             self._hosts[data["host"]] = host.but(**update)
 
-    def report(self, state: State = "running") -> Report:
+    def report(self, state: PlaybookState = "running") -> PlaybookReport:
         hosts = dict(self._hosts)
         # The report has to fit into an annotation, even when a thousand hosts fail.
         for name in sorted(name for name, host in hosts.items() if host.failure)[_SHOWN_HOSTS:]:
             hosts[name] = hosts[name].but(failure="failed")
         if state == "failed" and not hosts and _NO_HOSTS in " ".join(self._output.split()):
             state = "no-hosts"
-        return Report(state=state, task=self._task, hosts=hosts, error=self._error() if state == "failed" else "")
+        return PlaybookReport(
+            state=state, task=self._task, hosts=hosts, error=self._error() if state == "failed" else ""
+        )
 
     def _failure(self, data: Json, *, unreachable: bool) -> str:
         result = data.get("res") or {}

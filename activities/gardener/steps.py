@@ -36,7 +36,7 @@ ATTEMPT_FAILED = "ActuatorFailed"
 _STOP_TIMEOUT = 30
 
 
-class Decision(Model):
+class NextOperation(Model):
     operation: Operation | None = None
     summary: Summary | None = None
     """Why nothing is done. Unless it is settled, the operation is held back until something changes."""
@@ -66,7 +66,7 @@ class ActuatorResult(Model):
         return Summary(phase=Phase.SUCCEEDED, message=self.message, settled=True)
 
 
-class Progress(OperationInput):
+class OperationProgress(OperationInput):
     summary: Summary
     result: ActuatorResult = ActuatorResult()
 
@@ -76,24 +76,24 @@ class OperationActivities:
         self._context, self._kube = context, context.kube
 
     @activity.defn(name="gardener-decide")
-    async def decide(self, about: ResourceInput) -> Decision:
+    async def decide(self, about: ResourceInput) -> NextOperation:
         obj = await self._kube.read(about.owner)
         if obj is None or not contract.is_ours(obj, actuator_types()):
-            return Decision()
+            return NextOperation()
         operation = contract.next_operation(obj)
         if operation is None:
-            return Decision(summary=contract.idle_summary(about.owner, obj))
+            return NextOperation(summary=contract.idle_summary(about.owner, obj))
         shoot, name = await self._shoot(about.owner), about.owner.namespace
         if shoot.failed:
             message = f"The Shoot has failed, so the {operation.verb} is skipped until Gardener retries the Shoot."
-            return Decision(summary=Summary(waiting_for="the failed Shoot", message=message))
+            return NextOperation(summary=Summary(waiting_for="the failed Shoot", message=message))
         if not shoot.known and operation.verb is not Verb.DELETE:
             message = f"There is no Cluster {name} to describe the Shoot. Gardener creates it with the namespace."
-            return Decision(summary=Summary(waiting_for=f"Cluster {name}", message=message))
-        return Decision(operation=operation)
+            return NextOperation(summary=Summary(waiting_for=f"Cluster {name}", message=message))
+        return NextOperation(operation=operation)
 
     @activity.defn(name="gardener-begin")
-    async def begin(self, step: Progress) -> None:
+    async def begin(self, step: OperationProgress) -> None:
         """The status says Processing before the annotation goes, so the object never forgets the request."""
         operation, doing = step.operation, step.operation.verb.doing
         if operation.verb in (Verb.RECONCILE, Verb.RESTORE):
@@ -131,7 +131,7 @@ class OperationActivities:
         return result
 
     @activity.defn(name="gardener-record-error")
-    async def record_error(self, step: Progress) -> None:
+    async def record_error(self, step: OperationProgress) -> None:
         """The same error again writes nothing."""
         operation, result = step.operation, step.result
 
@@ -143,7 +143,7 @@ class OperationActivities:
         await self._publish(step, error_status, news)
 
     @activity.defn(name="gardener-record-success")
-    async def record_success(self, step: Progress) -> None:
+    async def record_success(self, step: OperationProgress) -> None:
         operation, message = step.operation, step.result.message
 
         def success_status(obj: Json) -> Json:
@@ -167,7 +167,9 @@ class OperationActivities:
             obj = await self._kube.edit(about.owner, contract.drop_request)
         return contract.idle_summary(about.owner, obj) if obj else None
 
-    async def _publish(self, step: Progress, status: Change, events: list[Event], then: Change = lambda _: {}) -> None:
+    async def _publish(
+        self, step: OperationProgress, status: Change, events: list[Event], then: Change = lambda _: {}
+    ) -> None:
         await publish(
             self._kube, step.owner, step.summary, status=status, events=events, along_with=then, only_if=step.is_current
         )

@@ -9,8 +9,6 @@ from typing import Any
 from temporalio.exceptions import ApplicationError
 
 from slipway_operator.activities.dataplane import neighbours, runs, status
-from slipway_operator.activities.dataplane.child_objects import Target, by_name, check_free, hand_over, put, read_target
-from slipway_operator.activities.dataplane.children import owned
 from slipway_operator.activities.dataplane.inventory import Addresses, inventory_name, node_inventory, role_inventory
 from slipway_operator.activities.dataplane.models import PLANE_NODE, PRIVATE_KEY, ROLE, SERVICE
 from slipway_operator.activities.dataplane.neighbours import (
@@ -21,9 +19,9 @@ from slipway_operator.activities.dataplane.neighbours import (
     IP_SET,
     NET_CONFIG,
 )
-from slipway_operator.activities.dataplane.observation import DEPLOY_FAILED, Observation, Query, Step, Steps, step
+from slipway_operator.activities.dataplane.plan import owned
+from slipway_operator.activities.dataplane.playbooks import built_in_service
 from slipway_operator.activities.dataplane.runs import run_of
-from slipway_operator.activities.dataplane.services import built_in_service
 from slipway_operator.activities.dataplane.status import (
     BAREMETAL,
     DNS,
@@ -35,6 +33,20 @@ from slipway_operator.activities.dataplane.status import (
     met,
     unknown,
     unmet,
+)
+from slipway_operator.activities.dataplane.steps import (
+    DEPLOY_FAILED,
+    DeployTarget,
+    Observation,
+    Query,
+    StepActivity,
+    Steps,
+    by_name,
+    check_free,
+    hand_over,
+    put,
+    read_target,
+    step,
 )
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import CONFIG_MAP, SECRET, Kind
@@ -58,7 +70,7 @@ INVENTORY_OF = "slipway.dev/inventory-of"
 
 
 @dataclass
-class Result:
+class SetupResult:
     conditions: list[Json] = field(default_factory=list)
     waiting_for: str = ""
     notes: list[str] = field(default_factory=list)
@@ -70,12 +82,12 @@ def node_mark(node: Json) -> object:
     return node["metadata"]["generation"], is_true(node, SETUP)
 
 
-def _step(name: str) -> Callable[[Callable[[Any, Target], Awaitable[Result]]], Step]:
+def _step(name: str) -> Callable[[Callable[[Any, DeployTarget], Awaitable[SetupResult]]], StepActivity]:
     return lambda act: step(name, Subject(PLANE_NODE, mark=node_mark))(partial(_report_on, act))
 
 
 async def _report_on(
-    act: Callable[[Any, Target], Awaitable[Result]], steps: Steps, query: Query, obj: Json
+    act: Callable[[Any, DeployTarget], Awaitable[SetupResult]], steps: Steps, query: Query, obj: Json
 ) -> Observation:
     """Runs a step of the setup, puts its result into the status, and holds its wait to the deadline."""
     owner = query.owner
@@ -98,46 +110,48 @@ async def _report_on(
 
 class SetupActivities(Steps):
     @_step("dataplane-reserve-addresses")
-    async def reserve_addresses(self, target: Target) -> Result:
+    async def reserve_addresses(self, target: DeployTarget) -> SetupResult:
         owner, wanted = target.owner, neighbours.ip_sets(target.owner, target.group)
         if not await by_name(self.kube, NET_CONFIG, owner.namespace):
             notes = ["No addresses are reserved for `networks`: the namespace has no NetConfig."] if wanted else []
-            return Result([unknown(IP_RESERVATION)], notes=notes)
-        return await self._delegate(IP_RESERVATION, IP_SET, wanted) if wanted else Result([unknown(IP_RESERVATION)])
+            return SetupResult([unknown(IP_RESERVATION)], notes=notes)
+        return (
+            await self._delegate(IP_RESERVATION, IP_SET, wanted) if wanted else SetupResult([unknown(IP_RESERVATION)])
+        )
 
     @_step("dataplane-register-names")
-    async def register_names(self, target: Target) -> Result:
+    async def register_names(self, target: DeployTarget) -> SetupResult:
         if not (server := await self._dns_server(target)):
-            return Result([unknown(DNS)])
+            return SetupResult([unknown(DNS)])
         if not is_true(server, READY):
-            return Result([unmet(DNS)], f"DNSMasq {name_of(server)}")
+            return SetupResult([unmet(DNS)], f"DNSMasq {name_of(server)}")
         names = neighbours.dns_data(target.owner, target.group, await self._addresses(target))
         return await self._delegate(DNS, DNS_DATA, [names])
 
     @_step("dataplane-write-inventory")
-    async def write_inventory(self, target: Target) -> Result:
+    async def write_inventory(self, target: DeployTarget) -> SetupResult:
         owner, name = target.owner, inventory_name(target.owner)
         data = (role_inventory if owner.kind == ROLE else node_inventory)(target.group, await self._addresses(target))
         if existing := await self.kube.get(CONFIG_MAP, name, owner.namespace):
             check_free(CONFIG_MAP, existing, owner)
         labels = labels_of(target.obj) | {INVENTORY_OF: owner.kind.name}
         await put(self.kube, CONFIG_MAP, owned(CONFIG_MAP, name, owner, labels=labels) | {"data": data}, existing)
-        return Result()
+        return SetupResult()
 
     @_step("dataplane-check-input")
-    async def check_input(self, target: Target) -> Result:
+    async def check_input(self, target: DeployTarget) -> SetupResult:
         missing = await self._missing_services(target) + await self._missing_secrets(target)
         wanted = {name for node in target.group.nodes.values() for name in node.network_attachments}
         present = await by_name(self.kube, ATTACHMENT, target.owner.namespace) if wanted else {}
         missing += [f"network-attachment-definition/{name}" for name in wanted - present.keys()]
         if missing:
-            return Result(
+            return SetupResult(
                 [unmet(INPUT, f"Waiting for input {some(missing)}, not yet ready")], some(missing), needs_a_person=True
             )
-        return Result([met(INPUT, "Input data complete")])
+        return SetupResult([met(INPUT, "Input data complete")])
 
     @_step("dataplane-provision")
-    async def provision(self, target: Target) -> Result:
+    async def provision(self, target: DeployTarget) -> SetupResult:
         """The bare-metal operator wipes a host that leaves the set, so none does until a person names it."""
         owner, role = target.owner, target.group.role
         hosts = await self._deprovision(target)
@@ -145,7 +159,7 @@ class SetupActivities(Steps):
         command = f"kubectl annotate {owner.argument} {runs.DEPROVISION}=HOST"
         notes = [f"No longer listed, and still provisioned: {some(kept)}. To wipe one, run: {command}"] if kept else []
         if not role.baremetal_set_template.baremetal_hosts or role.pre_provisioned:
-            return Result([unknown(BAREMETAL)], notes=notes)
+            return SetupResult([unknown(BAREMETAL)], notes=notes)
         wanted = neighbours.baremetal_set(owner, target.group, await self._addresses(target), hosts)
         result = await self._delegate(BAREMETAL, BAREMETAL_SET, [wanted])
         if result.waiting_for:
@@ -153,12 +167,16 @@ class SetupActivities(Steps):
         return replace(result, notes=notes)
 
     @_step("dataplane-check-nodes")
-    async def check_nodes(self, target: Target) -> Result:
+    async def check_nodes(self, target: DeployTarget) -> SetupResult:
         unready = [name_of(node) for node in target.nodes if not is_true(node, SETUP)]
-        return Result([unmet(SETUP, "Setup started")], f"the setup of Node {some(unready)}") if unready else Result()
+        return (
+            SetupResult([unmet(SETUP, "Setup started")], f"the setup of Node {some(unready)}")
+            if unready
+            else SetupResult()
+        )
 
     @_step("dataplane-hand-to-nova")
-    async def hand_to_nova(self, target: Target) -> Result:
+    async def hand_to_nova(self, target: DeployTarget) -> SetupResult:
         wanted = neighbours.nova_computes(target.owner, target.group, await self._addresses(target))
         result = await self._delegate(NOVA, neighbours.NOVA_COMPUTE, wanted)
         if result.waiting_for and not await self.kube.serves(neighbours.NOVA_COMPUTE):
@@ -167,7 +185,7 @@ class SetupActivities(Steps):
             await self.patch(target.owner, target.obj, run.but(state="succeeded").patch())
         return result
 
-    async def _deprovision(self, target: Target) -> Json:
+    async def _deprovision(self, target: DeployTarget) -> Json:
         """Acts on a request once, or refuses it. Returns the hosts that stay in the set."""
         owner = target.owner
         present = (await by_name(self.kube, BAREMETAL_SET, owner.namespace)).get(owner.name)
@@ -186,7 +204,7 @@ class SetupActivities(Steps):
         await self.patch(owner, target.obj, annotate({runs.DEPROVISION: None}))
         return {name: host for name, host in hosts.items() if name not in going}
 
-    async def _addresses(self, target: Target) -> Addresses:
+    async def _addresses(self, target: DeployTarget) -> Addresses:
         namespace, names = target.owner.namespace, target.group.nodes
         if target.owner.kind == ROLE:
             sets = await by_name(self.kube, IP_SET, namespace)
@@ -197,10 +215,10 @@ class SetupActivities(Steps):
         reservations = {name: dig(sets.get(name), "status", "reservations", default=[]) for name in names}
         return Addresses(reservations, dig(await self._dns_server(target), "status", "dnsAddresses", default=[]))
 
-    async def _dns_server(self, target: Target) -> Json | None:
+    async def _dns_server(self, target: DeployTarget) -> Json | None:
         return next(iter((await by_name(self.kube, DNS_MASQ, target.owner.namespace)).values()), None)
 
-    async def _missing_services(self, target: Target) -> list[str]:
+    async def _missing_services(self, target: DeployTarget) -> list[str]:
         """Creates the built-in ones. One that exists is left alone, since someone may have adapted it."""
         namespace, deploying, missing = target.owner.namespace, runs.is_wanted(target.obj), []
         if target.owner.kind == ROLE or deploying:
@@ -213,7 +231,7 @@ class SetupActivities(Steps):
                     missing.append(f"service/{name}")
         return missing
 
-    async def _missing_secrets(self, target: Target) -> list[str]:
+    async def _missing_secrets(self, target: DeployTarget) -> list[str]:
         role, missing = target.group.role, []
         needs = {target.group.secret(node): [PRIVATE_KEY] for node in target.group.nodes}
         if target.owner.kind == ROLE and role.node_template.ssh_secret:
@@ -225,11 +243,11 @@ class SetupActivities(Steps):
             missing += lacking if secret else [f"secret/{name}"]
         return missing
 
-    async def _delegate(self, condition: str, kind: Kind, wanted: list[Json]) -> Result:
+    async def _delegate(self, condition: str, kind: Kind, wanted: list[Json]) -> SetupResult:
         """Create another operator's resources, and wait until it calls them ready."""
         if wanted and not await self.kube.serves(kind):
             missing = f"the CRD {kind.qualified}, which is not installed"
-            return Result(
+            return SetupResult(
                 [unmet(condition, f"{condition} not yet ready: waiting for {missing}")],
                 missing,
                 needs_a_person=condition != NOVA,
@@ -239,8 +257,8 @@ class SetupActivities(Steps):
         if unready := [each for each in objects if not _is_ready(each)]:
             said = condition_of(unready[0], READY).get("message")
             cause = f"{kind.name} {some(map(name_of, unready))}" + (f" ({said})" if said else "")
-            return Result([unmet(condition)], cause)
-        return Result([met(condition)])
+            return SetupResult([unmet(condition)], cause)
+        return SetupResult([met(condition)])
 
 
 def _is_ready(obj: Json) -> bool:

@@ -1,14 +1,13 @@
 """What a policy that is free starts next, or how long it sleeps."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.maintenance.children import Drafts
-from slipway_operator.activities.maintenance.intent import Intent
-from slipway_operator.activities.maintenance.models import Occasion, Work
-from slipway_operator.activities.maintenance.situation import DOING, Situation, Survey, Verdict
+from slipway_operator.activities.maintenance.decisions import DOING, PolicyVerdict, Situation
+from slipway_operator.activities.maintenance.models import Intent, Occasion, Work
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import is_control_plane, kubelet_version
@@ -20,6 +19,16 @@ from slipway_operator.core.versions import Version, is_minor
 from slipway_operator.core.windows import window_state
 
 _FIELD = "spec.kubernetesVersion"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The cluster. It is read only when the policy is free to start something."""
+
+    nodes: Sequence[Json]
+    control_plane: ControlPlane
+    latest: Version | None = None
+    rivals: Mapping[str, Intent] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ def _target(asked: str, running: Sequence[Version], latest: Version | None) -> V
     return max(patches)
 
 
-def decide_from_cluster(at: Situation, intent: Intent, survey: Survey) -> Verdict:
+def decide_from_cluster(at: Situation, intent: Intent, survey: Survey) -> PolicyVerdict:
     """A refusal is looked at again, since a label, another policy or the mirror may be what changes."""
     try:
         verdict = _Agenda(at, intent, survey).next()
@@ -75,7 +84,7 @@ def decide_from_cluster(at: Situation, intent: Intent, survey: Survey) -> Verdic
         summary = Summary(phase=Phase.FAILED, message=str(error))
         event = Event(reason="Refused", message=str(error), warning=True)
         until = at.now + intent.spec.check_interval
-        verdict = Verdict(action="sleep", reason="Refused", summary=summary, until=until, events=[event])
+        verdict = PolicyVerdict(action="sleep", reason="Refused", summary=summary, until=until, events=[event])
     return verdict.but(generation=at.generation, memory=at.memory, discard=at.surplus())
 
 
@@ -97,7 +106,7 @@ class _Agenda:
         self._facts = [] if self._own else ["no node matches its selector"]
         self._wake_at = [at.now + intent.spec.check_interval]
 
-    def next(self) -> Verdict:
+    def next(self) -> PolicyVerdict:
         self._consider_version()
         self._consider_certificates()
         self._consider_reboots()
@@ -113,12 +122,12 @@ class _Agenda:
             verdict = self._sleep(min(self._wake_at), closed=False)
         return verdict.but(target=str(self._gap.target) if self._gap else "")
 
-    def _start(self, work: Work, why: str, manifest: Json) -> Verdict:
+    def _start(self, work: Work, why: str, manifest: Json) -> PolicyVerdict:
         ref = f"{manifest['kind'].lower()}/{name_of(manifest)}"
         summary = Summary(phase=Phase.RUNNING, message=f"{DOING[work]} with {ref}.")
         is_routine = work.is_check and self._at.was_ready and not self._owed
         events = [] if work.is_check else [Event(reason="Started", message=f"{ref}: {why}")]
-        return Verdict(
+        return PolicyVerdict(
             action="start",
             reason=DOING[work],
             summary=None if is_routine else summary,
@@ -126,17 +135,17 @@ class _Agenda:
             events=events,
         )
 
-    def _sleep(self, until: datetime, *, closed: bool) -> Verdict:
+    def _sleep(self, until: datetime, *, closed: bool) -> PolicyVerdict:
         warnings = [f"Warning: {doubt}" for doubt in self._doubts]
         events = [Event(reason="RebootWarning", message=doubt, warning=True) for doubt in self._doubts]
         if not self._owed:
             message = "\n".join([*warnings, f"Up to date: {'; '.join(self._facts)}."])
             summary, reason = Summary(phase=Phase.SUCCEEDED, message=message), "CannotTell" if warnings else "UpToDate"
-            return Verdict(action="sleep", reason=reason, summary=summary, until=until, events=events)
+            return PolicyVerdict(action="sleep", reason=reason, summary=summary, until=until, events=events)
         window = f"the maintenance window, which opens {until:%a %Y-%m-%d %H:%M} UTC"
         waiting_for, reason = (window, "WindowClosed") if closed else ("the next check", "Waiting")
         summary = Summary(phase=Phase.PENDING, waiting_for=waiting_for, message="\n".join([*self._owed, *warnings]))
-        return Verdict(action="sleep", reason=reason, summary=summary, until=until, events=events)
+        return PolicyVerdict(action="sleep", reason=reason, summary=summary, until=until, events=events)
 
     def _is_stale(self, last: Occasion | None) -> bool:
         if last is None or last.generation != self._at.generation:

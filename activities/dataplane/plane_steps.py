@@ -1,18 +1,11 @@
 """A data plane keeps its Roles and Nodes, passes orders and controls down to them, and sums up how they fare."""
 
 from slipway_operator.activities.dataplane import runs, status
-from slipway_operator.activities.dataplane.child_objects import by_name, check_free, put
-from slipway_operator.activities.dataplane.children import (
-    plane_named_by,
-    plane_spec,
-    unlisted,
-    wanted_nodes,
-    wanted_roles,
-)
 from slipway_operator.activities.dataplane.models import PLANE_NODE, ROLE, PlaneSpec, RoleSpec
-from slipway_operator.activities.dataplane.observation import Observation, Query, Steps, step
+from slipway_operator.activities.dataplane.plan import plane_named_by, plane_spec, unlisted, wanted_nodes, wanted_roles
 from slipway_operator.activities.dataplane.runs import Order, run_of
 from slipway_operator.activities.dataplane.status import SETUP_COMPLETE
+from slipway_operator.activities.dataplane.steps import Observation, Query, Steps, by_name, check_free, put, step
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json

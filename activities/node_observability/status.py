@@ -6,9 +6,16 @@ from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Self
 
-from slipway_operator.activities.node_observability.models import CONFIG_NAME, POOL_NAME, spec_of
-from slipway_operator.activities.node_observability.pools import WORKER, Node, Pool, pool_of
-from slipway_operator.activities.node_observability.snapshot import Goal, Snapshot
+from slipway_operator.activities.node_observability.models import (
+    CONFIG_NAME,
+    POOL_NAME,
+    WORKER,
+    Pool,
+    PoolNode,
+    pool_of,
+    spec_of,
+)
+from slipway_operator.activities.node_observability.plan import Goal, Snapshot
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import changes, condition_of, is_true, timestamp, with_conditions
@@ -31,7 +38,7 @@ class Reason(StrEnum):
     CANCELLED = "Cancelled"
 
 
-class Report(Model):
+class ProfilingReport(Model):
     goal: Goal
     reason: Reason
     text: str
@@ -111,27 +118,29 @@ class Report(Model):
         return {"status": status | {"lastReconcile": timestamp(now)}} if changes(obj, {"status": status}) else {}
 
 
-def cancellation(owner: Ref) -> Report:
+def cancellation(owner: Ref) -> ProfilingReport:
     text = (
         "Cancelled in Temporal. Slipway changes nothing more, and every label stays as it is.\n"
         "The Machine Config Operator still updates the nodes that have changed pool; pause the pool to hold it.\n"
         f"To go on, edit the spec, or run: kubectl annotate --overwrite {owner} {PREFIX}retry=$(date +%s)"
     )
-    return Report(goal=Goal.REFUSE, reason=Reason.CANCELLED, text=text)
+    return ProfilingReport(goal=Goal.REFUSE, reason=Reason.CANCELLED, text=text)
 
 
-def assess(snapshot: Snapshot) -> Report:
+def assess(snapshot: Snapshot) -> ProfilingReport:
     if snapshot.goal == Goal.REFUSE:
-        report = Report(goal=snapshot.goal, reason=Reason.INVALID, text=snapshot.refusal)
+        report = ProfilingReport(goal=snapshot.goal, reason=Reason.INVALID, text=snapshot.refusal)
     elif snapshot.goal == Goal.AWAIT_OPERATOR:
         text = f"This cluster has no MachineConfigPool {WORKER}. Profiling needs OpenShift's Machine Config Operator."
-        report = Report(goal=snapshot.goal, reason=Reason.PROGRESSING, text=text, waiting_for="the operator's pools")
+        report = ProfilingReport(
+            goal=snapshot.goal, reason=Reason.PROGRESSING, text=text, waiting_for="the operator's pools"
+        )
     else:
         report = _enabling(snapshot) if snapshot.goal == Goal.ENABLE else _disabling(snapshot)
     return report.but(generation=snapshot.resource.get("metadata", {}).get("generation", 0))
 
 
-def _enabling(snapshot: Snapshot) -> Report:
+def _enabling(snapshot: Snapshot) -> ProfilingReport:
     pool = snapshot.pools.get(POOL_NAME)
     members = [node for node in snapshot.nodes if node.name in snapshot.wanted]
     target = pool.target if pool and pool.has_rendered(CONFIG_NAME) else ""
@@ -146,17 +155,17 @@ def _enabling(snapshot: Snapshot) -> Report:
         )
     elif members:
         text = f"CRI-O profiling is on for {count(total, 'node')}: {some(snapshot.wanted)}."
-        report = Report(goal=snapshot.goal, reason=Reason.READY, text=text + _left_out(snapshot))
+        report = ProfilingReport(goal=snapshot.goal, reason=Reason.READY, text=text + _left_out(snapshot))
     elif snapshot.built_in:
         text = f"No node was moved: {_BUILT_IN}{_kept(snapshot)}"
-        report = Report(goal=snapshot.goal, reason=Reason.READY, text=text)
+        report = ProfilingReport(goal=snapshot.goal, reason=Reason.READY, text=text)
     else:
         selector = str(LabelSelector(match_labels=spec_of(snapshot.resource).node_selector)) or "{}"
         text = (
             f"spec.nodeSelector {selector} matches no node{f' of pool {WORKER}' if snapshot.selected else ''}."
             f"{_left_out(snapshot)}\nCorrect it or label a node. Profiling starts when one matches."
         )
-        report = Report(goal=snapshot.goal, reason=Reason.INVALID, text=text)
+        report = ProfilingReport(goal=snapshot.goal, reason=Reason.INVALID, text=text)
     return report.but(done=done, total=total)
 
 
@@ -174,7 +183,7 @@ def _kept(snapshot: Snapshot) -> str:
     return f"\nLabelled by upstream, and kept until the spec changes: {some(snapshot.kept)}." if snapshot.kept else ""
 
 
-def _disabling(snapshot: Snapshot) -> Report:
+def _disabling(snapshot: Snapshot) -> ProfilingReport:
     pool, worker = snapshot.pools.get(POOL_NAME), snapshot.pools.get(WORKER)
     text = "Disabling CRI-O profiling."
     if snapshot.goal == Goal.DELETE and pool:
@@ -193,10 +202,10 @@ def _disabling(snapshot: Snapshot) -> Report:
     text = (
         f"No node is in pool {POOL_NAME}. {_BUILT_IN}" if snapshot.built_in else "CRI-O profiling is off on every node."
     )
-    return Report(goal=snapshot.goal, reason=Reason.DISABLED, text=text)
+    return ProfilingReport(goal=snapshot.goal, reason=Reason.DISABLED, text=text)
 
 
-def _in_progress(snapshot: Snapshot, text: str, behind: list[Node], awaited: Pool | None) -> Report:
+def _in_progress(snapshot: Snapshot, text: str, behind: list[PoolNode], awaited: Pool | None) -> ProfilingReport:
     homes = defaultdict(list)
     for node in behind:
         homes[pool_of(node, snapshot.pools.values())].append(node.name)
@@ -221,7 +230,7 @@ def _in_progress(snapshot: Snapshot, text: str, behind: list[Node], awaited: Poo
         waiting_for = some(_doing(node) for node in behind)
     else:
         waiting_for = f"the status of pool {name} to agree with its nodes"
-    return Report(
+    return ProfilingReport(
         goal=snapshot.goal,
         reason=Reason.FAILED if failures else Reason.PROGRESSING,
         text=text,
@@ -231,7 +240,7 @@ def _in_progress(snapshot: Snapshot, text: str, behind: list[Node], awaited: Poo
     )
 
 
-def _doing(node: Node) -> str:
+def _doing(node: PoolNode) -> str:
     if node.state == "Working":
         return f"{node.name} (updating)"
     return node.name if node.ready else f"{node.name} (not Ready)"
@@ -250,7 +259,7 @@ def _vanished(snapshot: Snapshot) -> Iterator[str]:
         )
 
 
-def _degraded(snapshot: Snapshot, behind: list[Node], pools: list[Pool]) -> Iterator[str]:
+def _degraded(snapshot: Snapshot, behind: list[PoolNode], pools: list[Pool]) -> Iterator[str]:
     for pool in pools:
         if pool.render_failure:
             yield f"MachineConfigPool {pool.name} cannot render its config: {pool.render_failure[:300]}"

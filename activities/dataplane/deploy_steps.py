@@ -6,12 +6,19 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from slipway_operator.activities.dataplane import leases, runs, status
-from slipway_operator.activities.dataplane.child_objects import read_target
-from slipway_operator.activities.dataplane.children import parent_label
-from slipway_operator.activities.dataplane.observation import DEPLOY_FAILED, Observation, Playbook, Query, Steps, step
-from slipway_operator.activities.dataplane.reports import Report
+from slipway_operator.activities.dataplane.plan import parent_label
+from slipway_operator.activities.dataplane.playbooks import PlaybookReport
 from slipway_operator.activities.dataplane.runs import run_of
 from slipway_operator.activities.dataplane.status import SETUP_COMPLETE
+from slipway_operator.activities.dataplane.steps import (
+    DEPLOY_FAILED,
+    Observation,
+    Playbook,
+    Query,
+    Steps,
+    read_target,
+    step,
+)
 from slipway_operator.core.kinds import LEASE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, annotations_of, timestamp
@@ -127,16 +134,20 @@ class DeployActivities(Steps):
         summary = status.paused(seen.summary) if runs.is_paused(obj) and not launched else seen.summary
         return seen.but(summary=summary, playbook=playbook, launched=launched, limits=await self.limits(obj))
 
-    async def _report(self, following: Following, ref: Ref, lease: Json | None, *, stop: bool) -> Report:
+    async def _report(self, following: Following, ref: Ref, lease: Json | None, *, stop: bool) -> PlaybookReport:
         if lease and leases.is_launched(lease):
             report, why = leases.report_of(lease), annotations_of(lease).get(leases.STOP, "true")
             return report.but(state="failed", error=why) if report.state == "stopped" and why != "true" else report
         if lease:
             await self.kube.delete(Ref.to(LEASE, lease), if_version=lease["metadata"]["resourceVersion"])
         lost = f"the playbook's Lease {ref.name} was deleted, so its outcome is unknown"
-        return Report(state="stopped") if stop else Report(state="failed", error=following.unlaunched or lost)
+        return (
+            PlaybookReport(state="stopped")
+            if stop
+            else PlaybookReport(state="failed", error=following.unlaunched or lost)
+        )
 
-    async def _supervise(self, owner: Ref, obj: Json, lease: Json, report: Report, *, stop: bool) -> None:
+    async def _supervise(self, owner: Ref, obj: Json, lease: Json, report: PlaybookReport, *, stop: bool) -> None:
         """Shows a running playbook's progress, and holds it to its deadline."""
         summary, limit = status.run_summary(owner, run_of(obj), report), (await self.limits(obj)).command_timeout
         deadline = datetime.fromisoformat(lease["metadata"]["creationTimestamp"]) + limit
