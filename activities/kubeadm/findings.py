@@ -1,15 +1,12 @@
 """What preflight finds, and the checks that need only the API server."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable
 
 from slipway_operator.activities.kubeadm.rules import most_minors_behind
 from slipway_operator.core.model import Json, Model
-from slipway_operator.core.nodes import is_control_plane, is_down, kubelet_version
-from slipway_operator.core.objects import controller_of, dig, full_name, is_true, name_of
-from slipway_operator.core.quantities import quantity
-from slipway_operator.core.text import some
+from slipway_operator.core.nodes import is_control_plane, kubelet_version
+from slipway_operator.core.objects import dig, full_name, is_true, name_of
 from slipway_operator.core.versions import Version
 
 CHECKS = (
@@ -17,7 +14,6 @@ CHECKS = (
     *("hand-edits", "images", "install", "kubeadm", "kubelet-flags", "manifests", "readiness", "release"),
     *("removed-apis", "removed-settings", "runtime", "skew"),
 )
-_RESOURCES = ("cpu", "memory")
 
 
 class Finding(Model):
@@ -85,38 +81,3 @@ def check_budgets(budgets: Iterable[Json]) -> list[Finding]:
         for budget in budgets
         if 0 < (pods := dig(budget, "status", "expectedPods", default=0)) <= budget["status"].get("desiredHealthy", 0)
     ]
-
-
-class Capacity:
-    """Sums requests as pods stream by. It compares totals, and knows nothing of affinity."""
-
-    def __init__(self) -> None:
-        self._room: dict[str, dict[str, float]] = {}
-        self._movable: dict[str, Counter[str]] = {}
-
-    def add_node(self, node: Json) -> None:
-        repels = any(taint["effect"] != "PreferNoSchedule" for taint in dig(node, "spec", "taints", default=[]))
-        if not repels and not is_down(node):
-            self._room[name_of(node)] = {key: quantity(dig(node, "status", "allocatable", key)) for key in _RESOURCES}
-
-    def add_pod(self, pod: Json) -> None:
-        if (node := pod["spec"].get("nodeName")) not in self._room:
-            return
-        stays = dig(controller_of(pod), "kind") in ("DaemonSet", "Node")
-        for key in _RESOURCES:
-            asked = sum(quantity(dig(each, "resources", "requests", key)) for each in pod["spec"]["containers"])
-            self._room[node][key] -= asked
-            self._movable.setdefault(node, Counter())[key] += 0 if stays else round(asked * 1000)
-
-    def check(self, drained: Collection[str]) -> list[Finding]:
-        found = []
-        for key in _RESOURCES:
-            free = {node: max(0, round(room[key] * 1000)) for node, room in self._room.items()}
-            total = sum(free.values())
-            if short := [n for n, needs in self._movable.items() if n in drained and needs[key] > total - free[n]]:
-                text = (
-                    f"The other nodes lack the {key} for the pods of {some(short)}, so some will be Pending until "
-                    "their node is back. Add a node or scale down."
-                )
-                found.append(Finding(check="capacity", subject=key, text=text, blocking=False))
-        return found

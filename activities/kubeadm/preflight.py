@@ -1,6 +1,9 @@
 """Preflight: the cluster's checks, for a plan and before each minor, and each node's own."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from kubernetes.utils import parse_quantity
 
 from slipway_operator.activities.kubeadm import etcd, findings, removals, runtimes, settings
 from slipway_operator.activities.kubeadm.actions import Preflight
@@ -21,7 +24,7 @@ from slipway_operator.activities.kubeadm.discovery import (
     read_environment,
     read_kubelet_configuration,
 )
-from slipway_operator.activities.kubeadm.findings import Capacity, Finding, is_ignored
+from slipway_operator.activities.kubeadm.findings import Finding, is_ignored
 from slipway_operator.activities.kubeadm.models import TASK
 from slipway_operator.activities.kubeadm.options import KubeadmOptions
 from slipway_operator.activities.kubeadm.plan import LIVE_OPTIONS
@@ -31,7 +34,8 @@ from slipway_operator.activities.rollout.node.tasks import run_on_node
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import BUDGET, CONFIG_MAP, NODE, POD
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import dig, is_true, name_of
+from slipway_operator.core.nodes import is_down
+from slipway_operator.core.objects import controller_of, dig, is_true, name_of
 from slipway_operator.core.plan import Blueprint, Plan
 from slipway_operator.core.progress import Outcome
 from slipway_operator.core.status import Event
@@ -219,3 +223,44 @@ async def passed_over(run: NodeRun, version: Version, ignored: list[str]) -> str
     progress = stage and await Record(run.engine.driver(run.plan.owner), run.plan, stage, run.node).progress()
     names = [name for name in progress.data.get("blocking", []) if not is_ignored(name, ignored)] if progress else []
     return f"preflight found {some(names)}, and was skipped. {OVERRIDE}" if names else ""
+
+
+def _amount(obj: Json, *path: str) -> float:
+    return float(parse_quantity(dig(obj, *path, default=0)))
+
+
+class Capacity:
+    """Sums requests as pods stream by. It compares totals, and knows nothing of affinity."""
+
+    _RESOURCES = ("cpu", "memory")
+
+    def __init__(self) -> None:
+        self._room: dict[str, dict[str, float]] = {}
+        self._movable: dict[str, Counter[str]] = {}
+
+    def add_node(self, node: Json) -> None:
+        repels = any(taint["effect"] != "PreferNoSchedule" for taint in dig(node, "spec", "taints", default=[]))
+        if not repels and not is_down(node):
+            self._room[name_of(node)] = {key: _amount(node, "status", "allocatable", key) for key in self._RESOURCES}
+
+    def add_pod(self, pod: Json) -> None:
+        if (node := pod["spec"].get("nodeName")) not in self._room:
+            return
+        stays = dig(controller_of(pod), "kind") in ("DaemonSet", "Node")
+        for key in self._RESOURCES:
+            asked = sum(_amount(each, "resources", "requests", key) for each in pod["spec"]["containers"])
+            self._room[node][key] -= asked
+            self._movable.setdefault(node, Counter())[key] += 0 if stays else round(asked * 1000)
+
+    def check(self, drained: Collection[str]) -> list[Finding]:
+        found = []
+        for key in self._RESOURCES:
+            free = {node: max(0, round(room[key] * 1000)) for node, room in self._room.items()}
+            total = sum(free.values())
+            if short := [n for n, needs in self._movable.items() if n in drained and needs[key] > total - free[n]]:
+                text = (
+                    f"The other nodes lack the {key} for the pods of {some(short)}, so some will be Pending until "
+                    "their node is back. Add a node or scale down."
+                )
+                found.append(Finding(check="capacity", subject=key, text=text, blocking=False))
+        return found

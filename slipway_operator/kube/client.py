@@ -1,4 +1,4 @@
-"""The worker's and the command's connection to a cluster: any kubeconfig, over aiohttp."""
+"""The worker's and the command's connection to a cluster: raw JSON over the asyncio client of `kubernetes`."""
 
 import json
 from collections.abc import AsyncIterator
@@ -7,15 +7,48 @@ from typing import Self
 
 import aiohttp
 from aiohttp_socks import ProxyConnectionError, ProxyConnector, ProxyError, ProxyTimeoutError
+from kubernetes.aio.client import ApiClient, Configuration
+from multidict import CIMultiDict
 
 from slipway_operator.core.model import Json
 from slipway_operator.kube.calls import FIELD_MANAGER, Calls, path_of
-from slipway_operator.kube.credentials import Credentials
+from slipway_operator.kube.credentials import Access, Credentials
 from slipway_operator.kube.errors import KubeError, from_response
 
 __all__ = ["FIELD_MANAGER", "Kube", "path_of"]
 
 _UNREACHABLE = (aiohttp.ClientError, OSError, EOFError, ProxyConnectionError, ProxyError, ProxyTimeoutError)
+
+
+class _Clients:
+    """The library's clients for one TLS context. Watches have their own, so that they never hold up a request."""
+
+    def __init__(self, access: Access) -> None:
+        self.tls = access.tls
+        self._pools: list[aiohttp.TCPConnector] = []
+        self.for_requests = self._client(access, connections=32)
+        self.for_watches = self._client(access, connections=0)
+
+    def _client(self, access: Access, connections: int) -> ApiClient:
+        """The pool is ours, because the library's knows no SOCKS and takes a client certificate only from a file."""
+        socks = access.proxy if access.proxy and access.proxy.startswith("socks5") else None
+        if socks:
+            self._pools.append(ProxyConnector.from_url(socks, limit=connections, ssl=self.tls))
+        else:
+            self._pools.append(aiohttp.TCPConnector(limit=connections, ssl=self.tls))
+        configuration = Configuration(
+            proxy=None if socks else access.proxy,
+            tls_server_name=access.server_name if access.server.startswith("https") else None,
+            # With no authority, the library would slowly load all of the system's for a TLS context that is not used.
+            ca_cert_data=next(iter(self.tls.get_ca_certs(binary_form=True)), None),
+            # With trust_env, aiohttp would read ~/.netrc, and choose a proxy by other rules than kubectl's.
+            client_session_kwargs={"connector": self._pools[-1], "trust_env": False},
+        )
+        return ApiClient(configuration)
+
+    async def close(self) -> None:
+        for each in (self.for_requests, self.for_watches, *self._pools):
+            await each.close()
 
 
 class Kube(Calls):
@@ -24,7 +57,8 @@ class Kube(Calls):
     def __init__(self, credentials: Credentials, *, silence: float = 30) -> None:
         self.credentials = credentials
         self.silence = silence
-        self._sessions: dict[bool, aiohttp.ClientSession] = {}
+        self._clients: list[_Clients] = []
+        """The newest is last."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -33,16 +67,16 @@ class Kube(Calls):
         await self.close()
 
     async def close(self) -> None:
-        for session in list(self._sessions.values()):
-            await session.close()
+        for clients in list(self._clients):
+            await clients.close()
 
-    def _session(self, socks: str | None, *, watching: bool) -> aiohttp.ClientSession:
-        """Watches have a pool of their own, so that they never keep a request from getting a connection."""
-        if not self._sessions:
-            for watches, limit in ((False, 32), (True, 0)):
-                pool = ProxyConnector.from_url(socks, limit=limit) if socks else aiohttp.TCPConnector(limit=limit)
-                self._sessions[watches] = aiohttp.ClientSession(connector=pool)
-        return self._sessions[watching]
+    async def _clients_for(self, access: Access) -> _Clients:
+        """A new certificate needs new connections. The previous ones stay open for the calls that are under way."""
+        if not self._clients or self._clients[-1].tls is not access.tls:
+            self._clients.append(_Clients(access))
+            if len(self._clients) > 2:
+                await self._clients.pop(0).close()
+        return self._clients[-1]
 
     @asynccontextmanager
     async def open(
@@ -54,25 +88,20 @@ class Kube(Calls):
         body: Json | None = None,
         headers: dict[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A successful response, for callers that stream it or want text."""
+        """Every call goes through here. It yields a successful response unread, to be streamed or read as text."""
         access = await self.credentials.current()
-        sent = {"User-Agent": "slipway", "Content-Type": "application/json", **(headers or {})}
+        clients = await self._clients_for(access)
+        client = clients.for_watches if "watch" in (params or {}) else clients.for_requests
+        # Not the library's param_serialize, which keeps only one of several Impersonate-Group headers.
+        sent = CIMultiDict([("User-Agent", "slipway"), *(headers or {}).items(), *access.headers])
         if access.authorization:
             sent["Authorization"] = access.authorization
-        socks = access.proxy if access.proxy and access.proxy.startswith("socks5") else None
-        session = self._session(socks, watching="watch" in (params or {}))
+        query = f"?{client.parameters_to_url_query(params, None)}" if params else ""
+        timeout = aiohttp.ClientTimeout(sock_connect=min(10, self.silence), sock_read=self.silence)
         try:
-            async with session.request(
-                method,
-                access.server.rstrip("/") + path,
-                params=params,
-                data=None if body is None else json.dumps(body),
-                headers=[*sent.items(), *access.headers],
-                ssl=access.tls,
-                server_hostname=access.server_name if access.server.startswith("https") else None,
-                proxy=None if socks else access.proxy,
-                timeout=aiohttp.ClientTimeout(sock_connect=min(10, self.silence), sock_read=self.silence),
-            ) as response:
+            url = access.server.rstrip("/") + path + query
+            answer = await client.call_api(method, url, sent, body, _request_timeout=timeout)
+            async with answer.response as response:
                 if response.status == 401:
                     self.credentials.expire()
                     advice = self.credentials.problem or "Log in again, or renew them."

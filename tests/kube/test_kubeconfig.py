@@ -8,7 +8,9 @@ import shutil
 import pytest
 
 from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import CONFIG_MAP
 from slipway_operator.kube import credentials, kubeconfig
+from slipway_operator.kube.calls import path_of
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import Credentials, Handover, from_environment, from_text
 from slipway_operator.kube.errors import KubeError
@@ -17,6 +19,7 @@ from tests.kube.relays import relay
 
 V1 = "client.authentication.k8s.io/v1"
 WHO = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
+REVIEW = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
 ADMIN, CERTIFIED, WORKER = "lab-admin", "slipway-lab-client", "system:serviceaccount:slipway-system:slipway-worker"
 PLUGIN = """#!/bin/sh
 cd "$(dirname "$0")"
@@ -84,8 +87,7 @@ def files(make_lab, tmp_path, monkeypatch):
 
 async def who(given):
     async with Kube(given) as kube:
-        review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
-        return (await kube.request("POST", WHO, body=review))["status"]["userInfo"]
+        return (await kube.request("POST", WHO, body=REVIEW))["status"]["userInfo"]
 
 
 async def test_every_field_gives_the_user_that_kubectl_is(files):
@@ -245,6 +247,22 @@ async def test_a_process_and_its_children_keep_their_cluster_and_their_last_good
     for token in (files.admin, ""):
         files.write("token", token)
         assert (await who(parent))["username"] == ADMIN
+
+
+async def test_a_new_certificate_gets_new_connections_and_cuts_off_no_watch(files, monkeypatch):
+    monkeypatch.setattr(credentials, "_RELOAD_SECONDS", -1)
+    certified = files.config({"client-certificate": "client.crt", "client-key": "client.key"})
+    async with Kube(from_environment(str(files.write("config", files.config())))) as kube:
+        params = {"watch": "true", "fieldSelector": "metadata.name=after-the-renewal"}
+        async with kube.open("GET", path_of(CONFIG_MAP, "default"), params=params) as watch:
+            files.write("config", certified)
+            assert (await kube.request("POST", WHO, body=REVIEW))["status"]["userInfo"]["username"] == CERTIFIED
+            files.lab.apply(CONFIG_MAP.new("after-the-renewal", "default"))
+            assert b"ADDED" in await watch.content.readline()
+        files.lab.delete("ConfigMap", "after-the-renewal")
+        for content, name in ((files.config(), ADMIN), (certified, CERTIFIED)):
+            files.write("config", content)
+            assert (await kube.request("POST", WHO, body=REVIEW))["status"]["userInfo"]["username"] == name
 
 
 async def test_a_plugin_runs_again_only_on_expiry_or_a_401_and_its_failure_is_told(files, monkeypatch):

@@ -4,18 +4,11 @@ import pytest
 
 from slipway_operator.activities.kubeadm.addons import Addon
 from slipway_operator.activities.kubeadm.certificates import RESTARTED, restart_obstacle
-from slipway_operator.activities.kubeadm.findings import Capacity, check_nodes, check_removed_apis
-from slipway_operator.core.quantities import quantity
+from slipway_operator.activities.kubeadm.findings import check_nodes, check_removed_apis
+from slipway_operator.activities.kubeadm.preflight import Capacity
 from slipway_operator.core.versions import Version
 
 READY = {"conditions": [{"type": "Ready", "status": "True"}]}
-
-
-@pytest.mark.parametrize(
-    ("text", "value"), [("250m", 0.25), ("2", 2), ("1.5Gi", 1.5 * 2**30), ("1e3", 1000), ("1E", 1e18), (None, 0)]
-)
-def test_quantities(text, value):
-    assert quantity(text) == value
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from kubernetes.utils import parse_quantity
+
 from slipway_operator.core.drain import tolerates_cordon
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import is_down
 from slipway_operator.core.objects import controller_of, dig, labels_of, name_of
-from slipway_operator.core.quantities import quantity
 from slipway_operator.core.selectors import LabelSelector
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -161,7 +162,7 @@ def _amounts(quantities: Json | None) -> Counter[str]:
 @lru_cache(maxsize=4096)
 def _amount(resource: str, text: str) -> int:
     """CPU in thousandths, and anything else in whole units."""
-    return round(quantity(text) * (1000 if resource == "cpu" else 1))
+    return round(float(parse_quantity(text)) * (1000 if resource == "cpu" else 1))
 
 
 _selector = lru_cache(maxsize=4096)(LabelSelector.model_validate_json)
