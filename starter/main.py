@@ -99,7 +99,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         build()(_scope_last(sys.argv[1:] if argv is None else argv), prog_name=name)
     except BadInput as error:
-        from slipway_operator.starter.views.printing import warn
+        from slipway_operator.starter.views.text import warn
 
         warn(f"error: {error}")
         sys.exit(2)

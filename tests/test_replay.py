@@ -11,7 +11,7 @@ from slipway_operator.activities.rollout.payloads import NodeJob
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.progress import NodeState
 from slipway_operator.lab.processes import SLIPWAY, environment
-from slipway_operator.starter.handlers.replay import read_history, replay
+from slipway_operator.starter.replay import read_history, replay
 from slipway_operator.workflows.node import MaintainNode
 from tests.support.histories import HISTORIES
 

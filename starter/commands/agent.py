@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.starter.input.options import Format, Kubeconfig, Output
+from slipway_operator.starter.flags import Format, Kubeconfig, Output
 
 
 def register(app: typer.Typer) -> None:
@@ -62,7 +62,7 @@ def journal(
     from slipway_operator.agent import journal
     from slipway_operator.agent.host import STATE, Host, enter_host
     from slipway_operator.agent.journal import DamagedJournal
-    from slipway_operator.starter.views.printing import say, say_json
+    from slipway_operator.starter.views.text import say, say_json
 
     try:
         found = journal.read(Host(host_root, enter_host))
@@ -93,7 +93,7 @@ def perform(
 
     from slipway_operator.agent.host import Host, enter_host
     from slipway_operator.agent.main import perform_once
-    from slipway_operator.starter.views.printing import say
+    from slipway_operator.starter.views.text import say
 
     try:
         given = json.loads(arguments)

@@ -20,7 +20,7 @@ def demo(
     """Watch an upgrade survive a crash, in a local lab."""
     from slipway_operator.lab.errors import LabError
     from slipway_operator.lab.install import cache_dir
-    from slipway_operator.starter.handlers.demo import run_demo
+    from slipway_operator.starter.demo import run_demo
 
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the lab is taken down.
     try:

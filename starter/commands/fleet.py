@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.starter.input.flag_groups import FlagGroup, with_flag_groups
-from slipway_operator.starter.input.options import Format, Output, Scope
+from slipway_operator.starter.flags import FlagGroup, Format, Output, Scope, with_flag_groups
 
 _HUB = {
     "hub_kubeconfig": Annotated[str | None, typer.Option(help="The hub's kubeconfig. Default: KUBECONFIG.")],
@@ -53,9 +52,9 @@ def add(
     if not (context or kubeconfig):
         raise BadInput(f"Say which cluster to add, as in: slipway fleet add {name} --context CONTEXT")
 
-    from slipway_operator.starter.handlers import fleet_members
+    from slipway_operator.starter import fleet
 
-    request = fleet_members.Request(
+    request = fleet.Request(
         name=name,
         labels=label or [],
         window=None if window is None else ";".join(window),
@@ -65,15 +64,15 @@ def add(
         agent_api_server=agent_api_server,
     )
     request.check()
-    hub.run(lambda opened: fleet_members.add(opened, request, kubeconfig, context))
+    hub.run(lambda opened: fleet.add(opened, request, kubeconfig, context))
 
 
 @with_flag_groups
 def list_members(output: Output = Format.TEXT, *, hub: Hub) -> None:
     """Show the members, and whether each answers."""
-    from slipway_operator.starter.handlers import fleet_members
+    from slipway_operator.starter import fleet
 
-    hub.reading().run(lambda opened: fleet_members.show(opened, output))
+    hub.reading().run(lambda opened: fleet.show(opened, output))
 
 
 @with_flag_groups
@@ -84,6 +83,6 @@ def remove(
     hub: Hub,
 ) -> None:
     """Forget a member, and revoke the hub's token there."""
-    from slipway_operator.starter.handlers import fleet_members
+    from slipway_operator.starter import fleet
 
-    hub.run(lambda opened: fleet_members.remove(opened, name, force=force))
+    hub.run(lambda opened: fleet.remove(opened, name, force=force))

@@ -6,9 +6,19 @@ from typing import Annotated, Any
 import typer
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.starter.input.flag_groups import FlagGroup, with_flag_groups
-from slipway_operator.starter.input.options import Launch, LaunchFlags, Scope, ScopeFlags
-from slipway_operator.starter.input.policy_flags import PolicyFlags, as_annotations, several, switch, text
+from slipway_operator.starter.flags import (
+    FlagGroup,
+    Launch,
+    LaunchFlags,
+    PolicyFlags,
+    Scope,
+    ScopeFlags,
+    as_annotations,
+    several,
+    switch,
+    text,
+    with_flag_groups,
+)
 
 _UPGRADE = {
     "drain_once": switch("Across several minors, drain each worker as seldom as the skew policy allows."),
@@ -91,7 +101,7 @@ def renew_certs(
 
 def _launch(scope: Scope, stem: str, spec: dict[str, Any], mode: str, flags: dict[str, str], how: Launch) -> None:
     from slipway_operator.activities.kubeadm.models import OPERATION
-    from slipway_operator.starter.handlers.starting import launch
+    from slipway_operator.starter.launch import launch
 
     stem += "-dry-run" if mode == "DryRun" else ""
     scope.run(lambda context: launch(context, OPERATION, stem, spec | {"executionMode": mode}, flags, how))

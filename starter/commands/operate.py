@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from slipway_operator.starter.input.options import (
+from slipway_operator.starter.flags import (
     Apis,
     Format,
     Kubeconfig,
@@ -33,7 +33,7 @@ def crds(
     context: KubeContext = None,
 ) -> None:
     """Print Slipway's CRDs, or install them."""
-    from slipway_operator.starter.views.printing import say, say_yaml, table
+    from slipway_operator.starter.views.text import say, say_yaml, table
     from slipway_operator.worker import install as installer
     from slipway_operator.worker.registry import select_apis
     from slipway_operator.worker.settings import Settings
@@ -48,9 +48,9 @@ def crds(
 
 def uninstall(yes: Yes = False, kubeconfig: Kubeconfig = None, context: KubeContext = None) -> None:
     """Remove what commands installed on a cluster without a worker."""
-    from slipway_operator.starter.handlers import uninstalling
+    from slipway_operator.starter import operate
 
-    Scope(kubeconfig, context).run(lambda opened: uninstalling.uninstall(opened, yes=yes))
+    Scope(kubeconfig, context).run(lambda opened: operate.uninstall(opened, yes=yes))
 
 
 def replay(
@@ -61,8 +61,8 @@ def replay(
     temporal_namespace: TemporalNamespace = None,
 ) -> None:
     """Check that this version can take over workflows. Exit 1 if it cannot."""
-    from slipway_operator.starter.handlers.replay import replay_sources
-    from slipway_operator.starter.handlers.running import run
+    from slipway_operator.starter.replay import replay_sources
+    from slipway_operator.starter.resources import run
     from slipway_operator.worker.settings import Settings
 
     settings = Settings.load(temporal_address=temporal_address, temporal_namespace=temporal_namespace).with_profile()
@@ -72,7 +72,7 @@ def replay(
 
 def rbac(apis: Apis = None, system_namespace: SystemNamespace = None) -> None:
     """Print Slipway's namespace, accounts, roles and admission policies."""
-    from slipway_operator.starter.views.printing import say_yaml
+    from slipway_operator.starter.views.text import say_yaml
     from slipway_operator.worker.install import manifests
     from slipway_operator.worker.registry import select_apis
     from slipway_operator.worker.settings import Settings
@@ -95,9 +95,9 @@ def doctor(
     """Check the installation, and say how to fix it. Exit 1 if a check fails."""
     flags = {name: value for name, value in locals().items() if name not in ("worker_user", "output")}
 
-    from slipway_operator.starter.handlers.doctor import Doctor
-    from slipway_operator.starter.handlers.running import run
-    from slipway_operator.starter.views.printing import say, say_json
+    from slipway_operator.starter.doctor import Doctor
+    from slipway_operator.starter.resources import run
+    from slipway_operator.starter.views.text import say, say_json
     from slipway_operator.worker.settings import Settings
 
     async def examine() -> bool:

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.starter.input.flag_groups import with_flag_groups
-from slipway_operator.starter.input.options import Format, Name, Nodes, Output, ScopeFlags
+from slipway_operator.starter.flags import Format, Name, Nodes, Output, ScopeFlags, with_flag_groups
 
 if TYPE_CHECKING:
-    from slipway_operator.starter.targets import Target
+    from slipway_operator.starter.resources import Target
 
 _MOST_ROWS = 40
 
@@ -30,9 +29,9 @@ def list_resources(
     scope: ScopeFlags,
 ) -> None:
     """List resources, oldest first. Without -n, those of every namespace."""
-    from slipway_operator.starter.targets import everything, kind_named
-    from slipway_operator.starter.views.printing import say, say_json, warn
-    from slipway_operator.starter.views.status_view import list_lines, resource_json
+    from slipway_operator.starter.resources import everything, kind_named
+    from slipway_operator.starter.views.status import list_lines, resource_json
+    from slipway_operator.starter.views.text import say, say_json, warn
 
     targets = scope.reading().run(
         lambda context: everything(context, scope.namespace, [kind_named(kind)] if kind else None)
@@ -55,9 +54,9 @@ def status(
     scope: ScopeFlags,
 ) -> None:
     """Show how a resource and its nodes stand."""
-    from slipway_operator.starter.handlers.hosting import is_unattended
-    from slipway_operator.starter.views.printing import say, say_json, warn
-    from slipway_operator.starter.views.status_view import NodeRow, most_telling, resource_json, status_lines
+    from slipway_operator.starter.built_in import is_unattended
+    from slipway_operator.starter.views.status import NodeRow, most_telling, resource_json, status_lines
+    from slipway_operator.starter.views.text import say, say_json, warn
 
     async def show(target: "Target") -> None:
         rows = [NodeRow.of(progress) async for progress in target.records()]
@@ -74,7 +73,7 @@ def status(
 @with_flag_groups
 def watch(name: Name, output: Output = Format.TEXT, *, scope: ScopeFlags) -> None:
     """Show progress until it ends. Exit 1 if it fails, is cancelled or deleted, or ignores an edit."""
-    from slipway_operator.starter.handlers.hosting import see_through
+    from slipway_operator.starter.built_in import see_through
 
     scope.reading().run_on(name, lambda target: see_through(target, wait=True, output=output))
 
@@ -82,8 +81,8 @@ def watch(name: Name, output: Output = Format.TEXT, *, scope: ScopeFlags) -> Non
 @with_flag_groups
 def logs(name: Name, nodes: Nodes = None, output: Output = Format.TEXT, *, scope: ScopeFlags) -> None:
     """Show each step that ran on the nodes, with its output. A resource without any shows its Events."""
-    from slipway_operator.starter.views.history import events_of, history_of
-    from slipway_operator.starter.views.printing import say, say_json, warn
+    from slipway_operator.starter.views.report import events_of, history_of
+    from slipway_operator.starter.views.text import say, say_json, warn
 
     async def show(target: "Target") -> None:
         history = await history_of(target, nodes or [])

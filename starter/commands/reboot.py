@@ -5,9 +5,7 @@ from typing import Annotated
 import typer
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.starter.input.flag_groups import with_flag_groups
-from slipway_operator.starter.input.options import LaunchFlags, ScopeFlags
-from slipway_operator.starter.input.policy_flags import PolicyFlags
+from slipway_operator.starter.flags import LaunchFlags, PolicyFlags, ScopeFlags, with_flag_groups
 
 
 def register(app: typer.Typer) -> None:
@@ -29,7 +27,7 @@ def reboot(
     """Reboot nodes, one at a time unless told otherwise."""
     from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, NodeRolloutSpec
     from slipway_operator.core.selectors import LabelSelector
-    from slipway_operator.starter.handlers.starting import launch
+    from slipway_operator.starter.launch import launch
 
     try:
         nodes = LabelSelector.parse(selector)

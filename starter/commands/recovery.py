@@ -5,9 +5,7 @@ from typing import Annotated
 import typer
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.starter.input.flag_groups import with_flag_groups
-from slipway_operator.starter.input.options import Format, Launch, Output, ScopeFlags, Wait, Yes
-from slipway_operator.starter.input.policy_flags import PacingFlags
+from slipway_operator.starter.flags import Format, Launch, Output, PacingFlags, ScopeFlags, Wait, Yes, with_flag_groups
 
 
 def register(app: typer.Typer) -> None:
@@ -18,7 +16,7 @@ def register(app: typer.Typer) -> None:
 @with_flag_groups
 def certs(output: Output = Format.TEXT, yes: Yes = False, *, scope: ScopeFlags) -> None:
     """Show when the control planes' certificates expire."""
-    from slipway_operator.starter.handlers.recovery import report_certificates
+    from slipway_operator.starter.recover import report_certificates
 
     scope.run(lambda context: report_certificates(context, output, yes=yes))
 
@@ -53,7 +51,7 @@ def rollback(
         raise BadInput(f"--to: {error}.") from None
     how = Launch(plan=plan, output=output, wait=wait, yes=yes)
 
-    from slipway_operator.starter.handlers.rollback import roll_back
+    from slipway_operator.starter.recover import roll_back
 
     scope.run(
         lambda context: roll_back(

@@ -5,9 +5,7 @@ from typing import Annotated
 import typer
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.starter.input.flag_groups import with_flag_groups
-from slipway_operator.starter.input.options import Name, Scope, ScopeFlags, Wait
-from slipway_operator.starter.input.policy_flags import PacingFlags
+from slipway_operator.starter.flags import Name, PacingFlags, Scope, ScopeFlags, Wait, with_flag_groups
 
 Subjects = Annotated[
     list[str] | None,
@@ -24,17 +22,17 @@ def register(app: typer.Typer) -> None:
 @with_flag_groups
 def pause(name: Name, *, scope: ScopeFlags) -> None:
     """Stop after the steps in hand."""
-    from slipway_operator.starter.handlers import steering
+    from slipway_operator.starter import steer
 
-    scope.run_on(name, lambda target: steering.pause(target, True))
+    scope.run_on(name, lambda target: steer.pause(target, True))
 
 
 @with_flag_groups
 def resume(name: Name, wait: Wait = False, *, scope: ScopeFlags) -> None:
     """Go on after a pause."""
-    from slipway_operator.starter.handlers import steering
+    from slipway_operator.starter import steer
 
-    scope.run_on(name, lambda target: steering.pause(target, False, wait=wait))
+    scope.run_on(name, lambda target: steer.pause(target, False, wait=wait))
 
 
 @with_flag_groups
@@ -71,17 +69,17 @@ def cancel(
     scope: ScopeFlags,
 ) -> None:
     """End it for good, and uncordon and unlock its nodes."""
-    from slipway_operator.starter.handlers import steering
+    from slipway_operator.starter import steer
 
-    scope.run_on(name, lambda target: steering.cancel(target, wait=wait))
+    scope.run_on(name, lambda target: steer.cancel(target, wait=wait))
 
 
 @with_flag_groups
 def delete(name: Name, *, scope: ScopeFlags) -> None:
     """Delete it with its records, and wait until its nodes are released."""
-    from slipway_operator.starter.handlers import steering
+    from slipway_operator.starter import steer
 
-    scope.run_on(name, steering.delete)
+    scope.run_on(name, steer.delete)
 
 
 @with_flag_groups
@@ -90,12 +88,12 @@ def set_pacing(name: Name, *, pacing: PacingFlags, scope: ScopeFlags) -> None:
     if not pacing:
         raise BadInput("Say what to change, as in: slipway set NAME --max-unavailable 3")
 
-    from slipway_operator.starter.handlers import steering
+    from slipway_operator.starter import steer
 
-    scope.run_on(name, lambda target: steering.set_pacing(target, pacing))
+    scope.run_on(name, lambda target: steer.set_pacing(target, pacing))
 
 
 def _answer(scope: Scope, name: str, verb: str, nodes: list[str] | None, wait: bool) -> None:
-    from slipway_operator.starter.handlers import steering
+    from slipway_operator.starter import steer
 
-    scope.run_on(name, lambda target: steering.answer(target, verb, nodes or [], wait=wait))
+    scope.run_on(name, lambda target: steer.answer(target, verb, nodes or [], wait=wait))

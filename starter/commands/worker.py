@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from slipway_operator.starter.input.options import Apis, Kubeconfig, KubeContext, TemporalAddress, TemporalNamespace
+from slipway_operator.starter.flags import Apis, Kubeconfig, KubeContext, TemporalAddress, TemporalNamespace
 
 
 def register(app: typer.Typer) -> None:
@@ -41,7 +41,7 @@ def worker(
     """Run the Temporal worker and the watcher. Each option is also a variable, such as SLIPWAY_AGENT_IMAGE."""
     flags = dict(locals())
 
-    from slipway_operator.starter.handlers.running import run
+    from slipway_operator.starter.resources import run
     from slipway_operator.starter.views.json_logs import log_as_json
     from slipway_operator.worker.serve import run_worker
     from slipway_operator.worker.settings import Settings

@@ -16,7 +16,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.progress import NodeProgress
 from slipway_operator.core.text import count, first_line, format_duration
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.views.printing import say, say_json, table, warn
+from slipway_operator.starter.views.text import say, say_json, table, warn
 from slipway_operator.worker.enrolment import DRIVERS
 
 _PATIENCE = 15

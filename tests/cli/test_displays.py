@@ -10,10 +10,10 @@ from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.activities.rollout.node.run import WaitReason
 from slipway_operator.core.progress import NodeProgress, State
 from slipway_operator.core.status import Summary, fingerprint
-from slipway_operator.starter.targets import Target, kind_named
-from slipway_operator.starter.views.printing import say
+from slipway_operator.starter.resources import Target, kind_named
 from slipway_operator.starter.views.progress import JsonLines, PlainLines, Screen
-from slipway_operator.starter.views.status_view import NodeRow, list_lines, status_lines
+from slipway_operator.starter.views.status import NodeRow, list_lines, status_lines
+from slipway_operator.starter.views.text import say
 
 BEGAN = datetime(2026, 1, 1, tzinfo=UTC)
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.core.documents import DEEPEST, MOST_BYTES, MOST_VALUES
 from slipway_operator.core.errors import BadInput
-from slipway_operator.starter.input.manifests import parse, read_manifests
-from slipway_operator.starter.input.validation import checked, cleaned, served_for
+from slipway_operator.starter.drafts import checked, cleaned, served_for
+from slipway_operator.starter.manifests import parse, read_manifests
 
 ONE = OPERATION.new("one") | {"spec": {"upgrade": {"kubernetesVersion": "1.34.3"}}}
 TWO = OPERATION.new("two") | {"spec": {"renewCertificates": {}}}

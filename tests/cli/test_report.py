@@ -9,10 +9,9 @@ from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.core.decisions import DecisionLog, LoggedDecision
 from slipway_operator.core.progress import Decision, NodeProgress, Outcome
 from slipway_operator.core.status import Summary
-from slipway_operator.starter.targets import Target, kind_named
-from slipway_operator.starter.views.history import history_of
-from slipway_operator.starter.views.report import page_of
-from slipway_operator.starter.views.status_view import NodeRow, headline
+from slipway_operator.starter.resources import Target, kind_named
+from slipway_operator.starter.views.report import history_of, page_of
+from slipway_operator.starter.views.status import NodeRow, headline
 
 FAILURE = Outcome(result="failed", message="a: drain timed out; \u202eshop/cart remains")
 

@@ -11,7 +11,7 @@ import typer
 from slipway_operator.activities.kubeadm.options import KubeadmOptions
 from slipway_operator.core.policy import ControlAnnotations, Policy
 from slipway_operator.lab.processes import environment
-from slipway_operator.starter.input import policy_flags
+from slipway_operator.starter import flags
 from slipway_operator.starter.main import build
 
 COMMANDS = typer.main.get_command(build()).commands
@@ -50,14 +50,14 @@ def test_every_option_of_a_rollout_has_its_flag():
     assert spelt(KubeadmOptions.model_fields.keys() - {*ControlAnnotations.model_fields, *internal}) <= flags_of(
         "upgrade"
     )
-    assert policy_flags.PLANNED.keys() == Policy.PLANNED
-    assert policy_flags.PACING.keys() == Policy.model_fields.keys() - Policy.PLANNED
+    assert flags.PLANNED.keys() == Policy.PLANNED
+    assert flags.PACING.keys() == Policy.model_fields.keys() - Policy.PLANNED
 
 
 def test_flags_become_annotations_that_read_back_as_given():
     windows = ["Sat,Sun 01:00-05:00", "Mon-Fri 22:00-04:00"]
     given = {"window": windows, "exclude": ["a,b", "c"], "drain_force": True, "soft_taint": False, "canary": "10%"}
-    options = KubeadmOptions.of({"metadata": {"annotations": policy_flags.as_annotations(**given)}})
+    options = KubeadmOptions.of({"metadata": {"annotations": flags.as_annotations(**given)}})
     assert {name: getattr(options, name) for name in given} == given | {"exclude": ["a", "b", "c"]}
 
 

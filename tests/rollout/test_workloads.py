@@ -14,7 +14,7 @@ from slipway_operator.core.kinds import BUDGET, JOB, STATEFUL_SET
 from slipway_operator.core.objects import annotate, name_of, timestamp
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.workloads import Budget, Load, choose
-from slipway_operator.starter.views.plan_view import plan_lines
+from slipway_operator.starter.views.plan import plan_lines
 from tests.support import wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import WORKERS, echo, node_rollout

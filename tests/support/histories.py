@@ -11,7 +11,7 @@ from pathlib import Path
 from temporalio.client import Client
 
 from slipway_operator.lab.blocking import run_blocking
-from slipway_operator.starter.handlers.replay import with_children
+from slipway_operator.starter.replay import with_children
 
 ROOT = Path(__file__).parents[2]
 HISTORIES = ROOT / "tests" / "histories"

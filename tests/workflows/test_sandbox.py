@@ -9,7 +9,7 @@ from temporalio.worker import Replayer
 
 import slipway_operator
 from slipway_operator import workflows
-from slipway_operator.starter.handlers.replay import read_history
+from slipway_operator.starter.replay import read_history
 from slipway_operator.worker.temporal import sandbox
 from tests.support.histories import HISTORIES
 

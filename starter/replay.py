@@ -13,7 +13,7 @@ from temporalio.worker import Replayer
 
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.text import count
-from slipway_operator.starter.views.printing import say
+from slipway_operator.starter.views.text import say
 from slipway_operator.worker.connections import connect_temporal
 from slipway_operator.worker.registry import all_apis, workflows_of
 from slipway_operator.worker.settings import Settings

@@ -1,11 +1,12 @@
 """The resources that commands work on, whatever their kind, and how a NAME argument finds one."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from slipway_operator.activities.api import Served
-from slipway_operator.activities.context import Context
+from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.node.records import progress_of_all
@@ -17,9 +18,13 @@ from slipway_operator.core.progress import NodeProgress, progress_of
 from slipway_operator.core.status import Phase, Summary, changed_since_the_end, fingerprint, summary_of
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.views.fleet_view import records_in_members
+from slipway_operator.starter.views.text import warn
+from slipway_operator.worker.connections import open_context
 from slipway_operator.worker.registry import all_apis, served_by
+from slipway_operator.worker.settings import Settings
 
 _ENDS = (Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -152,3 +157,28 @@ def kind_named(word: str) -> Served:
         return match
     names = [served.kind.name.lower() for served in kinds]
     raise BadInput(f"Slipway serves no kind {word}.{did_you_mean(word, names)} It serves {', '.join(names)}.")
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    try:
+        return asyncio.run(work)
+    except KubeError as error:
+        advice = "\nCheck that the cluster is up, and --kubeconfig, --context or KUBECONFIG." if not error.code else ""
+        raise BadInput(f"{error}{advice}") from None
+    except NotYet as error:
+        raise BadInput(str(error)) from None
+
+
+def with_cluster(
+    kubeconfig: str | None, context: str | None, work: Callable[[Context], Awaitable[T]], *, announce: bool
+) -> T:
+    async def connected() -> T:
+        opened = open_context(Settings.load(kubeconfig=kubeconfig, context=context))
+        if announce:
+            warn(f"Cluster {opened.kube.credentials.choice}")
+        try:
+            return await work(opened)
+        finally:
+            await opened.close()
+
+    return run(connected())

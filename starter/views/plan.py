@@ -9,11 +9,11 @@ from slipway_operator.core.kinds import Ref
 from slipway_operator.core.plan import Outline, Plan, Stage, Wave
 from slipway_operator.core.policy import WIDEST, Policy
 from slipway_operator.core.text import count
+from slipway_operator.starter.flags import Format
 from slipway_operator.starter.helm_releases import with_helm_warnings
-from slipway_operator.starter.input.options import Format
-from slipway_operator.starter.targets import Target
+from slipway_operator.starter.resources import Target
 from slipway_operator.starter.views import fleet_view
-from slipway_operator.starter.views.printing import say, say_json
+from slipway_operator.starter.views.text import say, say_json
 
 _MOST_NAMES = 12
 

@@ -1,7 +1,8 @@
 """From documents to manifests that are ready to send, and what sending each of them would do."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -11,17 +12,104 @@ from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.health_checks import HEALTH_CHECK
 from slipway_operator.core.kinds import Kind, Ref
-from slipway_operator.core.model import Json
+from slipway_operator.core.model import Json, Model, parse
 from slipway_operator.core.objects import annotations_of, labels_of
 from slipway_operator.core.status import WRITTEN_BY_SLIPWAY
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.input.manifests import Document
-from slipway_operator.starter.input.validation import blaming, checked, cleaned, served_for
-from slipway_operator.starter.targets import default_namespace, served_kinds
+from slipway_operator.starter.manifests import Document
+from slipway_operator.starter.resources import default_namespace, served_kinds
 
+_SET_BY_THE_SERVER = (
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "generation",
+    "managedFields",
+    "resourceVersion",
+    "selfLink",
+    "uid",
+)
 # Not the worker's name, so that an apply never takes over, and later drops, what the worker wrote.
 _MANAGER = "slipway-cli"
+
+
+class _Metadata(Model):
+    name: str = ""
+    generate_name: str = ""
+    namespace: str = ""
+    labels: Json = {}
+    annotations: Json = {}
+    finalizers: list[str] = []
+    owner_references: list[Json] = []
+
+
+class _Envelope(Model):
+    api_version: str
+    kind: str
+    metadata: Json
+    spec: Json | None = None
+
+
+@contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    """Begin any refusal with the place of the document that caused it."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{origin}: {error}" if origin else str(error)) from None
+
+
+@contextmanager
+def as_flags(flags: Mapping[str, str]) -> Iterator[None]:
+    """Make a refusal of an annotation name the flag that it came from."""
+    try:
+        yield
+    except BadInput as error:
+        key, colon, advice = str(error).partition(":")
+        raise BadInput(f"--{key.rpartition('/')[2]}{colon}{advice}" if key in flags else str(error)) from None
+
+
+def served_for(body: Json) -> Served | None:
+    for field in ("kind", "apiVersion"):
+        if not body.get(field):
+            raise BadInput(f"{field}: this field is required. Add it.")
+    served = next((served for served in served_kinds() if served.kind.name == body["kind"]), None)
+    if served and body["apiVersion"] != (wanted := served.kind.api_version):
+        raise BadInput(f"apiVersion: Slipway serves {body['kind']} as {wanted}, not as {body['apiVersion']}.")
+    return served
+
+
+def cleaned(body: Json, kind: Kind, namespace: str | None, default_namespace: str) -> Json:
+    """With its name and namespace settled, and without what `kubectl get -o yaml` adds about the exported object."""
+    given = body.get("metadata") or {}
+    if isinstance(given, dict):
+        given = {key: value for key, value in given.items() if key not in _SET_BY_THE_SERVER and value is not None}
+    meta = parse(_Metadata, given, at="metadata", exact=True).wire()
+    if not (meta.get("name") or meta.get("generateName")):
+        raise BadInput("metadata.name: this field is required. Add it.")
+    meta.setdefault("name", meta.pop("generateName", "") + secrets.token_hex(3))
+    for field in ("labels", "annotations"):
+        for key, value in meta.get(field, {}).items():
+            if not isinstance(value, str):
+                raise BadInput(f"metadata.{field}.{key}: should be text. Put the value in quotes.")
+    written = meta.pop("namespace", "")
+    if kind.namespaced:
+        if written and namespace and written != namespace:
+            raise BadInput(f"metadata.namespace is {written}, but -n says {namespace}. Drop one of them.")
+        meta["namespace"] = written or namespace or default_namespace
+    return {key: value for key, value in body.items() if key != "status"} | {"metadata": meta}
+
+
+def checked(manifest: Json, served: Served, flags: Mapping[str, str]) -> Json:
+    """A rollout gets `flags` as annotations, which win over its own."""
+    parse(_Envelope, manifest, exact=True)
+    annotations = {key: value for key, value in annotations_of(manifest).items() if key not in WRITTEN_BY_SLIPWAY}
+    annotations |= flags if served.rollout else {}
+    manifest = manifest | {"metadata": manifest["metadata"] | {"annotations": annotations}}
+    with as_flags(flags):
+        served.validate(manifest)
+    return manifest
 
 
 @dataclass(frozen=True)

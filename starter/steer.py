@@ -16,10 +16,10 @@ from slipway_operator.core.status import PREFIX, Phase, Question
 from slipway_operator.core.text import printable, some
 from slipway_operator.kube.client import FIELD_MANAGER, Kube
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.handlers.hosting import see_through
-from slipway_operator.starter.input.validation import as_flags
-from slipway_operator.starter.targets import Target
-from slipway_operator.starter.views.printing import say
+from slipway_operator.starter.built_in import see_through
+from slipway_operator.starter.drafts import as_flags
+from slipway_operator.starter.resources import Target
+from slipway_operator.starter.views.text import say
 
 _WHO_AM_I = Kind(
     api_version="authentication.k8s.io/v1", name="SelfSubjectReview", plural="selfsubjectreviews", namespaced=False

@@ -20,11 +20,11 @@ from slipway_operator.core.status import Phase
 from slipway_operator.core.text import some
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import changes_to
-from slipway_operator.starter.handlers.following import follow_all
-from slipway_operator.starter.input.options import Format
-from slipway_operator.starter.targets import Target, everything
+from slipway_operator.starter.flags import Format
+from slipway_operator.starter.resources import Target, everything
 from slipway_operator.starter.views.json_logs import logging_to
-from slipway_operator.starter.views.printing import table, warn
+from slipway_operator.starter.views.progress import follow_all
+from slipway_operator.starter.views.text import table, warn
 from slipway_operator.worker import built_in_temporal
 from slipway_operator.worker.built_in_worker import built_in_apis, is_busy, serving
 from slipway_operator.worker.cluster_lease import CLAIMS

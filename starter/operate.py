@@ -9,9 +9,9 @@ from slipway_operator.core.kinds import CRD
 from slipway_operator.core.objects import finalizers_of
 from slipway_operator.core.status import Phase
 from slipway_operator.core.text import some
-from slipway_operator.starter.handlers.hosting import confirm, listing, second_copy, ungrouped
-from slipway_operator.starter.targets import Target, everything
-from slipway_operator.starter.views.printing import say, warn
+from slipway_operator.starter.built_in import confirm, listing, second_copy, ungrouped
+from slipway_operator.starter.resources import Target, everything
+from slipway_operator.starter.views.text import say, warn
 from slipway_operator.worker import command_install
 from slipway_operator.worker.built_in_worker import standing_worker
 from slipway_operator.worker.cluster_lease import CLAIMS, all_claims

@@ -1,33 +1,44 @@
 """`slipway rollback`. It is a custom Operation, so RBAC, locks and audit apply."""
 
+import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
+import typer
+
 from slipway_operator.activities.context import Context
+from slipway_operator.activities.kubeadm.certificates import Certificate
 from slipway_operator.activities.kubeadm.commands import KUBELET_BEFORE
 from slipway_operator.activities.kubeadm.discovery import read_control_plane
 from slipway_operator.activities.kubeadm.models import OPERATION
-from slipway_operator.activities.kubeadm.options import ROLL_BACK
+from slipway_operator.activities.kubeadm.options import REPORT_CERTIFICATES, ROLL_BACK
 from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, rollback_spec
 from slipway_operator.activities.rollout.engine import read_plan
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import NODE
+from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.nodes import essentials, kubelet_version
+from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, essentials, kubelet_version
 from slipway_operator.core.objects import annotations_of, fit, name_of
-from slipway_operator.core.status import PREFIX
+from slipway_operator.core.progress import State
+from slipway_operator.core.status import PREFIX, Phase
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
-from slipway_operator.starter.handlers import steering
-from slipway_operator.starter.handlers.starting import launch
-from slipway_operator.starter.input.options import Launch
-from slipway_operator.starter.targets import Target, find
+from slipway_operator.kube.waits import changes_to
+from slipway_operator.starter import steer
+from slipway_operator.starter.built_in import host_for
+from slipway_operator.starter.flags import Format, Launch
+from slipway_operator.starter.launch import launch
+from slipway_operator.starter.resources import Target, find
+from slipway_operator.starter.views.text import say, say_json, table, warn
 
 _INHERITED = (
     *("binary-dir", "drain-force", "drain-delete-emptydir-data", "drain-grace-period", "drain-timeout"),
     *("ignore-do-not-evict", "wait-for-pods"),
 )
 _WITHOUT_IT = "If the upgrade has been deleted, leave out its name, and give the kubelet's version with --to."
+_REPORT_PATIENCE = timedelta(minutes=5)
 
 
 async def roll_back(
@@ -64,9 +75,7 @@ async def roll_back(
     options = {PREFIX + key: given[PREFIX + key] for key in _INHERITED if PREFIX + key in given}
     options |= {**pacing, f"{PREFIX}purpose": ROLL_BACK}
     stem = fit(f"rollback-{min(wanted)}" + (f"-and-{len(wanted) - 1}-more" if len(wanted) > 1 else ""), 60)
-    first = (
-        partial(steering.cancel, upgrade, wait=False, needs_worker=False) if upgrade and held & wanted.keys() else None
-    )
+    first = partial(steer.cancel, upgrade, wait=False, needs_worker=False) if upgrade and held & wanted.keys() else None
     await launch(context, OPERATION, stem, spec, options, how, first)
 
 
@@ -89,3 +98,50 @@ async def _ask_records(upgrade: Target, nodes: Mapping[str, Json]) -> tuple[dict
         if progress.holding and not upgrade.summary.finished:
             held.add(node)
     return before, held
+
+
+def _custom(selector: Json, *commands: Json) -> Json:
+    group = {"nodeSelector": selector, "template": {"spec": {"commands": list(commands)}}}
+    return {"custom": {"workflow": [{"spec": group}]}}
+
+
+async def report_certificates(context: Context, output: Format, *, yes: bool) -> None:
+    """Exit 1 when a control plane could not be read. The others are still shown."""
+    host = await host_for(context, [OPERATION])
+    async with host.starting([], is_new=False, yes=yes) if host else nullcontext():
+        await _report_certificates(context, output)
+
+
+async def _report_certificates(context: Context, output: Format) -> None:
+    selector = {"matchExpressions": [{"key": CONTROL_PLANE_LABEL, "operator": "Exists"}]}
+    options = {f"{PREFIX}purpose": REPORT_CERTIFICATES, f"{PREFIX}agent-timeout": "3m"}
+    manifest = OPERATION.new(f"certs-{secrets.token_hex(3)}", annotations=options)
+    created = await context.kube.create(OPERATION, manifest | {"spec": _custom(selector, {"preflight": {}})})
+    ref = Ref.to(OPERATION, created)
+
+    async def ended() -> bool:
+        target = await find(context, str(ref), None)
+        if target.summary.phase not in (Phase.SUCCEEDED, Phase.FAILED):
+            return False
+        return all([progress.state != State.RUNNING async for progress in target.records()])
+
+    try:
+        await context.home.waits.until(ended, changes_to(ref), deadline=datetime.now(UTC) + _REPORT_PATIENCE)
+        target = await find(context, str(ref), None)
+        nodes = {progress.node: progress.data.get("certificates", []) async for progress in target.records()}
+    finally:
+        await context.kube.delete(ref)
+    found = [(node, Certificate.model_validate(each)) for node in sorted(nodes) for each in nodes[node]]
+    if output == Format.JSON:
+        say_json([{"node": node, **each.model_dump(mode="json")} for node, each in found])
+    elif found:
+        say(*table([("NODE", "CERTIFICATE", "EXPIRES", "LEFT", "CA"), *(_row(*each) for each in found)]))
+    if target.summary.phase != Phase.SUCCEEDED:
+        warn(target.summary.message.partition("\nFix the cause")[0] or "No worker answered. Run: slipway doctor")
+        raise typer.Exit(1)
+
+
+def _row(node: str, certificate: Certificate) -> tuple[str, ...]:
+    days = (certificate.expires - datetime.now(UTC)).days
+    authority = certificate.authority + (" (external)" if certificate.external else "")
+    return node, certificate.name, f"{certificate.expires:%Y-%m-%d}", "expired" if days < 0 else f"{days}d", authority

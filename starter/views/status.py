@@ -12,9 +12,9 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.progress import NodeProgress, State, progress_of
 from slipway_operator.core.status import Phase
 from slipway_operator.core.text import count, first_line
-from slipway_operator.starter.targets import Target
+from slipway_operator.starter.resources import Target
 from slipway_operator.starter.views.fleet_view import cluster_lines, clusters_json
-from slipway_operator.starter.views.printing import clock, roughly, table
+from slipway_operator.starter.views.text import clock, roughly, table
 
 _URGENCY = (State.FAILED, State.RUNNING, State.PAUSED, State.WAITING)
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)

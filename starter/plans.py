@@ -16,11 +16,11 @@ from slipway_operator.core.objects import dig
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.text import first_line
 from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.flags import Format
 from slipway_operator.starter.helm_releases import with_helm_warnings
-from slipway_operator.starter.input.options import Format
 from slipway_operator.starter.views.fleet_view import outline_lines
-from slipway_operator.starter.views.plan_view import plan_lines
-from slipway_operator.starter.views.printing import say, say_json
+from slipway_operator.starter.views.plan import plan_lines
+from slipway_operator.starter.views.text import say, say_json
 from slipway_operator.worker.enrolment import DRIVERS
 
 

@@ -14,17 +14,16 @@ from slipway_operator.core.plan import Plan
 from slipway_operator.core.status import summary_of
 from slipway_operator.core.text import first_line, some
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.handlers import fleet_plans
-from slipway_operator.starter.handlers.following import follow_all
-from slipway_operator.starter.handlers.hosting import Host, host_for
+from slipway_operator.starter import plans as fleet_plans
+from slipway_operator.starter.built_in import Host, host_for
+from slipway_operator.starter.drafts import Draft, as_flags, blaming, drafts_of, request_of
+from slipway_operator.starter.flags import Format, Launch
 from slipway_operator.starter.helm_releases import with_helm_warnings
-from slipway_operator.starter.input.drafts import Draft, drafts_of, request_of
-from slipway_operator.starter.input.manifests import Document
-from slipway_operator.starter.input.options import Format, Launch
-from slipway_operator.starter.input.validation import as_flags, blaming
-from slipway_operator.starter.targets import Target
-from slipway_operator.starter.views import plan_view
-from slipway_operator.starter.views.printing import say, warn
+from slipway_operator.starter.manifests import Document
+from slipway_operator.starter.resources import Target
+from slipway_operator.starter.views import plan as plan_view
+from slipway_operator.starter.views.progress import follow_all
+from slipway_operator.starter.views.text import say, warn
 from slipway_operator.worker.connections import connect_temporal
 from slipway_operator.worker.settings import Settings
 

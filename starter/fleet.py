@@ -19,9 +19,9 @@ from slipway_operator.core.status import PREFIX, is_in_hand
 from slipway_operator.core.text import first_line, some
 from slipway_operator.kube.credentials import Credentials
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.input.options import Format
-from slipway_operator.starter.input.validation import as_flags
-from slipway_operator.starter.views.printing import say, say_json, table, warn
+from slipway_operator.starter.drafts import as_flags
+from slipway_operator.starter.flags import Format
+from slipway_operator.starter.views.text import say, say_json, table, warn
 from slipway_operator.worker import enrolment
 from slipway_operator.worker.built_in_worker import standing_worker
 from slipway_operator.worker.cluster_lease import cluster_id

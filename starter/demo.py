@@ -12,11 +12,10 @@ from slipway_operator.lab import demo
 from slipway_operator.lab.errors import LabError
 from slipway_operator.lab.handle import Lab
 from slipway_operator.lab.processes import environment
-from slipway_operator.starter.handlers.following import Follower
-from slipway_operator.starter.input.options import Scope
-from slipway_operator.starter.targets import find
-from slipway_operator.starter.views.printing import say, table
-from slipway_operator.starter.views.progress import display_for
+from slipway_operator.starter.flags import Scope
+from slipway_operator.starter.resources import find
+from slipway_operator.starter.views.progress import Follower, display_for
+from slipway_operator.starter.views.text import say, table
 
 _NAME = "demo"
 _UPGRADE = ("upgrade", "--to", demo.TARGET, "--name", _NAME, "--canary", "1", "--max-unavailable", "2")

@@ -23,8 +23,8 @@ from slipway_operator.core.text import count, first_line, some
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import from_environment
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.targets import everything
-from slipway_operator.starter.views.printing import roughly
+from slipway_operator.starter.resources import everything
+from slipway_operator.starter.views.text import roughly
 from slipway_operator.worker import cluster_lease, install
 from slipway_operator.worker.built_in_worker import built_in_apis
 from slipway_operator.worker.command_install import Footprint

@@ -1,1 +1,0 @@
-"""What people type and save: flags, and manifests with their checks."""
