@@ -70,3 +70,11 @@ class Context:
         for _, cluster in self._remote.values():
             await cluster.close()
         await self.home.close()
+
+
+class Activities:
+    """The base of an API's classes of activities."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.kube = context.kube

@@ -48,8 +48,8 @@ async def _named(kind: Kind, kube: Kube, obj: Json, name: str) -> list[Ref]:
     return [Ref.to(kind, found)] if found else []
 
 
-async def _owning_role(kube: Kube, obj: Json) -> list[Ref]:
-    return await _named(ROLE, kube, obj, dig(controller_of(obj), "name"))
+async def _controller(kind: Kind, kube: Kube, obj: Json) -> list[Ref]:
+    return await _named(kind, kube, obj, dig(controller_of(obj), "name"))
 
 
 def _has_failed(role: Json) -> bool:
@@ -59,12 +59,7 @@ def _has_failed(role: Json) -> bool:
 
 def _inventory(kind: Kind) -> Related:
     """Brings back an inventory that someone deleted."""
-    return Related(
-        CONFIG_MAP,
-        lambda kube, inventory: _named(kind, kube, inventory, dig(controller_of(inventory), "name")),
-        lambda _: None,
-        labels=f"{INVENTORY_OF}={kind.name}",
-    )
+    return Related(CONFIG_MAP, partial(_controller, kind), lambda _: None, labels=f"{INVENTORY_OF}={kind.name}")
 
 
 def _own_deletion(kind: Kind) -> Related:
@@ -90,7 +85,7 @@ _WAKE_ROLE = [
     Related(PLANE_NODE, partial(_all, ROLE, wanted=_has_failed), node_mark),
     Related(NET_CONFIG, partial(_all, ROLE), _generation),
     Related(DNS_MASQ, partial(_all, ROLE), _status),
-    *(Related(kind, _owning_role, _status) for kind in (IP_SET, DNS_DATA, BAREMETAL_SET)),
+    *(Related(kind, partial(_controller, ROLE), _status) for kind in (IP_SET, DNS_DATA, BAREMETAL_SET)),
     _inventory(ROLE),
     _own_deletion(ROLE),
 ]

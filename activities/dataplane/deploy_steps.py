@@ -72,7 +72,7 @@ class DeployActivities(Steps):
         await self.write_status(owner, obj, [SETUP_COMPLETE], target)
         seen = await self._what_is_due(owner, obj)
         if run_of(obj).state == "running":
-            await self.publish(owner, seen)
+            await self.show(owner, seen)
         return seen
 
     @activity.defn(name="dataplane-follow-playbook")
@@ -158,7 +158,7 @@ class DeployActivities(Steps):
             summary = summary.but(waiting_for="the task to end, since the playbook has timed out")
         else:
             summary = summary.but(message=f"{summary.message}\nThe playbook may run until {timestamp(deadline)}.")
-        await self.publish(owner, Observation(summary=summary.but(settled=False), fingerprint=fingerprint(obj)))
+        await self.show(owner, Observation(summary=summary.but(settled=False), fingerprint=fingerprint(obj)))
 
     async def _ask_to_stop(self, lease: Json, why: str) -> None:
         await self.kube.edit(Ref.to(LEASE, lease), lambda _: annotate({leases.STOP: why}), known=lease)

@@ -13,7 +13,7 @@ import yaml
 from pydantic import Field
 from temporalio import activity
 
-from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.context import Activities, Context, NotYet
 from slipway_operator.activities.dataplane import leases
 from slipway_operator.activities.dataplane.inventory import inventory_name
 from slipway_operator.activities.dataplane.models import PLANE, PRIVATE_KEY, ROLE, SERVICE, EnvVar, Mount, ServiceSpec
@@ -180,30 +180,30 @@ def _inside(*parts: str) -> str:
     return str(path)
 
 
-class LaunchActivities:
+class LaunchActivities(Activities):
     def __init__(self, context: Context) -> None:
         if not (find_spec("ansible_runner") and find_spec("ansible")):
             raise BadInput("--queues ansible: Ansible is missing. In a checkout, run: pip install '.[ansible]'")
         if sys.platform != "linux" or not which("ssh"):
             raise BadInput("--queues ansible: this needs Linux and OpenSSH's client, `ssh`.")
-        self._context, self._kube = context, context.kube
+        super().__init__(context)
 
     @activity.defn(name="dataplane-launch-playbook")
     async def launch(self, playbook: Playbook) -> None:
         """Of all the processes that attempts may start, only the one that takes the Lease runs the playbook."""
-        namespace = self._context.namespace
-        lease = await self._kube.read(leases.lease_ref(playbook, namespace))
-        obj = await self._kube.read(playbook.owner)
+        namespace = self.context.namespace
+        lease = await self.kube.read(leases.lease_ref(playbook, namespace))
+        obj = await self.kube.read(playbook.owner)
         if leases.is_launched(lease) or not obj or not is_due(obj, playbook.token):
             return
         if lease:
             await self._release(lease)
         await self._honour_controls(playbook.owner, obj)
         try:
-            job = await JobBuilder(self._kube, await read_target(self._kube, playbook.owner, obj)).build(run_of(obj))
+            job = await JobBuilder(self.kube, await read_target(self.kube, playbook.owner, obj)).build(run_of(obj))
         except BadInput as error:
             refusal = PlaybookReport(state="failed", error=str(error))
-            await self._kube.create(LEASE, leases.new_lease(playbook, namespace, [], refusal))
+            await self.kube.create(LEASE, leases.new_lease(playbook, namespace, [], refusal))
             return
         addresses = sorted({host.address for name, host in job.hosts.items() if name not in run_of(obj).finished_hosts})
         lease = await self._lock(leases.new_lease(playbook, namespace, addresses or ["-"], PlaybookReport()))
@@ -212,7 +212,7 @@ class LaunchActivities:
     async def _honour_controls(self, owner: Ref, obj: Json) -> None:
         """The workflow calls a launch off too, but later, and not at all while the main worker is down."""
         parent = plane_named_by(obj) if owner.kind == ROLE else ""
-        plane = await self._kube.get(PLANE, parent, owner.namespace) if parent else None
+        plane = await self.kube.get(PLANE, parent, owner.namespace) if parent else None
         for each in filter(None, (obj, plane)):
             if is_cancelled(each) or is_paused(each):
                 raise NotYet(f"{each['kind']} {name_of(each)} is {'cancelled' if is_cancelled(each) else 'paused'}")
@@ -220,14 +220,14 @@ class LaunchActivities:
     async def _lock(self, wanted: Json) -> Json:
         """Each contender looks for rivals after it has shown itself, so two can never both see none."""
         if not (busy := await self._rival(wanted)):
-            lease = await self._kube.create(LEASE, wanted)
+            lease = await self.kube.create(LEASE, wanted)
             if not (busy := await self._rival(lease)):
                 return lease
             await self._release(lease)
         raise NotYet(busy)
 
     async def _rival(self, lease: Json) -> str:
-        for other in await self._kube.list(LEASE, self._context.namespace, labels=leases.PLAYBOOK_LABEL):
+        for other in await self.kube.list(LEASE, self.context.namespace, labels=leases.PLAYBOOK_LABEL):
             shared = leases.hosts_of(other) & leases.hosts_of(lease)
             if not shared or name_of(other) == name_of(lease):
                 continue
@@ -235,23 +235,23 @@ class LaunchActivities:
             work = f"{playbook.service} for {playbook.owner.argument}"
             if leases.report_of(other).state == "running":
                 return f"{some(shared)} is busy with {work}"
-            if not await self._kube.read(playbook.owner):
-                await leases.close(self._kube, ref)
+            if not await self.kube.read(playbook.owner):
+                await leases.close(self.kube, ref)
             if leases.locks_hosts(other):
                 return f"{some(shared)} may still run a command of {work}. If not, run: kubectl delete {ref.argument}"
         return ""
 
     async def _release(self, lease: Json) -> None:
-        await self._kube.delete(Ref.to(LEASE, lease), if_version=lease["metadata"]["resourceVersion"])
+        await self.kube.delete(Ref.to(LEASE, lease), if_version=lease["metadata"]["resourceVersion"])
 
     async def _start(self, job: PlaybookJob, lease: Ref) -> None:
-        context = self._context
+        context = self.context
         assignment = Assignment(job=job, lease=lease, credentials=context.kube.credentials.handover())
         process = await asyncio.to_thread(_spawn, assignment.model_dump_json().encode())
 
         async def taken() -> bool:
             exit_code = process.returncode
-            if leases.is_launched(await self._kube.read(lease)):
+            if leases.is_launched(await self.kube.read(lease)):
                 return True
             if exit_code is not None:
                 raise NotYet(f"the playbook's process exited with {exit_code} before it began; see this worker's log")

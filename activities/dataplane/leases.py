@@ -36,11 +36,11 @@ def new_lease(playbook: Playbook, namespace: str, hosts: list[str], report: Play
     name = lease_ref(playbook, namespace).name
     labels = {PLAYBOOK_LABEL: "true", OWNER_UID: playbook.owner.uid}
     lease = LEASE.new(name, namespace, labels=labels, annotations=annotations)
-    return lease | {"spec": {"leaseDurationSeconds": _DURATION_SECONDS, "renewTime": _now()}}
+    return lease | {"spec": {"leaseDurationSeconds": _DURATION_SECONDS, "renewTime": _renew_time()}}
 
 
 def renewal(holder: str, report: PlaybookReport) -> Json:
-    spec = {"holderIdentity": holder, "renewTime": _now()}
+    spec = {"holderIdentity": holder, "renewTime": _renew_time()}
     return annotate({_REPORT: report.model_dump_json(exclude_defaults=True)}) | {"spec": spec}
 
 
@@ -88,5 +88,5 @@ def is_launched(lease: Json | None) -> bool:
     return lease is not None and (bool(holder_of(lease)) or not hosts_of(lease))
 
 
-def _now() -> str:
+def _renew_time() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -6,13 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field
 
 from slipway_operator.core.crd import Column, definition
-from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
-from slipway_operator.core.model import Json, Model
-from slipway_operator.core.status import PREFIX, user_annotations
-from slipway_operator.core.text import Duration, parse_duration
-
-_Limit = Annotated[Duration, AfterValidator(lambda limit: limit or timedelta(days=365))]
+from slipway_operator.core.model import Json, Model, parse
+from slipway_operator.core.objects import annotations_of
+from slipway_operator.core.policy import Timeout
+from slipway_operator.core.status import PREFIX
 
 
 def _kind(name: str) -> Kind:
@@ -235,22 +233,15 @@ def crds() -> list[Json]:
 
 
 class Limits(Model):
-    ready_timeout: _Limit = timedelta(hours=2)
+    ready_timeout: Timeout = Field(default=timedelta(hours=2), alias=f"{PREFIX}ready-timeout")
     """For another operator to call its resource ready."""
-    lock_timeout: _Limit = timedelta(hours=2)
+    lock_timeout: Timeout = Field(default=timedelta(hours=2), alias=f"{PREFIX}lock-timeout")
     """For an Ansible worker, and for other playbooks to leave the hosts."""
-    command_timeout: _Limit = timedelta(hours=6)
+    command_timeout: Timeout = Field(default=timedelta(hours=6), alias=f"{PREFIX}command-timeout")
     """For one playbook."""
 
     @classmethod
     def of(cls, *objects: Json) -> Self:
         """A later object's annotations win."""
-        given = {key: value for obj in objects for key, value in user_annotations(obj).items() if value.strip()}
-        limits = {}
-        for name in cls.model_fields:
-            if (key := name.replace("_", "-")) in given:
-                try:
-                    limits[name] = parse_duration(given[key])
-                except ValueError as error:
-                    raise BadInput(f"{PREFIX}{key}: {error}.") from None
-        return cls(**limits)
+        given = {key: value for obj in objects for key, value in annotations_of(obj).items() if value.strip()}
+        return parse(cls, given)

@@ -86,9 +86,8 @@ def wanted_nodes(owner: Ref, plane: Json, existing: dict[str, Json]) -> list[Jso
     for name, inline in sorted(dig(plane, "spec", "nodes", default={}).items()):
         section = dict(inline.get("node", {}))
         key = "ansibleSSHPrivateKeySecret"
-        if secret := section.get(key) or dig(
-            plane, "spec", "roles", role_named_by({"spec": inline}), "nodeTemplate", key
-        ):
+        shared = dig(plane, "spec", "roles", inline.get("role", ""), "nodeTemplate", key)
+        if secret := section.get(key) or shared:
             section[key] = secret
         own = dig(existing.get(name), "spec", "deployStrategy", default={"deploy": False})
         strategy = inline.get("deployStrategy", own) | {"deploy": own["deploy"]}

@@ -103,9 +103,8 @@ class PlaybookReport(Model):
         if not failed:
             return self.error
         name = next(iter(failed))
-        return f"{name}: {failed[name]}" + (
-            f" (and {count(len(failed) - 1, 'other host')})" if failed.keys() - {name} else ""
-        )
+        others = f" (and {count(len(failed) - 1, 'other host')})" if len(failed) > 1 else ""
+        return f"{name}: {failed[name]}{others}"
 
     def lines(self) -> list[str]:
         """One for each host, failures first."""

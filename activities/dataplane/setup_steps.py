@@ -11,29 +11,11 @@ from temporalio.exceptions import ApplicationError
 from slipway_operator.activities.dataplane import neighbours, runs, status
 from slipway_operator.activities.dataplane.inventory import Addresses, inventory_name, node_inventory, role_inventory
 from slipway_operator.activities.dataplane.models import PLANE_NODE, PRIVATE_KEY, ROLE, SERVICE
-from slipway_operator.activities.dataplane.neighbours import (
-    ATTACHMENT,
-    BAREMETAL_SET,
-    DNS_DATA,
-    DNS_MASQ,
-    IP_SET,
-    NET_CONFIG,
-)
+from slipway_operator.activities.dataplane.neighbours import BAREMETAL_SET, IP_SET
 from slipway_operator.activities.dataplane.plan import owned
 from slipway_operator.activities.dataplane.playbooks import built_in_service
 from slipway_operator.activities.dataplane.runs import run_of
-from slipway_operator.activities.dataplane.status import (
-    BAREMETAL,
-    DNS,
-    INPUT,
-    IP_RESERVATION,
-    NOVA,
-    READY,
-    SETUP,
-    met,
-    unknown,
-    unmet,
-)
+from slipway_operator.activities.dataplane.status import READY, SETUP, SETUP_STARTED, met, unknown, unmet
 from slipway_operator.activities.dataplane.steps import (
     DEPLOY_FAILED,
     DeployTarget,
@@ -112,21 +94,23 @@ class SetupActivities(Steps):
     @_step("dataplane-reserve-addresses")
     async def reserve_addresses(self, target: DeployTarget) -> SetupResult:
         owner, wanted = target.owner, neighbours.ip_sets(target.owner, target.group)
-        if not await by_name(self.kube, NET_CONFIG, owner.namespace):
+        if not await by_name(self.kube, neighbours.NET_CONFIG, owner.namespace):
             notes = ["No addresses are reserved for `networks`: the namespace has no NetConfig."] if wanted else []
-            return SetupResult([unknown(IP_RESERVATION)], notes=notes)
+            return SetupResult([unknown(status.IP_RESERVATION)], notes=notes)
         return (
-            await self._delegate(IP_RESERVATION, IP_SET, wanted) if wanted else SetupResult([unknown(IP_RESERVATION)])
+            await self._delegate(status.IP_RESERVATION, IP_SET, wanted)
+            if wanted
+            else SetupResult([unknown(status.IP_RESERVATION)])
         )
 
     @_step("dataplane-register-names")
     async def register_names(self, target: DeployTarget) -> SetupResult:
         if not (server := await self._dns_server(target)):
-            return SetupResult([unknown(DNS)])
+            return SetupResult([unknown(status.DNS)])
         if not is_true(server, READY):
-            return SetupResult([unmet(DNS)], f"DNSMasq {name_of(server)}")
+            return SetupResult([unmet(status.DNS)], f"DNSMasq {name_of(server)}")
         names = neighbours.dns_data(target.owner, target.group, await self._addresses(target))
-        return await self._delegate(DNS, DNS_DATA, [names])
+        return await self._delegate(status.DNS, neighbours.DNS_DATA, [names])
 
     @_step("dataplane-write-inventory")
     async def write_inventory(self, target: DeployTarget) -> SetupResult:
@@ -142,13 +126,15 @@ class SetupActivities(Steps):
     async def check_input(self, target: DeployTarget) -> SetupResult:
         missing = await self._missing_services(target) + await self._missing_secrets(target)
         wanted = {name for node in target.group.nodes.values() for name in node.network_attachments}
-        present = await by_name(self.kube, ATTACHMENT, target.owner.namespace) if wanted else {}
+        present = await by_name(self.kube, neighbours.ATTACHMENT, target.owner.namespace) if wanted else {}
         missing += [f"network-attachment-definition/{name}" for name in wanted - present.keys()]
         if missing:
             return SetupResult(
-                [unmet(INPUT, f"Waiting for input {some(missing)}, not yet ready")], some(missing), needs_a_person=True
+                [unmet(status.INPUT, f"Waiting for input {some(missing)}, not yet ready")],
+                some(missing),
+                needs_a_person=True,
             )
-        return SetupResult([met(INPUT, "Input data complete")])
+        return SetupResult([met(status.INPUT, "Input data complete")])
 
     @_step("dataplane-provision")
     async def provision(self, target: DeployTarget) -> SetupResult:
@@ -159,9 +145,9 @@ class SetupActivities(Steps):
         command = f"kubectl annotate {owner.argument} {runs.DEPROVISION}=HOST"
         notes = [f"No longer listed, and still provisioned: {some(kept)}. To wipe one, run: {command}"] if kept else []
         if not role.baremetal_set_template.baremetal_hosts or role.pre_provisioned:
-            return SetupResult([unknown(BAREMETAL)], notes=notes)
+            return SetupResult([unknown(status.BAREMETAL)], notes=notes)
         wanted = neighbours.baremetal_set(owner, target.group, await self._addresses(target), hosts)
-        result = await self._delegate(BAREMETAL, BAREMETAL_SET, [wanted])
+        result = await self._delegate(status.BAREMETAL, BAREMETAL_SET, [wanted])
         if result.waiting_for:
             notes.append("If the hosts already run an operating system, set preProvisioned on the role.")
         return replace(result, notes=notes)
@@ -169,16 +155,12 @@ class SetupActivities(Steps):
     @_step("dataplane-check-nodes")
     async def check_nodes(self, target: DeployTarget) -> SetupResult:
         unready = [name_of(node) for node in target.nodes if not is_true(node, SETUP)]
-        return (
-            SetupResult([unmet(SETUP, "Setup started")], f"the setup of Node {some(unready)}")
-            if unready
-            else SetupResult()
-        )
+        return SetupResult([SETUP_STARTED], f"the setup of Node {some(unready)}") if unready else SetupResult()
 
     @_step("dataplane-hand-to-nova")
     async def hand_to_nova(self, target: DeployTarget) -> SetupResult:
         wanted = neighbours.nova_computes(target.owner, target.group, await self._addresses(target))
-        result = await self._delegate(NOVA, neighbours.NOVA_COMPUTE, wanted)
+        result = await self._delegate(status.NOVA, neighbours.NOVA_COMPUTE, wanted)
         if result.waiting_for and not await self.kube.serves(neighbours.NOVA_COMPUTE):
             result.waiting_for += " (nova-operator has dropped it; to deploy without it, remove `nova`)"
         if not result.waiting_for and (run := run_of(target.obj)).state == "running":
@@ -216,7 +198,7 @@ class SetupActivities(Steps):
         return Addresses(reservations, dig(await self._dns_server(target), "status", "dnsAddresses", default=[]))
 
     async def _dns_server(self, target: DeployTarget) -> Json | None:
-        return next(iter((await by_name(self.kube, DNS_MASQ, target.owner.namespace)).values()), None)
+        return next(iter((await by_name(self.kube, neighbours.DNS_MASQ, target.owner.namespace)).values()), None)
 
     async def _missing_services(self, target: DeployTarget) -> list[str]:
         """Creates the built-in ones. One that exists is left alone, since someone may have adapted it."""
@@ -250,7 +232,7 @@ class SetupActivities(Steps):
             return SetupResult(
                 [unmet(condition, f"{condition} not yet ready: waiting for {missing}")],
                 missing,
-                needs_a_person=condition != NOVA,
+                needs_a_person=condition != status.NOVA,
             )
         existing = await by_name(self.kube, kind, wanted[0]["metadata"]["namespace"]) if wanted else {}
         objects = [await hand_over(self.kube, kind, each, existing.get(name_of(each))) for each in wanted]

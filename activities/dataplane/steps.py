@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from temporalio import activity
 
-from slipway_operator.activities.context import Context
+from slipway_operator.activities.context import Activities
 from slipway_operator.activities.dataplane.inventory import HostGroup
 from slipway_operator.activities.dataplane.models import (
     PLANE,
@@ -184,10 +184,7 @@ def step(name: str, *watched: Subject) -> Callable[[Act], StepActivity]:
     return decorate
 
 
-class Steps:
-    def __init__(self, context: Context) -> None:
-        self.context, self.kube = context, context.kube
-
+class Steps(Activities):
     async def observe(self, query: Query, act: Callable[[Json], Awaitable[Observation]], *more: Subject) -> Observation:
         """Run one step on the object as it is now. With `query.wait`, repeat it for as long as it says "waiting"."""
         owner = query.owner
@@ -209,7 +206,7 @@ class Steps:
                 raise
             seen = seen.but(fingerprint=seen.fingerprint or fingerprint(obj))
             if seen.outcome == "waiting":
-                await self.publish(owner, seen)
+                await self.show(owner, seen)
             return None if seen.outcome == "waiting" and query.wait else seen
 
         itself = Subject(owner.kind, owner.namespace, name=owner.name, mark=fingerprint)
@@ -225,18 +222,20 @@ class Steps:
             return Limits.of(plane or {}, obj)
         return Limits()
 
-    async def publish(self, owner: Ref, seen: Observation) -> None:
+    async def show(self, owner: Ref, seen: Observation) -> None:
         """A long step reports from within, so that it stays one row of the timeline."""
         await publish(self.kube, owner, seen.summary.but(observed=seen.fingerprint))
 
     async def write_status(
         self, owner: Ref, obj: Json | None, conditions: Sequence[Json] = (), target: DeployTarget | None = None
     ) -> None:
-        def change(current: Json) -> Json:
-            known = (target.services, target.role_is_ready) if target else (None, False)
-            return status_patch(owner.kind, current, conditions, datetime.now(UTC), *known)
+        services = target.services if target else None
+        role_is_ready = bool(target and target.role_is_ready)
 
-        await self.kube.edit(owner, change, subresource="status", known=obj)
+        def change(current: Json) -> Json:
+            return status_patch(owner.kind, current, conditions, datetime.now(UTC), services, role_is_ready)
+
+        await publish(self.kube, owner, None, status=change, known=obj)
 
     async def patch(self, owner: Ref, obj: Json, patch: Json) -> Json:
         return await self.kube.patch(owner.kind, obj, patch) or obj

@@ -8,7 +8,7 @@ from slipway_operator.activities.eks_anywhere.cluster_api import (
     MACHINE_DEPLOYMENT,
     MACHINE_SET,
 )
-from slipway_operator.activities.eks_anywhere.driver import NodeUpgradeDriver, UpgradeDriver
+from slipway_operator.activities.eks_anywhere.driver import NodeUpgradeDriver
 from slipway_operator.activities.eks_anywhere.groups import ControlPlaneDriver, MachineDeploymentDriver
 from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM, NODE_UPGRADE, crds
 from slipway_operator.activities.eks_anywhere.plan import IMAGES
@@ -16,10 +16,6 @@ from slipway_operator.core.kinds import CONFIG_MAP, CRD, DEPLOYMENT, SECRET
 from slipway_operator.core.objects import dig
 from slipway_operator.core.rbac import Grant
 from slipway_operator.kube.client import Kube
-
-
-def _served(driver: type[UpgradeDriver]) -> Served:
-    return Served(driver.kind, validate=driver.validate, needs_work=driver.needs_work, rollout=driver)
 
 
 async def _manager(kube: Kube) -> list[Conflict]:
@@ -36,9 +32,8 @@ async def _manager(kube: Kube) -> list[Conflict]:
 API = Api(
     name="eks-anywhere",
     served=[
-        _served(MachineDeploymentDriver),
-        _served(ControlPlaneDriver),
-        _served(NodeUpgradeDriver),
+        Served(driver.kind, driver.validate, needs_work=driver.needs_work, rollout=driver)
+        for driver in (MachineDeploymentDriver, ControlPlaneDriver, NodeUpgradeDriver)
     ],
     crds=crds,
     upstream=Upstream(checks=[_manager]),

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import ClassVar, NoReturn
 
 from slipway_operator.activities.context import Cluster, NotYet
@@ -36,6 +37,7 @@ from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.engine import read_plan
 from slipway_operator.activities.rollout.node.records import owner_of_record
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NAMESPACE, NODE, POD, Kind, Ref
 from slipway_operator.core.model import Json, parse
@@ -275,9 +277,5 @@ class NodeUpgradeDriver(UpgradeDriver):
     async def show(self, owner: Json, plan: Plan | None, overview: Overview) -> None:
         """Once there is a plan, the status follows the node's progress."""
         if plan is None and overview.summary.phase == Phase.FAILED:
-            await self.kube.edit(
-                Ref.to(NODE_UPGRADE, owner),
-                lambda current: {"status": refusal_status(current, overview.summary.message, now())},
-                subresource="status",
-                known=owner,
-            )
+            status = partial(refusal_status, message=overview.summary.message, now=now())
+            await publish(self.kube, Ref.to(NODE_UPGRADE, owner), None, status=status, known=owner)

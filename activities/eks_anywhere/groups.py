@@ -36,6 +36,7 @@ from slipway_operator.activities.eks_anywhere.plan import (
 )
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.activities.rollout.node.run import NodeRun
+from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import CONFIG_MAP, Ref
 from slipway_operator.core.model import Json, parse
@@ -119,7 +120,7 @@ class GroupDriver(UpgradeDriver):
 
     async def _write(self, owner: Json, status: GroupUpgradeStatus) -> None:
         patch = {"status": status.model_dump()}
-        await self.kube.edit(Ref.to(self.kind, owner), lambda _: patch, subresource="status", known=owner)
+        await publish(self.kube, Ref.to(self.kind, owner), None, status=lambda _: patch, known=owner)
 
 
 class ControlPlaneDriver(GroupDriver):
@@ -228,9 +229,8 @@ class MachineDeploymentDriver(GroupDriver):
 
     async def _current_machine_set(self, owner: Json, spec: MachineDeploymentUpgradeSpec) -> tuple[Ref, Json]:
         field = "spec.machineDeployment"
-        ref = cluster_api.resolve(
-            await cluster_api.required_kind(self.kube, MACHINE_DEPLOYMENT), spec.machine_deployment, owner
-        )
+        kind = await cluster_api.required_kind(self.kube, MACHINE_DEPLOYMENT)
+        ref = cluster_api.resolve(kind, spec.machine_deployment, owner)
         if (deployment := await self.kube.read(ref)) is None:
             raise BadInput(f"{field}: there is no MachineDeployment {ref.namespace}/{ref.name}. Correct it.")
         if not (revision := annotations_of(deployment).get(REVISION)):

@@ -49,64 +49,6 @@ DONE_EARLIER = "doneEarlier"
 """In a plan's detail: the listed nodes that it leaves out, because they have had the upgrade."""
 
 
-def upgrader_name(subject: str) -> str:
-    """Of a Machine's NodeUpgrade, and of a node's pod."""
-    return f"{subject}-node-upgrader"
-
-
-def pod_ref(node: str) -> Ref:
-    return Ref(kind=POD, namespace=EKSA_SYSTEM, name=upgrader_name(node))
-
-
-def upgrader_pod(node: str, image: str, spec: NodeUpgradeSpec, *, control_plane: bool, only: Collection[str]) -> Json:
-    """The copier always runs, since the others need its files. `only` names those others."""
-    volumes = [{"name": "host-components", "hostPath": {"path": _HOST_FOLDER, "type": "DirectoryOrCreate"}}]
-    mounts = [{"name": "host-components", "mountPath": "/usr/host"}]
-    if control_plane:
-        source = {"name": KUBE_VIP.name, "items": [{"key": KUBE_VIP_KEY, "path": KUBE_VIP_KEY}]}
-        volumes.append({"name": "kube-vip", "configMap": source})
-        mounts.append({"name": "kube-vip", "mountPath": f"/eksa-upgrades/{KUBE_VIP_KEY}", "subPath": KUBE_VIP_KEY})
-    containers: list[Json] = [
-        {"name": COPIER, "command": ["cp"], "args": ["-r", "/eksa-upgrades", "/usr/host"], "volumeMounts": mounts}
-    ]
-    for name in (CLEANER, *CONTAINERS):
-        if name != COPIER and name in only:
-            args = [*_ON_THE_HOST, *_command(name, spec, control_plane)]
-            containers.append(
-                {"name": name, "command": ["nsenter"], "args": args, "securityContext": {"privileged": True}}
-            )
-    containers = [container | {"image": image} for container in containers]
-    return POD.new(upgrader_name(node), EKSA_SYSTEM, labels={"eks-d-upgrader": "true"}) | {
-        "spec": {
-            "nodeName": node,
-            "hostPID": True,
-            "volumes": volumes,
-            "initContainers": containers[:-1],
-            "containers": containers[-1:],
-            # The kubelet must not repeat a failed step, and no taint may end one that is running.
-            "restartPolicy": "Never",
-            "tolerations": [{"operator": "Exists"}],
-        }
-    }
-
-
-def _command(container: str, spec: NodeUpgradeSpec, control_plane: bool) -> list[str]:
-    if container == CLEANER:
-        return ["rm", "-f", *_BACKUPS]
-    return [_UPGRADER, "upgrade", *_arguments(container, spec, control_plane)]
-
-
-def _arguments(container: str, spec: NodeUpgradeSpec, control_plane: bool) -> list[str]:
-    if container != KUBEADM:
-        return ["status" if container == STATUS else container.removesuffix("-upgrader")]
-    if not control_plane:
-        return ["node", "--type", "Worker"]
-    version = ["--k8sVersion", spec.kubernetes_version]
-    if spec.first_node_to_be_upgraded:
-        return ["node", "--type", "FirstCP", *version, "--etcdVersion", spec.etcd_version]
-    return ["node", "--type", "RestCP", *version]
-
-
 class UpgradeOptions(Options):
     PLANNED: ClassVar[frozenset[str]] = Options.PLANNED | {"drain"}
 
@@ -171,3 +113,58 @@ def check_versions(nodes: Sequence[Json], api_servers: Mapping[str, Version], ta
         raise BadInput(f"{field}: {target} is newer than the API server on {some(left)}. Upgrade that first.")
     warning = f"The API server on {some(left)} stays older than the upgraded kubelets, which may fail to start pods."
     return [warning] if left and nodes else []
+
+
+def upgrader_name(subject: str) -> str:
+    """Of a Machine's NodeUpgrade, and of a node's pod."""
+    return f"{subject}-node-upgrader"
+
+
+def pod_ref(node: str) -> Ref:
+    return Ref(kind=POD, namespace=EKSA_SYSTEM, name=upgrader_name(node))
+
+
+def upgrader_pod(node: str, image: str, spec: NodeUpgradeSpec, *, control_plane: bool, only: Collection[str]) -> Json:
+    """The copier always runs, since the others need its files. `only` names those others."""
+    volumes = [{"name": "host-components", "hostPath": {"path": _HOST_FOLDER, "type": "DirectoryOrCreate"}}]
+    mounts = [{"name": "host-components", "mountPath": "/usr/host"}]
+    if control_plane:
+        source = {"name": KUBE_VIP.name, "items": [{"key": KUBE_VIP_KEY, "path": KUBE_VIP_KEY}]}
+        volumes.append({"name": "kube-vip", "configMap": source})
+        mounts.append({"name": "kube-vip", "mountPath": f"/eksa-upgrades/{KUBE_VIP_KEY}", "subPath": KUBE_VIP_KEY})
+    containers: list[Json] = [
+        {"name": COPIER, "command": ["cp"], "args": ["-r", "/eksa-upgrades", "/usr/host"], "volumeMounts": mounts}
+    ]
+    for name in (CLEANER, *CONTAINERS):
+        if name != COPIER and name in only:
+            args = [*_ON_THE_HOST, *_command(name, spec, control_plane)]
+            containers.append(
+                {"name": name, "command": ["nsenter"], "args": args, "securityContext": {"privileged": True}}
+            )
+    containers = [container | {"image": image} for container in containers]
+    return POD.new(upgrader_name(node), EKSA_SYSTEM, labels={"eks-d-upgrader": "true"}) | {
+        "spec": {
+            "nodeName": node,
+            "hostPID": True,
+            "volumes": volumes,
+            "initContainers": containers[:-1],
+            "containers": containers[-1:],
+            # The kubelet must not repeat a failed step, and no taint may end one that is running.
+            "restartPolicy": "Never",
+            "tolerations": [{"operator": "Exists"}],
+        }
+    }
+
+
+def _command(container: str, spec: NodeUpgradeSpec, control_plane: bool) -> list[str]:
+    if container == CLEANER:
+        return ["rm", "-f", *_BACKUPS]
+    upgrade = [_UPGRADER, "upgrade"]
+    if container != KUBEADM:
+        return [*upgrade, "status" if container == STATUS else container.removesuffix("-upgrader")]
+    if not control_plane:
+        return [*upgrade, "node", "--type", "Worker"]
+    version = ["--k8sVersion", spec.kubernetes_version]
+    if spec.first_node_to_be_upgraded:
+        return [*upgrade, "node", "--type", "FirstCP", *version, "--etcdVersion", spec.etcd_version]
+    return [*upgrade, "node", "--type", "RestCP", *version]

@@ -48,12 +48,12 @@ _FINALIZER = "slipway.dev/upgrader"
 """Keeps even a pod that is deleted by force until its kubelet has said that it has ended."""
 
 
-async def keep_copy(kube: Kube) -> None:
+async def _copy_coredns(kube: Kube) -> None:
     if original := await kube.read(COREDNS):
         await kube.apply(CONFIG_MAP, _as(COPY, original))
 
 
-async def restore(kube: Kube) -> None:
+async def _restore_coredns(kube: Kube) -> None:
     """Not while a control plane's upgrader runs: it would fail on finding the ConfigMap there."""
     if (copy := await kube.read(COPY)) is None:
         return
@@ -124,7 +124,7 @@ class UpgraderRun:
     async def perform(self) -> Outcome:
         outcome = await self._attempt()
         if self._run.plan.nodes[self._run.node].control_plane:
-            await restore(self._kube)
+            await _restore_coredns(self._kube)
         return outcome
 
     async def _attempt(self) -> Outcome:
@@ -194,7 +194,7 @@ class UpgraderRun:
         image = await image_for(run.engine.kube, spec.kubernetes_version)
         control_plane = run.plan.nodes[run.node].control_plane
         if control_plane:
-            await keep_copy(self._kube)
+            await _copy_coredns(self._kube)
         only = self._remaining() | {CLEANER} - self._report.done
         pod = upgrader_pod(run.node, image, spec, control_plane=control_plane, only=only)
         pod["metadata"]["finalizers"] = [_FINALIZER]
@@ -267,7 +267,7 @@ async def let_go(kube: Kube, owner_uid: str, node: str = "") -> None:
     """Once the pods have ended, or a person has said to go on without them."""
     for pod in await _pods_of(kube, owner_uid, node):
         await _release(kube, pod)
-    await restore(kube)
+    await _restore_coredns(kube)
 
 
 async def remove(kube: Kube, owner_uid: str, nodes: set[str]) -> None:

@@ -76,7 +76,7 @@ def node_upgrade_status(record: Json, work: StageWork, progress: NodeProgress, n
 
 
 def refusal_status(record: Json, message: str, now: datetime) -> Json:
-    return _status(record, [_false("Ready", "Failed", message)], now) | {"completed": False}
+    return {"status": _status(record, [_false("Ready", "Failed", message)], now) | {"completed": False}}
 
 
 def _status(record: Json, conditions: list[Json], now: datetime) -> Json:

@@ -1,5 +1,8 @@
 """FleetRollouts, which work through Operations and NodeRollouts in the hub's members."""
 
+from functools import partial
+
+from slipway_operator.activities.admission import admission_grants
 from slipway_operator.activities.api import Api, Served
 from slipway_operator.activities.fleet.member_sync import ClusterActivities
 from slipway_operator.activities.fleet.models import FINALIZER, FLEET_ROLLOUT, crd
@@ -8,7 +11,7 @@ from slipway_operator.activities.fleet.steps import FleetActivities
 from slipway_operator.core.kinds import SECRET
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import finalizers_of, is_deleting
-from slipway_operator.core.rbac import ADMISSION_KINDS, FLEET_POLICY, READ, Grant
+from slipway_operator.core.rbac import FLEET_POLICY, READ, Grant
 from slipway_operator.core.status import is_settled
 
 
@@ -18,19 +21,8 @@ def _needs_work(fleet: Json) -> bool:
 
 API = Api(
     name="fleet",
-    served=[
-        Served(
-            FLEET_ROLLOUT,
-            lambda fleet: validate(fleet, exact=True),
-            needs_work=_needs_work,
-            steerable=True,
-            unhurried=True,
-        )
-    ],
+    served=[Served(FLEET_ROLLOUT, partial(validate, exact=True), _needs_work, steerable=True, unhurried=True)],
     crds=lambda: [crd()],
-    grants=[
-        Grant(SECRET, READ, at_home=True),
-        *(Grant(kind, ("get",), names=(FLEET_POLICY,)) for kind in ADMISSION_KINDS),
-    ],
+    grants=[Grant(SECRET, READ, at_home=True), *admission_grants(FLEET_POLICY)],
     activities=lambda context: [FleetActivities(context), ClusterActivities(context)],
 )

@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 
 from temporalio import activity
 
-from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.context import Activities, Context, NotYet
 from slipway_operator.activities.fleet import plan
 from slipway_operator.activities.fleet.members import reach, read_member
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterState, ClusterStatus, Member
-from slipway_operator.activities.fleet.plan import handing_on, manifest_for, options_for, overrides_of, resource_name
 from slipway_operator.activities.fleet.promotion import (
+    UNDER_WAY,
     ClusterTask,
     Promotion,
     answers_for,
@@ -26,13 +26,14 @@ from slipway_operator.activities.fleet.soak import fault_in, latest_change, prob
 from slipway_operator.activities.fleet.status import events_between, in_brief
 from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.rollout.engine import read_plan
+from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotate, dig, digest, is_deleting
 from slipway_operator.core.policy import Options
 from slipway_operator.core.soak import SoakClock, look_interval
-from slipway_operator.core.status import PREFIX, Phase, fingerprint, summary_of
+from slipway_operator.core.status import PREFIX, Phase, fingerprint, summary_of, with_options
 from slipway_operator.core.text import format_duration
 from slipway_operator.core.windows import window_state
 from slipway_operator.kube import events
@@ -40,8 +41,26 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject, Waits
 
 _MOST_WARNINGS = 3
-_USUAL_POLL, _OUTAGE_POLL = 30, 3
-"""For what has no event: a window that opens, an edit to the member's Secret, and a member that comes back."""
+_USUAL_POLL = 30
+"""Seconds between looks for what has no event: a window that opens, or an edit to the member's Secret."""
+_OUTAGE_POLL = 3
+
+
+class ClusterCall(ResourceInput):
+    cluster: str
+    task: ClusterTask
+    told: str = ""
+    """The mark of the last news."""
+
+
+class ClusterNews(Model):
+    mark: str = ""
+    over: bool = False
+    status: ClusterStatus | None = None
+    """None: the FleetRollout is gone."""
+    resource: Ref | None = None
+    elsewhere: bool = False
+    """The resource's workflow is not the hub's, and may be in another Temporal."""
 
 
 class Visit:
@@ -82,11 +101,7 @@ class Visit:
         """One to a question of the hub's own. It needs nothing from the member."""
         me, promotion = self._me, self._promotion
         if verb := promotion.controls.answer_to(promotion.outage_question(me)):
-            left = (
-                f" Its {self._ref()} may still be there, and go on."
-                if me.state in (ClusterState.CHECKING, ClusterState.RUNNING)
-                else ""
-            )
+            left = f" Its {self._ref()} may still be there, and go on." if me.state in UNDER_WAY else ""
             skipped = moved(me, ClusterState.SKIPPED, f"It was skipped while it was unreachable.{left}")
             return me.but(outage=None) if verb == "retry" else skipped
         verb = "" if me.relayed or not me.questions else promotion.controls.answer_to(me.questions[0])
@@ -100,7 +115,7 @@ class Visit:
 
     async def _await_turn(self, member: Member) -> ClusterStatus:
         me = self._me
-        own = Options.of(annotate({PREFIX + name: value for name, value in member.options.items()}))
+        own = Options.of(with_options(member.options))
         is_open, opens = window_state(own.window, own.time_zone, datetime.now(UTC))
         when = f", which opens {opens:%a %Y-%m-%d %H:%M} UTC" if opens else ""
         me = me.but(window_closed=not is_open, waiting_for="" if is_open else f"its window{when}")
@@ -111,7 +126,7 @@ class Visit:
         return moved(me, ClusterState.RUNNING).but(problems_before=problems) if is_due else me.but(outage=None)
 
     def _ref(self) -> Ref:
-        name = resource_name(self._promotion.ref, self._me.attempt, check=self._is_check)
+        name = plan.resource_name(self._promotion.ref, self._me.attempt, check=self._is_check)
         return Ref(kind=self._kind, name=name, uid=self._me.uid)
 
     async def _follow(self, member: Member, context: Context) -> ClusterStatus:
@@ -123,9 +138,9 @@ class Visit:
         if resource is None:
             if stopping:
                 return moved(me, ClusterState.SKIPPED if me.leaving else ClusterState.CANCELLED)
-            return (
-                failed(promotion, me, f"{self._ref()} was deleted.") if me.uid else await self._create(member, context)
-            )
+            if me.uid:
+                return failed(promotion, me, f"{self._ref()} was deleted.")
+            return await self._create(member, context)
         ref, summary = Ref.to(self._kind, resource), summary_of(resource)
         seen = mirrored(promotion, me, ref, resource)
         succeeded = summary.finished and summary.phase == Phase.SUCCEEDED
@@ -147,8 +162,8 @@ class Visit:
         if promotion.spec is None or promotion.controls.paused:
             return me
         source = promotion.spec.template
-        options = options_for(source, member, check=self._is_check)
-        manifest = manifest_for(promotion.ref, self._ref().name, source, options, check=self._is_check)
+        options = plan.options_for(source, member, check=self._is_check)
+        manifest = plan.manifest_for(promotion.ref, self._ref().name, source, options, check=self._is_check)
         resource = await context.kube.ensure(self._kind, manifest)
         return mirrored(promotion, me, Ref.to(self._kind, resource), resource)
 
@@ -156,16 +171,16 @@ class Visit:
         promotion, spec = self._promotion, self._promotion.spec
         if stopping:
             return annotate({f"{PREFIX}cancel": "true"})
-        options = options_for(spec.template, member, check=self._is_check) if spec else None
-        annotations = handing_on(resource, options, paused=promotion.controls.paused)
+        options = plan.options_for(spec.template, member, check=self._is_check) if spec else None
+        annotations = plan.handing_on(resource, options, paused=promotion.controls.paused)
         return annotate(annotations | answers_for(promotion, self._me, resource))
 
     async def _pass_check(self, context: Context, ref: Ref, seen: ClusterStatus) -> ClusterStatus:
         passed = moved(seen, ClusterState.CHECKING)
-        if (plan := await read_plan(context, ref)) is None:
+        if (frozen := await read_plan(context, ref)) is None:
             return passed.but(plan="planned")
-        warnings = [warning[:300] for warning in plan.warnings[:_MOST_WARNINGS]]
-        return passed.but(plan=in_brief(plan), warnings=warnings)
+        warnings = [warning[:300] for warning in frozen.warnings[:_MOST_WARNINGS]]
+        return passed.but(plan=in_brief(frozen), warnings=warnings)
 
     async def _end_check(self, context: Context, resource: Json | None) -> ClusterStatus:
         """Its turn may be a week away. No privileged pod should wait for that, and no plan grow so old."""
@@ -181,7 +196,7 @@ class Visit:
         me, spec = self._me, self._promotion.spec
         if not me.soak_from:
             return moved(me, ClusterState.SOAKING).but(soak_from=await latest_change(context.kube))
-        overrides = overrides_of(spec.template) if spec else []
+        overrides = plan.overrides_of(spec.template) if spec else []
         if fault := await fault_in(context.kube, me, overrides):
             return failed(self._promotion, me, f"its soak failed: {fault}")
         if self._pacing is None:
@@ -196,23 +211,6 @@ class Visit:
         )
 
 
-class ClusterCall(ResourceInput):
-    cluster: str
-    task: ClusterTask
-    told: str = ""
-    """The mark of the last news."""
-
-
-class ClusterNews(Model):
-    mark: str = ""
-    over: bool = False
-    status: ClusterStatus | None = None
-    """None: the FleetRollout is gone."""
-    resource: Ref | None = None
-    elsewhere: bool = False
-    """The resource's workflow is not the hub's, and may be in another Temporal."""
-
-
 def _turns(fleet: Json) -> object:
     """All that one cluster's work depends on in the hub. The others' progress through their nodes is not part of it."""
     entries = dig(fleet, "status", "clusters", default=[])
@@ -220,9 +218,9 @@ def _turns(fleet: Json) -> object:
     return fingerprint(fleet), dig(fleet, "status", "stopped"), digest(places)
 
 
-class ClusterActivities:
+class ClusterActivities(Activities):
     def __init__(self, context: Context) -> None:
-        self._context, self._kube = context, context.kube
+        super().__init__(context)
         self._writing = asyncio.Lock()
         """Every cluster writes to one object. Taking turns spares this worker's share of the conflicts."""
 
@@ -237,14 +235,14 @@ class ClusterActivities:
 
         in_member, poll = await self._what_to_watch(call)
         in_hub = Subject(FLEET_ROLLOUT, name=call.owner.name, mark=_turns)
-        news = await self._context.home.waits.until(look, in_hub, elsewhere=in_member, poll=poll, deadline=None)
+        news = await self.context.home.waits.until(look, in_hub, elsewhere=in_member, poll=poll, deadline=None)
         assert news is not None
         with suppress(NotYet):
-            news = news.but(elsewhere=(await read_member(self._context, call.cluster)).own_worker)
+            news = news.but(elsewhere=(await read_member(self.context, call.cluster)).own_worker)
         return news
 
     async def _what_to_watch(self, call: ClusterCall) -> tuple[list[tuple[Waits, Subject]], float]:
-        if (fleet := await self._kube.read(call.owner)) is None:
+        if (fleet := await self.kube.read(call.owner)) is None:
             return [], _USUAL_POLL
         promotion = Promotion.of(fleet)
         me = promotion.cluster(call.cluster)
@@ -252,18 +250,18 @@ class ClusterActivities:
             return [], _soak_interval(promotion, me)
         if me.uid and not me.outage:
             with suppress(NotYet, BadInput):
-                member = await reach(self._context, await read_member(self._context, me.name))
+                member = await reach(self.context, await read_member(self.context, me.name))
                 return [(member.home.waits, Subject(plan.kind_of(fleet), name=me.resource))], _USUAL_POLL
         return [], _OUTAGE_POLL if me.outage else _USUAL_POLL
 
     async def _advance(self, call: ClusterCall, clock: SoakClock) -> ClusterNews:
         """What a visit decides is written before the next acts on it."""
-        while fleet := await self._kube.read(call.owner):
+        while fleet := await self.kube.read(call.owner):
             promotion, kind = Promotion.of(fleet), plan.kind_of(fleet)
             before = promotion.cluster(call.cluster)
             if promotion.task_of(before) != call.task:
                 return _news(promotion, before, kind).but(over=True)
-            after = await Visit(self._context, promotion, kind, call.cluster, clock).make()
+            after = await Visit(self.context, promotion, kind, call.cluster, clock).make()
             if after == before:
                 return _news(promotion, after, kind)
             await self._write(call.owner, before, after)
@@ -286,16 +284,16 @@ class ClusterActivities:
             return {"status": {"clusters": [each.wire() for each in entries]}}
 
         async with self._writing:
-            fleet = await self._kube.edit(owner, change, subresource="status")
+            fleet = await publish(self.kube, owner, None, status=change)
         if fleet and Promotion.of(fleet).cluster(after.name) == after:
             for event in events_between(before, after):
-                await events.record(self._kube, owner, event)
+                await events.record(self.kube, owner, event)
 
     async def _abandon(self, call: ClusterCall) -> None:
         """Someone removed the finalizer. There is nowhere left to report an outage, so this is tried once."""
         labels = f"{plan.FLEET_UID_LABEL}={call.owner.uid}"
         with suppress(KubeError, NotYet, BadInput):
-            kube = (await reach(self._context, await read_member(self._context, call.cluster))).kube
+            kube = (await reach(self.context, await read_member(self.context, call.cluster))).kube
             for kind in plan.KINDS.values():
                 for resource in await kube.list(kind, labels=labels) if await kube.serves(kind) else []:
                     if not summary_of(resource).finished:

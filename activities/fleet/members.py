@@ -6,10 +6,6 @@ from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import SECRET, ClusterRef
 
 
-def access_to(member: str, namespace: str) -> ClusterRef:
-    return ClusterRef(namespace=namespace, secrets=(secret_name(member),), key=KUBECONFIG)
-
-
 def queue_suffix(member: str) -> str:
     """After the hub's own task queue, it names the member's."""
     return f".member.{member}"
@@ -29,7 +25,8 @@ async def read_member(hub: Context, name: str) -> Member:
 
 async def reach(hub: Context, member: Member) -> Context:
     """The hub closes the connection."""
-    return context_of(hub, member, await hub.cluster(access_to(member.name, hub.namespace)))
+    place = ClusterRef(namespace=hub.namespace, secrets=(secret_name(member.name),), key=KUBECONFIG)
+    return context_of(hub, member, await hub.cluster(place))
 
 
 def context_of(hub: Context, member: Member, cluster: Cluster) -> Context:

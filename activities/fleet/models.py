@@ -1,4 +1,4 @@
-"""FleetRollout. Its status is also its record: a new workflow goes on from what that says."""
+"""FleetRollout, whose status is also the record that a new workflow goes on from, and the hub's members."""
 
 import base64
 import json
@@ -22,6 +22,13 @@ FINALIZER = "slipway.dev/fleet"
 NAME_PATTERN = "^[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?$"
 MOST_CLUSTERS = 200
 """They share one status, which must fit in etcd."""
+MEMBER_LABEL = "fleet.slipway.dev/member"
+KUBECONFIG = "kubeconfig"
+_SECRET_PREFIX = "slipway-member-"
+_ANNOTATIONS = {
+    field: f"fleet.slipway.dev/{field.replace('_', '-')}"
+    for field in ("cluster", "account", "own_worker", "window", "time_zone", "server", "agent_api_server")
+}
 
 
 class FleetTemplate(Model):
@@ -120,18 +127,6 @@ def crd() -> Json:
         Column("Age", ".metadata.creationTimestamp", "date"),
     ]
     return definition(FLEET_ROLLOUT, FleetSpec, FleetStatus, columns=columns, names={"shortNames": ["fro"]})
-
-
-MEMBER_LABEL = "fleet.slipway.dev/member"
-
-KUBECONFIG = "kubeconfig"
-
-_SECRET_PREFIX = "slipway-member-"
-
-_ANNOTATIONS = {
-    field: f"fleet.slipway.dev/{field.replace('_', '-')}"
-    for field in ("cluster", "account", "own_worker", "window", "time_zone", "server", "agent_api_server")
-}
 
 
 class Member(Model):

@@ -1,4 +1,4 @@
-"""From a FleetRollout's template to the resource in a member, and what is passed on to that while it runs."""
+"""From a FleetRollout's spec to the clusters that it takes in, and to the resource that each of them gets."""
 
 import json
 import re
@@ -9,13 +9,12 @@ from slipway_operator.activities.kubeadm import models as kubeadm
 from slipway_operator.activities.kubeadm.options import KubeadmOptions
 from slipway_operator.activities.node_rollout import models as node_rollout
 from slipway_operator.core import controls
-from slipway_operator.core.controls import hand_down
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, parse
-from slipway_operator.core.objects import annotate, dig, digest, fit
+from slipway_operator.core.objects import dig, digest, fit
 from slipway_operator.core.policy import ControlAnnotations
-from slipway_operator.core.status import PREFIX, ROUTINE
+from slipway_operator.core.status import PREFIX, ROUTINE, with_options
 from slipway_operator.core.text import some
 
 KINDS = {kind.name: kind for kind in (kubeadm.OPERATION, node_rollout.NODE_ROLLOUT)}
@@ -79,16 +78,12 @@ def resource_name(fleet: Ref, attempt: int, *, check: bool) -> str:
 
 def manifest_for(fleet: Ref, name: str, template: FleetTemplate, options: dict[str, str], *, check: bool) -> Json:
     labels = {FLEET_LABEL: fit(fleet.name, 63), FLEET_UID_LABEL: fleet.uid} | ({ROUTINE: "true"} if check else {})
-    annotations = {PREFIX + key: value for key, value in options.items()} | {_HANDED: _spelt(options)}
+    annotations = handing_on({}, options, paused=False)
     return KINDS[template.kind].new(name, labels=labels, annotations=annotations) | {"spec": template.spec}
 
 
 def handing_on(resource: Json, options: dict[str, str] | None, *, paused: bool) -> dict[str, str | None]:
-    return hand_down(resource, _HANDED, options, paused=paused)
-
-
-def _spelt(options: dict[str, str]) -> str:
-    return json.dumps(options, sort_keys=True)
+    return controls.hand_down(resource, _HANDED, options, paused=paused)
 
 
 def overrides_of(template: FleetTemplate) -> list[str]:
@@ -96,7 +91,7 @@ def overrides_of(template: FleetTemplate) -> list[str]:
 
 
 def _as_resource(template: FleetTemplate) -> Json:
-    return annotate({PREFIX + name: value for name, value in options_of(template).items()}) | {"spec": template.spec}
+    return with_options(options_of(template)) | {"spec": template.spec}
 
 
 def choose_clusters(spec: FleetSpec, members: Sequence[Member]) -> list[ClusterStatus]:

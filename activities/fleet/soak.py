@@ -15,6 +15,7 @@ from slipway_operator.core.text import some
 from slipway_operator.kube.client import Kube
 
 _SCALING_DOWN = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
+_MOST_REMEMBERED = 50
 
 
 def ailments(node: Json) -> list[str]:
@@ -43,9 +44,6 @@ def faults(node: Json, before: Collection[str], soak_from: str) -> Iterator[str]
         yield f"{name_of(node)} was not Ready for a while, until {last_change(node)}"
 
 
-_MOST_REMEMBERED = 50
-
-
 async def problems_now(kube: Kube) -> list[str]:
     return [ailment async for node in kube.each(NODE) for ailment in ailments(node)][:_MOST_REMEMBERED]
 
@@ -54,7 +52,7 @@ async def latest_change(kube: Kube) -> str:
     return max([last_change(node) async for node in kube.each(NODE)], default="0")
 
 
-async def fault_in(kube: Kube, cluster: ClusterStatus, overrides: Collection[str]) -> str:
+async def fault_in(kube: Kube, cluster: ClusterStatus, overrides: list[str]) -> str:
     """Empty when all is well."""
     found: list[str] = []
     labels = {}
@@ -65,8 +63,7 @@ async def fault_in(kube: Kube, cluster: ClusterStatus, overrides: Collection[str
     if found:
         return f"{some(found)}."
     for check in checks_for(await kube.list_if_served(HEALTH_CHECK), labels):
-        waived = {node for node in labels if {f"health/{check.name}", f"health/{check.name}/{node}"} & set(overrides)}
-        nodes = sorted(set(check.only_on or labels) - waived)
+        nodes = sorted(node for node in check.only_on or labels if not check.is_overridden(node, overrides))
         by_node = "nodeName" in check.spec.expression or NODE_NAME in check.spec.target.describe()
         for name in nodes if by_node else nodes[:1]:
             if finding := await judge(kube, check.spec, name):

@@ -5,7 +5,8 @@ from functools import partial
 
 from temporalio import activity
 
-from slipway_operator.activities.context import Context
+from slipway_operator.activities.admission import require_admission_policy
+from slipway_operator.activities.context import Activities
 from slipway_operator.activities.fleet.members import list_members
 from slipway_operator.activities.fleet.models import FINALIZER
 from slipway_operator.activities.fleet.plan import choose_clusters
@@ -15,12 +16,11 @@ from slipway_operator.activities.requests import Publication, ResourceInput
 from slipway_operator.activities.status import publish
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.decisions import log_of, new_log, review
-from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import add_finalizer, digest, merged, remove_finalizer
 from slipway_operator.core.policy import Policy
-from slipway_operator.core.rbac import ADMISSION_KINDS, FLEET_POLICY
+from slipway_operator.core.rbac import FLEET_POLICY
 from slipway_operator.core.status import Event, Summary, fingerprint, summary_of
 from slipway_operator.core.text import some
 from slipway_operator.kube.waits import changes_to
@@ -45,38 +45,27 @@ class NewsCall(ResourceInput):
     """The mark of the last news."""
 
 
-class FleetActivities:
-    def __init__(self, context: Context) -> None:
-        self._context, self._kube = context, context.kube
-
+class FleetActivities(Activities):
     @activity.defn(name="fleet-choose-clusters")
     async def choose(self, call: ResourceInput) -> FleetNews:
         """Fix which clusters are in which stage, or adopt what the status says."""
-        while (fleet := await self._kube.read(call.owner)) and not Promotion.of(fleet).stop:
+        while (fleet := await self.kube.read(call.owner)) and not Promotion.of(fleet).stop:
             if Promotion.of(fleet).status.clusters:
-                await self._kube.edit(call.owner, lambda current: add_finalizer(current, FINALIZER), known=fleet)
+                await self.kube.edit(call.owner, lambda current: add_finalizer(current, FINALIZER), known=fleet)
                 break
             await self._freeze(call.owner, fleet)
         return await self._report(call.owner)
 
     async def _freeze(self, ref: Ref, fleet: Json) -> None:
         spec = validate(fleet)
-        await self._require_admission_policy()
-        status = {"clusters": [each.wire() for each in choose_clusters(spec, await list_members(self._context))]}
+        await require_admission_policy(self.kube, FLEET_POLICY, ref.kind, "spec.template", "what the author may do")
+        status = {"clusters": [each.wire() for each in choose_clusters(spec, await list_members(self.context))]}
 
         def change(current: Json) -> Json:
             is_same = fingerprint(current) == fingerprint(fleet) and not Promotion.of(current).status.clusters
             return {"status": status} if is_same else {}
 
-        await self._kube.edit(ref, change, subresource="status", known=fleet)
-
-    async def _require_admission_policy(self) -> None:
-        for kind in ADMISSION_KINDS:
-            if not await self._kube.serves(kind) or await self._kube.get(kind, FLEET_POLICY) is None:
-                raise BadInput(
-                    f"The {kind.name} {FLEET_POLICY} is missing, so nothing has checked what the author may do. "
-                    "Install it with Slipway's manifests (it needs Kubernetes 1.30 or later), then retry."
-                )
+        await publish(self.kube, ref, None, status=change, known=fleet)
 
     @activity.defn(name="fleet-await-news")
     async def await_news(self, call: NewsCall) -> FleetNews:
@@ -86,13 +75,13 @@ class FleetActivities:
             news = await self._report(call.owner)
             return news if news.mark != call.told else None
 
-        return await self._context.home.waits.until(look, changes_to(call.owner), deadline=None) or FleetNews()
+        return await self.context.home.waits.until(look, changes_to(call.owner), deadline=None) or FleetNews()
 
     async def _report(self, ref: Ref) -> FleetNews:
         """Answers are judged first, so that an approval which came before its question is gone and opens nothing."""
-        fleet = await self._kube.edit(ref, _review_answers)
+        fleet = await self.kube.edit(ref, _review_answers)
         if fleet:
-            fleet = await self._kube.edit(ref, _move_on, subresource="status", known=fleet)
+            fleet = await publish(self.kube, ref, None, status=_move_on, known=fleet)
         if fleet is None or (step := (promotion := Promotion.of(fleet)).step) is None:
             return FleetNews()
         summary = summary_in(promotion, step).but(observed=fingerprint(fleet))
@@ -106,7 +95,7 @@ class FleetActivities:
 
     @activity.defn(name="fleet-finish")
     async def finish(self, call: ResourceInput) -> Summary | None:
-        if (fleet := await self._kube.read(call.owner)) is None:
+        if (fleet := await self.kube.read(call.owner)) is None:
             return None
         summary, news = summary_of(fleet), []
         if not summary.finished:
@@ -128,7 +117,7 @@ class FleetActivities:
             return merged(_review_answers(current), remove_finalizer(current, FINALIZER) if summary.finished else {})
 
         status = partial(status_for, summary=summary, now=datetime.now(UTC))
-        await publish(self._kube, ref, keeping_cause, status=status, events=events, along_with=along_with, known=fleet)
+        await publish(self.kube, ref, keeping_cause, status=status, events=events, along_with=along_with, known=fleet)
 
 
 def _review_answers(fleet: Json) -> Json:

@@ -63,7 +63,7 @@ class Job:
 
     async def save_state(self, state: Json) -> None:
         """Merge into `status.state`. A value of None removes its key."""
-        saved = await self.seed.edit(self.ref, lambda _: {"status": {"state": state}}, subresource="status")
+        saved = await publish(self.seed, self.ref, None, status=lambda _: {"status": {"state": state}})
         self.manifest = saved or self.manifest
 
     async def connect(self) -> Cluster:
@@ -82,17 +82,11 @@ class Job:
         operation, percent = self._operation, min(99, max(1, 100 * done // max(total, 1)))
         message = message[:LONGEST_MESSAGE]
         description = f"{operation.verb.doing}: {first_line(message)}"
-        update = {
-            "phase": operation.phase,
-            "message": message,
-            "done": done,
-            "total": total,
-            "waiting_for": waiting_for[:LONGEST_MESSAGE],
-        }
+        shown = {"phase": operation.phase, "message": message, "waiting_for": waiting_for[:LONGEST_MESSAGE]}
         await publish(
             self.seed,
             self.ref,
-            lambda obj: summary_of(obj).but(**update),
+            lambda obj: summary_of(obj).but(done=done, total=total, **shown),
             status=lambda obj: contract.processing(obj, operation, description, percent, datetime.now(UTC)),
         )
 

@@ -10,24 +10,11 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from slipway_operator.activities import bundles
 from slipway_operator.activities.context import Cluster
-from slipway_operator.activities.gardener import installer as gvisor
+from slipway_operator.activities.gardener import installer
 from slipway_operator.activities.gardener.actions import InstallGVisor
 from slipway_operator.activities.gardener.actuator import Actuator, ActuatorError, Job
 from slipway_operator.activities.gardener.contract import is_ours, reconcile_command
-from slipway_operator.activities.gardener.installer import (
-    ACTION_LABEL,
-    NAMESPACE,
-    PRIORITY,
-    RUNTIME_CLASS,
-    PoolProgress,
-    containerd_nodes,
-    installer,
-    installer_name,
-    pod_state,
-    pods_of,
-    priority_class,
-    progress_of,
-)
+from slipway_operator.activities.gardener.installer import NAMESPACE, RUNTIME_CLASS, PoolProgress, installer_name
 from slipway_operator.activities.gardener.models import CONTAINER_RUNTIME, ContainerRuntimeSpec
 from slipway_operator.core.agent_pods import PRIORITY_CLASSES, bundle_in
 from slipway_operator.core.errors import BadInput
@@ -67,43 +54,44 @@ class GVisor(Actuator):
         if job.shoot.hibernating:
             return "The Shoot is hibernated, so it has no nodes to install gVisor on."
         shoot, name = await job.connect(), installer_name(job.ref.name)
-        nodes = containerd_nodes(job.spec.worker_pool.selector)
+        nodes = installer.containerd_nodes(job.spec.worker_pool.selector)
         bundle = bundles.bundle_for(job.agents)
-        daemon_set = installer(name, self._action(job.spec), nodes, job.agent_image, bundle)
+        daemon_set = installer.daemon_set_for(name, self._action(job.spec), nodes, job.agent_image, bundle)
         await _check_selector(shoot.kube, str(nodes))
-        await shoot.kube.ensure(PRIORITY_CLASSES, priority_class())
+        await shoot.kube.ensure(PRIORITY_CLASSES, installer.priority_class())
         if bundle:
             await bundles.publish(shoot.kube, bundle.config_map(name, NAMESPACE))
         await shoot.kube.apply(DAEMON_SET, daemon_set)
-        await shoot.kube.apply(RUNTIME_CLASS, gvisor.runtime_class())
+        await shoot.kube.apply(RUNTIME_CLASS, installer.runtime_class())
         if job.asked:
             await _replace_failed_pods(shoot.kube, name)
         note = await _wait_for_nodes(job, shoot, daemon_set, str(nodes), self._settings.wait)
         # A pod that the rolling update has not reached needs its bundle again when its node restarts.
-        users = [daemon_set["spec"]["template"], *await shoot.kube.list(POD, NAMESPACE, labels=pods_of(name))]
+        users = [daemon_set["spec"]["template"], *await shoot.kube.list(POD, NAMESPACE, labels=installer.pods_of(name))]
         await bundles.withdraw(shoot.kube, NAMESPACE, name, keep=set(map(bundle_in, users)))
-        ignored = gvisor.ignored_flags(job.spec)
+        ignored = installer.ignored_flags(job.spec)
         return note + (f" These configFlags are not supported and were ignored: {some(ignored)}." if ignored else "")
 
     async def delete(self, job: Job) -> str | None:
         if job.shoot.abandoned:
             return "The Shoot is gone or being deleted by force, so nothing was removed from it."
+        name = installer_name(job.ref.name)
         try:
             kube = (await job.connect()).kube
-            await kube.delete(Ref(kind=DAEMON_SET, name=installer_name(job.ref.name), namespace=NAMESPACE))
-            await bundles.withdraw(kube, NAMESPACE, installer_name(job.ref.name))
+            await kube.delete(Ref(kind=DAEMON_SET, name=name, namespace=NAMESPACE))
+            await bundles.withdraw(kube, NAMESPACE, name)
         except KubeError as error:
             if error.code or not job.shoot.hibernating:
                 raise
-            return f"The Shoot is hibernated, so its DaemonSet {NAMESPACE}/{installer_name(job.ref.name)} stays."
+            return f"The Shoot is hibernated, so its DaemonSet {NAMESPACE}/{name} stays."
         if not await _is_used_by_another_pool(job, kube):
-            await kube.delete(Ref(kind=RUNTIME_CLASS, name=gvisor.TYPE))
-            await kube.delete(Ref(kind=PRIORITY_CLASSES, name=PRIORITY))
+            await kube.delete(Ref(kind=RUNTIME_CLASS, name=installer.TYPE))
+            await kube.delete(Ref(kind=PRIORITY_CLASSES, name=installer.PRIORITY))
             if not await _is_used_by_another_pool(job, kube):
                 return None
             # A pool arrived between the check and the deletion, and may have applied both classes already.
-            await kube.ensure(PRIORITY_CLASSES, priority_class())
-            await kube.apply(RUNTIME_CLASS, gvisor.runtime_class())
+            await kube.ensure(PRIORITY_CLASSES, installer.priority_class())
+            await kube.apply(RUNTIME_CLASS, installer.runtime_class())
         return "The RuntimeClass stays for the other pools."
 
     async def stop(self, job: Job) -> str | None:
@@ -117,8 +105,8 @@ class GVisor(Actuator):
     def _action(self, spec: ContainerRuntimeSpec) -> InstallGVisor:
         return InstallGVisor(
             release_url=self._settings.release_url.rstrip("/"),
-            binary_path=gvisor.binary_folder(spec),
-            flags=gvisor.runsc_flags(spec),
+            binary_path=installer.binary_folder(spec),
+            flags=installer.runsc_flags(spec),
             replace_inherited=self._settings.replace_inherited,
         )
 
@@ -133,16 +121,16 @@ async def _check_selector(kube: Kube, selector: str) -> None:
         raise
 
 
-async def _replace_failed_pods(kube: Kube, installer: str) -> None:
+async def _replace_failed_pods(kube: Kube, name: str) -> None:
     """A pod never repeats a command that failed on its node. A new pod does."""
-    for pod in await kube.list(POD, NAMESPACE, labels=pods_of(installer)):
-        if pod_state(pod).failure:
+    for pod in await kube.list(POD, NAMESPACE, labels=installer.pods_of(name)):
+        if installer.pod_state(pod).failure:
             await kube.delete(Ref.to(POD, pod))
 
 
 async def _wait_for_nodes(job: Job, shoot: Cluster, daemon_set: Json, selector: str, wait: timedelta) -> str:
     """Says how far the pool has got. A node that is down or slow gets gVisor later, and fails no Shoot."""
-    kube, pods = shoot.kube, pods_of(name_of(daemon_set))
+    kube, pods = shoot.kube, installer.pods_of(name_of(daemon_set))
     progress: PoolProgress | None = None
     down: list[str] = []
 
@@ -153,7 +141,7 @@ async def _wait_for_nodes(job: Job, shoot: Cluster, daemon_set: Json, selector: 
         ready = {name_of(n): is_true(n, "Ready") async for n in kube.each(NODE, labels=selector) if not is_deleting(n)}
         installers = await kube.list(POD, NAMESPACE, labels=pods)
         down = [name for name in ready if not ready[name]]
-        progress = progress_of(daemon_set, filter(ready.get, ready), installers)
+        progress = installer.progress_of(daemon_set, filter(ready.get, ready), installers)
         if progress.failures:
             advice = f"Remove the cause. To try again at once, run: {reconcile_command(job.ref)}"
             raise ActuatorError(f"{progress.describe()}\n{advice}")
@@ -162,7 +150,10 @@ async def _wait_for_nodes(job: Job, shoot: Cluster, daemon_set: Json, selector: 
             await job.report(progress.describe(), done=progress.done, total=progress.total, waiting_for=awaited)
         return not progress.waiting
 
-    subjects = Subject(NODE, labels=selector, mark=_is_live), Subject(POD, NAMESPACE, labels=pods, mark=pod_state)
+    subjects = (
+        Subject(NODE, labels=selector, mark=_is_live),
+        Subject(POD, NAMESPACE, labels=pods, mark=installer.pod_state),
+    )
     # After a worker's restart the time may be up, and the nodes must still be read once.
     left = max(job.began + wait - datetime.now(UTC), min(wait, _SHORTEST_WAIT))
     with suppress(TimeoutError):
@@ -193,6 +184,6 @@ def _is_live(node: Json) -> bool:
 async def _is_used_by_another_pool(job: Job, shoot: Kube) -> bool:
     """The Shoot is asked too, because a pool that is between two seeds has an installer and no resource."""
     siblings = await job.seed.list(CONTAINER_RUNTIME, job.ref.namespace)
-    installers = await shoot.list(DAEMON_SET, NAMESPACE, labels=f"{ACTION_LABEL}={InstallGVisor.name}")
-    users = [*installers, *(each for each in siblings if is_ours(each, [gvisor.TYPE]))]
+    installers = await shoot.list(DAEMON_SET, NAMESPACE, labels=f"{installer.ACTION_LABEL}={InstallGVisor.name}")
+    users = [*installers, *(each for each in siblings if is_ours(each, [installer.TYPE]))]
     return not all(map(is_deleting, users))

@@ -53,7 +53,7 @@ def priority_class() -> Json:
     return PRIORITY_CLASSES.new(PRIORITY) | {"value": 1_000_000_000, "preemptionPolicy": "Never"}
 
 
-def installer(name: str, action: Action, nodes: LabelSelector, image: str, bundle: Bundle | None = None) -> Json:
+def daemon_set_for(name: str, action: Action, nodes: LabelSelector, image: str, bundle: Bundle | None = None) -> Json:
     """`nodes` must hold expressions only."""
     # The kubelet would expand $(NAME) in an argument.
     arguments = json.dumps(action.wire(), sort_keys=True).replace("$", r"\u0024")

@@ -8,7 +8,7 @@ import structlog
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.context import Activities, NotYet
 from slipway_operator.activities.gardener import contract
 from slipway_operator.activities.gardener.actuator import (
     LONGEST_MESSAGE,
@@ -71,13 +71,10 @@ class OperationProgress(OperationInput):
     result: ActuatorResult = ActuatorResult()
 
 
-class OperationActivities:
-    def __init__(self, context: Context) -> None:
-        self._context, self._kube = context, context.kube
-
+class OperationActivities(Activities):
     @activity.defn(name="gardener-decide")
     async def decide(self, about: ResourceInput) -> NextOperation:
-        obj = await self._kube.read(about.owner)
+        obj = await self.kube.read(about.owner)
         if obj is None or not contract.is_ours(obj, actuator_types()):
             return NextOperation()
         operation = contract.next_operation(obj)
@@ -97,10 +94,10 @@ class OperationActivities:
         """The status says Processing before the annotation goes, so the object never forgets the request."""
         operation, doing = step.operation, step.operation.verb.doing
         if operation.verb in (Verb.RECONCILE, Verb.RESTORE):
-            await self._kube.edit(
+            await self.kube.edit(
                 step.owner, lambda obj: add_finalizer(obj, contract.FINALIZER) if step.is_current(obj) else {}
             )
-        status = partial(contract.processing, operation=operation, description=doing, progress=1, now=_now())
+        status = partial(contract.processing, operation=operation, description=doing, progress=1, now=datetime.now(UTC))
         await self._publish(step, status, [operation.event(doing)], contract.take_request)
 
     @activity.defn(name="gardener-actuate")
@@ -108,17 +105,15 @@ class OperationActivities:
         """Run the actuator until it ends or the request changes."""
 
         async def superseded() -> bool:
-            obj = await self._kube.read(step.owner)
+            obj = await self.kube.read(step.owner)
             return obj is None or contract.is_superseded(obj, step.operation)
 
-        obj = await self._kube.read(step.owner)
+        obj = await self.kube.read(step.owner)
         if obj is None or contract.is_superseded(obj, step.operation):
             return ActuatorResult(superseded=True)
-        job = Job(self._context, step.owner, obj, await self._shoot(step.owner), step.operation)
+        job = Job(self.context, step.owner, obj, await self._shoot(step.owner), step.operation)
         working = asyncio.create_task(_run_actuator(job, step.operation.verb))
-        watching = asyncio.create_task(
-            self._context.home.waits.until(superseded, changes_to(step.owner), deadline=None)
-        )
+        watching = asyncio.create_task(self.context.home.waits.until(superseded, changes_to(step.owner), deadline=None))
         try:
             await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
             result = working.result() if working.done() else ActuatorResult(superseded=bool(watching.result()))
@@ -136,9 +131,9 @@ class OperationActivities:
         operation, result = step.operation, step.result
 
         def error_status(obj: Json) -> Json:
-            return contract.failed(obj, operation, result.message, result.codes, _now())
+            return contract.failed(obj, operation, result.message, result.codes, datetime.now(UTC))
 
-        obj = await self._kube.read(step.owner)
+        obj = await self.kube.read(step.owner)
         news = [operation.event(result.message, warning=True)] if obj and error_status(obj) else []
         await self._publish(step, error_status, news)
 
@@ -147,7 +142,7 @@ class OperationActivities:
         operation, message = step.operation, step.result.message
 
         def success_status(obj: Json) -> Json:
-            return {} if operation.recorded else contract.succeeded(obj, operation, message, _now())
+            return {} if operation.recorded else contract.succeeded(obj, operation, message, datetime.now(UTC))
 
         await self._publish(
             step, success_status, [operation.event(message)], lambda obj: contract.let_go(obj, operation)
@@ -156,26 +151,25 @@ class OperationActivities:
     @activity.defn(name="gardener-abort")
     async def abort(self, about: ResourceInput) -> Summary | None:
         """Ends whatever the object asks for as Aborted, so that only a new request starts work again."""
-        obj = await self._kube.read(about.owner)
+        obj = await self.kube.read(about.owner)
         operation = contract.next_operation(obj) if obj and contract.is_ours(obj, actuator_types()) else None
         if obj and operation and not operation.recorded:
-            note = await _stop_actuator(Job(self._context, about.owner, obj, await self._shoot(about.owner), operation))
+            note = await _stop_actuator(Job(self.context, about.owner, obj, await self._shoot(about.owner), operation))
             message = contract.abort_message(about.owner, operation, note)
-            await self._kube.edit(
-                about.owner, lambda obj: contract.aborted(obj, operation, message, _now()), subresource="status"
-            )
-            obj = await self._kube.edit(about.owner, contract.drop_request)
+            status = partial(contract.aborted, operation=operation, description=message, now=datetime.now(UTC))
+            await publish(self.kube, about.owner, None, status=status)
+            obj = await self.kube.edit(about.owner, contract.drop_request)
         return contract.idle_summary(about.owner, obj) if obj else None
 
     async def _publish(
         self, step: OperationProgress, status: Change, events: list[Event], then: Change = lambda _: {}
     ) -> None:
         await publish(
-            self._kube, step.owner, step.summary, status=status, events=events, along_with=then, only_if=step.is_current
+            self.kube, step.owner, step.summary, status=status, events=events, along_with=then, only_if=step.is_current
         )
 
     async def _shoot(self, owner: Ref) -> Shoot:
-        return Shoot.of(await self._kube.get(CLUSTER, owner.namespace))
+        return Shoot.of(await self.kube.get(CLUSTER, owner.namespace))
 
 
 async def _run_actuator(job: Job, verb: Verb) -> ActuatorResult:
@@ -208,7 +202,3 @@ async def _stop_actuator(job: Job) -> str:
     except Exception as error:
         note = f"Work in the Shoot may go on, because stopping it failed: {str(error) or type(error).__name__}"
     return (note or "")[:LONGEST_MESSAGE]
-
-
-def _now() -> datetime:
-    return datetime.now(UTC)

@@ -3,9 +3,10 @@
 import time
 from dataclasses import dataclass, field
 
+from slipway_operator.activities.admission import admission_grants
 from slipway_operator.activities.api import Api, Gauge, Related, Served
 from slipway_operator.activities.kubeadm.models import TASK
-from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL, policy_of
+from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, certificate_expiry, crd
 from slipway_operator.activities.maintenance.steps import PolicyActivities
 from slipway_operator.activities.node_rollout.models import RECORD
@@ -13,7 +14,7 @@ from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import kubelet_version
 from slipway_operator.core.objects import digest, is_deleting, labels_of
-from slipway_operator.core.rbac import ADMISSION_KINDS, COMMANDS_POLICY, MANAGE, RUN_COMMANDS, Grant
+from slipway_operator.core.rbac import COMMANDS_POLICY, MANAGE, RUN_COMMANDS, Grant
 from slipway_operator.core.status import fingerprint, is_settled, summary_of
 from slipway_operator.kube.client import Kube
 
@@ -23,7 +24,9 @@ def _needs_work(policy: Json) -> bool:
 
 
 async def _owner(_: Kube, child: Json) -> list[Ref]:
-    return policy_of(child)
+    owners = child["metadata"].get("ownerReferences", [])
+    ours = [each for each in owners if each["kind"] == MAINTENANCE_POLICY.name]
+    return [Ref(kind=MAINTENANCE_POLICY, name=each["name"], uid=each["uid"]) for each in ours]
 
 
 def _progress(child: Json) -> object:
@@ -86,7 +89,7 @@ API = Api(
         *(Grant(kind, ("list",)) for kind in (TASK, RECORD, POD)),
         Grant(CONFIG_MAP, ("get",), names=("kubeadm-config",)),
         Grant(CONFIG_MAP, ("get",), at_home=True),
-        *(Grant(kind, ("get",), names=(COMMANDS_POLICY,)) for kind in ADMISSION_KINDS),
+        *admission_grants(COMMANDS_POLICY),
         RUN_COMMANDS,  # To pass on a mirror that the policy's author had the right to choose.
     ],
     activities=lambda context: [PolicyActivities(context)],

@@ -8,9 +8,9 @@ from typing import Self
 
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.activities.kubeadm.options import REPORT_CERTIFICATES, KubeadmOptions
-from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, ROLLOUT_OPTIONS, Intent, Work
+from slipway_operator.activities.maintenance.models import ROLLOUT_OPTIONS, Intent, Work
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
-from slipway_operator.core.controls import hand_down
+from slipway_operator.core.controls import Controls, hand_down
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, is_control_plane, kubelet_version
@@ -30,9 +30,10 @@ from slipway_operator.core.versions import Version
 
 POLICY_LABEL = "slipway.dev/policy"
 CHILD_KINDS = (OPERATION, NODE_ROLLOUT)
-_WORK, _NUMBER, _GENERATION, _HANDED = (
-    f"policy.slipway.dev/{each}" for each in ("work", "number", "generation", "options")
-)
+_WORK = "policy.slipway.dev/work"
+_NUMBER = "policy.slipway.dev/number"
+_GENERATION = "policy.slipway.dev/generation"
+_HANDED = "policy.slipway.dev/options"
 _HOSTNAME = "kubernetes.io/hostname"
 _FROZEN = frozenset(name.replace("_", "-") for name in KubeadmOptions.PLANNED)
 _FOR_CHECKS = frozenset({"exclude-selector", "agent-timeout", "command-timeout"})
@@ -96,16 +97,16 @@ class Drafts:
         return self._manifest(Work.UPGRADE, spec, self.nodes, self._others(self.nodes) & behind, via=",".join(via))
 
     def renewal(self, certificates: Sequence[str]) -> Json:
-        masters = [node for node in self.nodes if is_control_plane(node)]
+        planes = [node for node in self.nodes if is_control_plane(node)]
         spec = {"renewCertificates": {"commands": list(certificates) or ["all"]}}
-        return self._manifest(Work.RENEW, spec, masters, self._others(masters), via="")
+        return self._manifest(Work.RENEW, spec, planes, self._others(planes), via="")
 
     def certificate_check(self, wanted: Sequence[Json]) -> Json:
-        masters = [node for node in self.nodes if is_control_plane(node)]
+        planes = [node for node in self.nodes if is_control_plane(node)]
         selector = LabelSelector(match_expressions=[Requirement(key=CONTROL_PLANE_LABEL, operator="Exists")])
         group = {"nodeSelector": selector.wire(), "template": {"spec": {"commands": [{"preflight": {}}]}}}
-        spec, others = {"custom": {"workflow": [{"spec": group}]}}, _names(masters) - _names(wanted)
-        return self._manifest(Work.CHECK_CERTIFICATES, spec, masters, others, purpose=REPORT_CERTIFICATES)
+        spec, others = {"custom": {"workflow": [{"spec": group}]}}, _names(planes) - _names(wanted)
+        return self._manifest(Work.CHECK_CERTIFICATES, spec, planes, others, purpose=REPORT_CERTIFICATES)
 
     def reboot_check(self, wanted: Sequence[Json]) -> Json:
         return self._node_rollout(Work.CHECK_REBOOTS, "Report", self.intent.spec.node_selector, wanted)
@@ -157,12 +158,7 @@ def live_options(work: Work, intent: Intent) -> dict[str, str]:
     return {name: value for name, value in _options_for(work, intent).items() if name not in _FROZEN}
 
 
-def steering(child: Json, options: dict[str, str] | None, *, paused: bool, cancel: bool) -> Json:
-    cancellation = {f"{PREFIX}cancel": "true"} if cancel else {}
-    return annotate(hand_down(child, _HANDED, options, paused=paused) | cancellation)
-
-
-def policy_of(child: Json) -> list[Ref]:
-    owners = child["metadata"].get("ownerReferences", [])
-    ours = [each for each in owners if each["kind"] == MAINTENANCE_POLICY.name]
-    return [Ref(kind=MAINTENANCE_POLICY, name=each["name"], uid=each["uid"]) for each in ours]
+def steering(child: Json, options: dict[str, str] | None, controls: Controls) -> Json:
+    """The patch that passes the policy's options, pause and cancel on to a child."""
+    cancellation = {f"{PREFIX}cancel": "true"} if controls.cancel else {}
+    return annotate(hand_down(child, _HANDED, options, paused=controls.paused) | cancellation)

@@ -19,6 +19,7 @@ from slipway_operator.activities.maintenance.models import (
 )
 from slipway_operator.activities.node_rollout.actions import REQUIRED
 from slipway_operator.activities.node_rollout.status import doubts, reboots_in_vain
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import condition_of, dig, digest, replacing, timestamp, with_conditions
@@ -48,9 +49,7 @@ class Situation:
     children: Sequence[Child] = ()
     reports: Mapping[str, Json] = field(default_factory=dict)
     """What each node told the check or the reboot in hand, once that has ended."""
-    suspended: bool = False
-    cancelled: bool = False
-    retries: Sequence[str] = ()
+    controls: Controls = field(default_factory=Controls)
     was_ready: bool = False
     """For this generation."""
 
@@ -173,7 +172,7 @@ def _about_children(at: Situation) -> PolicyVerdict | None:
     if leaving := next((each for each in at.children if not each.summary.finished), None):
         summary = Summary(phase=Phase.RUNNING, message=f"Removing {leaving.ref}, which an edit has superseded.")
         return PolicyVerdict(action="follow", reason="Superseded", summary=summary)
-    if memory.halt and (memory.halt.token in at.retries or memory.halt.generation != at.generation):
+    if memory.halt and (memory.halt.token in at.controls.retry or memory.halt.generation != at.generation):
         return PolicyVerdict(action="conclude", reason="Released", memory=memory.but(halt=None))
     return None
 
@@ -182,7 +181,7 @@ def _is_superseded(at: Situation, child: Child) -> bool:
     """It failed before it disturbed a node, and the spec has been edited since. An upgrade opens with its preflight."""
     in_preflight = child.work == Work.UPGRADE and child.summary.stage == 1
     harmless = child.work.is_check or in_preflight or not child.planned
-    edited = child.generation != at.generation and not at.suspended
+    edited = child.generation != at.generation and not at.controls.paused
     return child.summary.phase == Phase.FAILED and harmless and edited and at.intent is not None
 
 
@@ -190,7 +189,7 @@ def _follow(at: Situation, child: Child) -> PolicyVerdict:
     theirs, reason = child.summary, DOING[child.work]
     lines = [f"{reason} with {child.ref}.", *filter(None, [at.problem])]
     phase: Phase = theirs.phase if theirs.phase in (Phase.FAILED, Phase.PAUSED) else Phase.RUNNING
-    if at.cancelled:
+    if at.controls.cancel:
         phase = Phase.CANCELLING
     elif phase == Phase.FAILED:
         reason = "RolloutFailed"
@@ -233,11 +232,11 @@ def _conclude(at: Situation, child: Child, memory: Memory) -> PolicyVerdict:
 def _halt(at: Situation, reason: str, message: str) -> Halt | None:
     """A policy that is cancelled itself needs no second thing to hold it."""
     token = f"{reason}@{digest([at.policy.uid, at.memory.concluded, at.now], 8)}"
-    return None if at.cancelled else Halt(reason=reason, message=message, generation=at.generation, token=token)
+    return None if at.controls.cancel else Halt(reason=reason, message=message, generation=at.generation, token=token)
 
 
 def _held_back(at: Situation) -> PolicyVerdict | None:
-    if at.cancelled:
+    if at.controls.cancel:
         again = f"kubectl annotate {at.policy} slipway.dev/cancel-"
         return _stop("Cancelled", Phase.CANCELLED, f"Cancelled, so nothing is started.\nTo go on, run: {again}")
     if at.problem:
@@ -245,7 +244,7 @@ def _held_back(at: Situation) -> PolicyVerdict | None:
     if halt := at.memory.halt:
         message = f"{halt.message}\nNothing else starts until you edit the policy, or run: slipway retry {at.policy}"
         return _stop(halt.reason, Phase.FAILED, message, Question(answer="retry", token=halt.token))
-    if at.suspended:
+    if at.controls.paused:
         return _stop("Suspended", Phase.PAUSED, "Suspended, so nothing is checked or started.")
     return None
 

@@ -14,10 +14,10 @@ from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json, Model, parse
-from slipway_operator.core.objects import annotate, dig, labels_of, name_of
+from slipway_operator.core.objects import dig, labels_of, name_of
 from slipway_operator.core.policy import ControlAnnotations, Policy
 from slipway_operator.core.selectors import LabelSelector
-from slipway_operator.core.status import PREFIX, ObservedStatus, user_annotations
+from slipway_operator.core.status import PREFIX, ObservedStatus, user_annotations, with_options
 from slipway_operator.core.text import Duration
 from slipway_operator.core.versions import VersionOrMinor, suffix_of
 
@@ -173,7 +173,7 @@ class Intent:
         given = {name: value for name, value in defaults.items() if name in ROLLOUT_OPTIONS}
         given |= {name.replace("_", "-"): _as_annotation(name, value) for name, value in typed.items()}
         given |= {name: value for name, value in annotated.items() if value.strip()}
-        options = KubeadmOptions.of(annotate({PREFIX + name: value for name, value in given.items()}))
+        options = KubeadmOptions.of(with_options(given))
         return cls(spec, {name: given[name] for name in given.keys() - ControlAnnotations.names()}, options)
 
     @cached_property

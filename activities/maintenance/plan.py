@@ -175,10 +175,10 @@ class _Agenda:
         margin, last = self._spec.renew_certificates_within, self._at.memory.certificates
         if margin is None:
             return
-        masters = [node for node in self._own if is_control_plane(node)]
-        if not masters:
+        control_planes = [node for node in self._own if is_control_plane(node)]
+        if not control_planes:
             raise BadInput("spec.renewCertificatesWithin: this policy has no control plane. Remove it, or select them.")
-        if self._is_stale(last) and (reachable := _reachable(masters)):
+        if self._is_stale(last) and (reachable := _reachable(control_planes)):
             self._checks.append((last, Work.CHECK_CERTIFICATES, self._drafts.certificate_check(reachable)))
         if last is None or not last.generation:
             self._owed.append("The certificates are yet to be read.")

@@ -7,7 +7,8 @@ from functools import partial
 
 from temporalio import activity
 
-from slipway_operator.activities.context import Context
+from slipway_operator.activities.admission import require_admission_policy
+from slipway_operator.activities.context import Activities, Context
 from slipway_operator.activities.kubeadm.discovery import latest_patches, read_control_plane, read_mirror
 from slipway_operator.activities.kubeadm.models import TASK
 from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL, Child, live_options, steering
@@ -30,7 +31,7 @@ from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.nodes import essentials
 from slipway_operator.core.objects import is_controlled_by, is_deleting, name_of
-from slipway_operator.core.rbac import ADMISSION_KINDS, CHOOSES_PROGRAMS, COMMANDS_POLICY, covers
+from slipway_operator.core.rbac import CHOOSES_PROGRAMS, COMMANDS_POLICY
 from slipway_operator.core.status import PREFIX, fingerprint, summary_of
 from slipway_operator.core.versions import Version, is_minor
 
@@ -38,7 +39,6 @@ from slipway_operator.core.versions import Version, is_minor
 async def read_situation(context: Context, policy: Json) -> Situation:
     ref = Ref.to(MAINTENANCE_POLICY, policy)
     kube = context.kube
-    controls = Controls.of(policy)
     labelled = [
         obj for kind in CHILD_KINDS if await kube.serves(kind) for obj in await kube.list(kind, labels=POLICY_LABEL)
     ]
@@ -49,9 +49,7 @@ async def read_situation(context: Context, policy: Json) -> Situation:
         intent=None,
         memory=memory_of(policy),
         children=[child for obj in labelled if is_controlled_by(obj, ref.uid) and (child := Child.of(obj))],
-        suspended=controls.paused,
-        cancelled=controls.cancel,
-        retries=controls.retry,
+        controls=Controls.of(policy),
         was_ready=is_ready(policy) and summary_of(policy).observed == fingerprint(policy),
     )
     if (child := situation.in_hand) and child.work not in (Work.UPGRADE, Work.RENEW) and child.summary.finished:
@@ -69,14 +67,8 @@ async def read_survey(context: Context, ref: Ref, intent: Intent) -> Survey:
         if name_of(other) != ref.name and not is_deleting(other):
             with suppress(BadInput):  # One that is invalid starts nothing.
                 rivals[name_of(other)] = Intent.of(other, context.default_options)
-    nodes = [_with_age(node) async for node in kube.each(NODE)]
+    nodes = [essentials(node) async for node in kube.each(NODE)]
     return Survey(nodes, await read_control_plane(kube), await _latest_patch(context, intent), rivals)
-
-
-def _with_age(node: Json) -> Json:
-    small = essentials(node)
-    small["metadata"]["creationTimestamp"] = node["metadata"]["creationTimestamp"]
-    return small
 
 
 async def _latest_patch(context: Context, intent: Intent) -> Version | None:
@@ -102,70 +94,57 @@ class ChildCall(ResourceInput):
     child: Ref
 
 
-class PolicyActivities:
-    def __init__(self, context: Context) -> None:
-        self._context, self._kube = context, context.kube
-
+class PolicyActivities(Activities):
     @activity.defn(name="policy-assess")
     async def assess(self, call: ResourceInput) -> Assessment | None:
         """It only reads. None means that the policy is gone; the garbage collector sees to its children."""
-        policy = await self._kube.read(call.owner)
+        policy = await self.kube.read(call.owner)
         if policy is None or is_deleting(policy):
             return None
-        situation = await read_situation(self._context, policy)
+        situation = await read_situation(self.context, policy)
         verdict = decide_from_children(situation)
         if verdict is None:
-            intent = Intent.of(policy, self._context.default_options)
-            await self._require_admission_policy(intent)
-            verdict = decide_from_cluster(situation, intent, await read_survey(self._context, call.owner, intent))
+            intent = Intent.of(policy, self.context.default_options)
+            # The worker may choose programs, so it passes on such a choice only if its author's right was checked.
+            if chosen := intent.given.keys() & CHOOSES_PROGRAMS:
+                field = PREFIX + min(chosen)
+                await require_admission_policy(self.kube, COMMANDS_POLICY, call.owner.kind, field, "who may set this")
+            verdict = decide_from_cluster(situation, intent, await read_survey(self.context, call.owner, intent))
         return Assessment(verdict=verdict, fingerprint=fingerprint(policy))
-
-    async def _require_admission_policy(self, intent: Intent) -> None:
-        """The worker may choose programs, so it passes on such a choice only if its author's right was checked."""
-        for option in sorted(intent.given.keys() & CHOOSES_PROGRAMS)[:1]:
-            name = COMMANDS_POLICY
-            found = [await self._kube.serves(k) and await self._kube.get(k, name) for k in ADMISSION_KINDS]
-            rules, binding = found
-            if not (rules and binding and covers(rules, MAINTENANCE_POLICY)):
-                raise BadInput(
-                    f"{PREFIX}{option}: the admission policy {name} is missing or out of date, so nothing has checked "
-                    "who may set this. Install it with Slipway's manifests, then retry."
-                )
 
     @activity.defn(name="policy-report")
     async def report(self, call: VerdictCall) -> None:
         verdict = call.verdict
         status = partial(policy_status, verdict=verdict, now=datetime.now(UTC))
         news = [event.but(occasion=call.fingerprint) for event in verdict.events]
-        await publish(self._kube, call.owner, verdict.summary, status=status, events=news)
+        await publish(self.kube, call.owner, verdict.summary, status=status, events=news)
 
     @activity.defn(name="policy-start")
     async def start(self, call: VerdictCall) -> None:
         """Not if the policy has changed since the verdict. The child's number is in its name, so it is made once."""
-        policy, manifest = await self._kube.read(call.owner), call.verdict.manifest
+        policy, manifest = await self.kube.read(call.owner), call.verdict.manifest
         if policy and (fingerprint(policy), memory_of(policy)) == (call.fingerprint, call.verdict.memory):
             kind = next(kind for kind in CHILD_KINDS if kind.name == manifest["kind"])
-            await self._kube.ensure(kind, manifest)
+            await self.kube.ensure(kind, manifest)
 
     @activity.defn(name="policy-steer")
     async def steer(self, call: ChildCall) -> None:
-        policy = await self._kube.read(call.owner)
+        policy = await self.kube.read(call.owner)
         if policy is None:
             return
-        controls = Controls.of(policy)
 
         def change(obj: Json) -> Json:
             child = Child.of(obj)
             if child is None or child.summary.finished:
                 return {}
             try:
-                options = live_options(child.work, Intent.of(policy, self._context.default_options))
+                options = live_options(child.work, Intent.of(policy, self.context.default_options))
             except BadInput:
                 options = None
-            return steering(obj, options, paused=controls.paused, cancel=controls.cancel)
+            return steering(obj, options, Controls.of(policy))
 
-        await self._kube.edit(call.child, change)
+        await self.kube.edit(call.child, change)
 
     @activity.defn(name="policy-discard")
     async def discard(self, call: ChildCall) -> None:
-        await self._kube.delete(call.child)
+        await self.kube.delete(call.child)

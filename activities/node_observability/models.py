@@ -110,9 +110,7 @@ class Pool:
 
     def selects(self, node: PoolNode) -> bool:
         """Unlike elsewhere in Kubernetes, an empty selector matches nothing."""
-        return bool(self._selector.match_labels or self._selector.match_expressions) and self._selector.matches(
-            node.labels
-        )
+        return bool(str(self._selector)) and self._selector.matches(node.labels)
 
     @cached_property
     def _selector(self) -> LabelSelector:

@@ -142,6 +142,9 @@ class Snapshot:
     def mislabelled(self) -> list[str]:
         return sorted(self.labelled ^ (self.wanted | self.kept)) if self.goal.acts else []
 
+    def relabel(self, node: Json) -> Json:
+        return {"metadata": {"labels": {NODE_LABEL: "" if name_of(node) in self.wanted else None}}}
+
     @property
     def needs_pool(self) -> bool:
         """The MachineConfig or the pool must be created, or adopted from a resource that is gone."""

@@ -20,7 +20,7 @@ from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import changes, condition_of, is_true, timestamp, with_conditions
 from slipway_operator.core.selectors import LabelSelector
-from slipway_operator.core.status import PREFIX, Event, Phase, Summary
+from slipway_operator.core.status import PREFIX, Event, Phase, Summary, new_condition
 from slipway_operator.core.text import count, first_line, format_duration, some
 
 _MOST_PROBLEMS = 5
@@ -85,32 +85,26 @@ class ProfilingReport(Model):
 
     def events(self, occasion: str) -> list[Event]:
         warning = bool(self.problems) or self.reason == Reason.INVALID
+        source = "node-observability-operator"
         return [
-            Event(
-                reason="ConfigUpdate",
-                message=message,
-                warning=warning,
-                source="node-observability-operator",
-                occasion=occasion,
-            )
+            Event(reason="ConfigUpdate", message=message, warning=warning, source=source, occasion=occasion)
             for message in ([self.text] if self.final else self.problems)
         ]
 
     def status_patch(self, obj: Json, now: datetime) -> Json:
         """Empty when the conditions already say this."""
         if self.goal == Goal.ENABLE and self.total:
-            enabled = ("True", "Enabled", f"CRI-O profiling is configured for {count(self.total, 'node')}.")
+            why, text = "Enabled", f"CRI-O profiling is configured for {count(self.total, 'node')}."
         elif self.reason == Reason.READY:
-            enabled = ("True", "Enabled", _BUILT_IN)
+            why, text = "Enabled", _BUILT_IN
         elif self.goal in (Goal.DISABLE, Goal.DELETE):
-            enabled = ("False", "Disabled", "This resource configures CRI-O profiling for no node.")
+            why, text = "Disabled", "This resource configures CRI-O profiling for no node."
         else:
-            enabled = ("False", self.reason.value, first_line(self.text))
-        ready = (str(self.reason == Reason.READY), self.reason.value, self.message)
+            why, text = self.reason.value, first_line(self.text)
         generation = self.generation or obj["metadata"]["generation"]
         wanted = [
-            {"type": type_, "status": status, "reason": why, "message": text, "observedGeneration": generation}
-            for type_, (status, why, text) in (("DebugEnabled", enabled), ("Ready", ready))
+            new_condition("DebugEnabled", why == "Enabled", why, text, generation),
+            new_condition("Ready", self.reason == Reason.READY, self.reason.value, self.message, generation),
         ]
         if not self.goal.acts and is_true(obj, "DebugEnabled"):
             del wanted[0]  # A refused edit changes no node, so profiling is still on.

@@ -6,7 +6,7 @@ from typing import Literal
 
 from temporalio import activity
 
-from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.context import Activities, NotYet
 from slipway_operator.activities.node_observability import models
 from slipway_operator.activities.node_observability.models import (
     CONFIG_NAME,
@@ -117,17 +117,14 @@ class ReportCall(ResourceInput):
     request: str
 
 
-class ProfilingActivities:
-    def __init__(self, context: Context) -> None:
-        self._kube, self._waits = context.kube, context.home.waits
-
+class ProfilingActivities(Activities):
     @activity.defn(name="profiling-claim")
     async def claim(self, about: ResourceInput) -> PoolClaim:
-        snapshot = await observe(self._kube, about.owner)
+        snapshot = await observe(self.kube, about.owner)
         if snapshot.goal.acts:
-            await self._kube.edit(about.owner, lambda obj: add_finalizer(obj, FINALIZER), known=snapshot.resource)
+            await self.kube.edit(about.owner, lambda obj: add_finalizer(obj, FINALIZER), known=snapshot.resource)
         if snapshot.inherited:
-            await self._kube.edit(about.owner, lambda _: {"metadata": {"labels": {INHERITED: snapshot.inherited}}})
+            await self.kube.edit(about.owner, lambda _: {"metadata": {"labels": {INHERITED: snapshot.inherited}}})
         try:
             options = models.options_of(snapshot.resource)
         except BadInput:  # It has been reported, and must not hold up a deletion.
@@ -136,35 +133,33 @@ class ProfilingActivities:
 
     @activity.defn(name="profiling-create-pool")
     async def create_pool(self, about: ResourceInput) -> None:
-        snapshot = await observe(self._kube, about.owner)
+        snapshot = await observe(self.kube, about.owner)
         if not snapshot.needs_pool:
             return
         metadata = models.ownership(about.owner, snapshot.pools[WORKER].obj)
         left_behind = {obj["metadata"]["uid"] for obj in snapshot.shared}
         # The MachineConfig comes first, so that the pool's first render has it and no node reboots twice.
         for kind, manifest in ((MACHINE_CONFIG, models.machine_config(metadata)), (POOL, models.pool(metadata))):
-            obj = await self._kube.ensure(kind, manifest)
+            obj = await self.kube.ensure(kind, manifest)
             if maker_of(obj) != about.owner.uid:
                 if obj["metadata"]["uid"] not in left_behind:
                     return  # Another resource has just won the names.
-                await self._kube.patch(kind, obj, {"metadata": metadata})
+                await self.kube.patch(kind, obj, {"metadata": metadata})
 
     @activity.defn(name="profiling-label-nodes")
     async def label_nodes(self, about: ResourceInput) -> None:
-        snapshot = await observe(self._kube, about.owner)
-        for name in [] if snapshot.needs_pool else snapshot.mislabelled:
-
-            def relabel(node: Json, wanted: bool = name in snapshot.wanted) -> Json:
-                return {"metadata": {"labels": {NODE_LABEL: "" if wanted else None}}}
-
-            await self._kube.edit(Ref(kind=NODE, name=name), relabel)
+        snapshot = await observe(self.kube, about.owner)
+        if snapshot.needs_pool:
+            return
+        for name in snapshot.mislabelled:
+            await self.kube.edit(Ref(kind=NODE, name=name), snapshot.relabel)
 
     @activity.defn(name="profiling-await-news")
     async def await_news(self, wait: WaitInput) -> WaitResult:
         """Returns when there is something new to say, and at once when there is nothing to wait for."""
 
         async def news() -> WaitResult | None:
-            snapshot = await observe(self._kube, wait.owner)
+            snapshot = await observe(self.kube, wait.owner)
             request = fingerprint(snapshot.resource) if snapshot.resource else ""
             if request not in (wait.request, ""):
                 return WaitResult(cause="request")
@@ -177,27 +172,27 @@ class ProfilingActivities:
                 await self.show(ReportCall(owner=wait.owner, report=report, request=wait.request))
             return WaitResult(report=report) if report.final or report != wait.seen else None
 
-        return await self._waits.until(news, *_SUBJECTS, deadline=wait.deadline) or WaitResult()
+        return await self.context.home.waits.until(news, *_SUBJECTS, deadline=wait.deadline) or WaitResult()
 
     @activity.defn(name="profiling-report")
     async def show(self, call: ReportCall) -> None:
         report = call.report
         summary = report.summary().but(observed=call.request)
         conditions = partial(report.status_patch, now=datetime.now(UTC))
-        await publish(self._kube, call.owner, summary, status=conditions, events=report.events(call.request))
+        await publish(self.kube, call.owner, summary, status=conditions, events=report.events(call.request))
 
     @activity.defn(name="profiling-remove-pool")
     async def remove_pool(self, about: ResourceInput) -> None:
-        snapshot = await observe(self._kube, about.owner)
+        snapshot = await observe(self.kube, about.owner)
         if snapshot.goal != Goal.DELETE:
             return
         if snapshot.leaving:
             raise NotYet(f"the config of pool {POOL_NAME} is in use again on {some(n.name for n in snapshot.leaving)}")
         if config := snapshot.configs.get(CONFIG_NAME):
-            await self._kube.delete(Ref.to(MACHINE_CONFIG, config))
+            await self.kube.delete(Ref.to(MACHINE_CONFIG, config))
         if pool := snapshot.pools.get(POOL_NAME):
-            await self._kube.delete(Ref.to(POOL, pool.obj))
+            await self.kube.delete(Ref.to(POOL, pool.obj))
 
     @activity.defn(name="profiling-remove-finalizer")
     async def remove_finalizer(self, about: ResourceInput) -> None:
-        await self._kube.edit(about.owner, lambda obj: remove_finalizer(obj, FINALIZER))
+        await self.kube.edit(about.owner, lambda obj: remove_finalizer(obj, FINALIZER))

@@ -1,10 +1,11 @@
 """NodeRollouts: Slipway's own kind."""
 
+from slipway_operator.activities.admission import admission_grants
 from slipway_operator.activities.api import Api, Served
 from slipway_operator.activities.node_rollout.driver import NodeRolloutDriver
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, RECORD, crds, options_of, spec_of
 from slipway_operator.core.model import Json
-from slipway_operator.core.rbac import ADMISSION_KINDS, COMMANDS_POLICY, MANAGE, Grant, status_of
+from slipway_operator.core.rbac import COMMANDS_POLICY, MANAGE, Grant, status_of
 
 
 def _validate(rollout: Json) -> None:
@@ -14,18 +15,7 @@ def _validate(rollout: Json) -> None:
 
 API = Api(
     name="node-rollout",
-    served=[
-        Served(
-            NODE_ROLLOUT,
-            _validate,
-            needs_work=NodeRolloutDriver.needs_work,
-            rollout=NodeRolloutDriver,
-        )
-    ],
+    served=[Served(NODE_ROLLOUT, _validate, needs_work=NodeRolloutDriver.needs_work, rollout=NodeRolloutDriver)],
     crds=crds,
-    grants=[
-        Grant(RECORD, MANAGE),
-        status_of(RECORD),
-        *(Grant(kind, ("get",), names=(COMMANDS_POLICY,)) for kind in ADMISSION_KINDS),
-    ],
+    grants=[Grant(RECORD, MANAGE), status_of(RECORD), *admission_grants(COMMANDS_POLICY)],
 )

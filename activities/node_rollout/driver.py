@@ -1,5 +1,8 @@
 """Runs a NodeRollout on the rollout engine."""
 
+from functools import partial
+
+from slipway_operator.activities.admission import require_admission_policy
 from slipway_operator.activities.node_rollout import status
 from slipway_operator.activities.node_rollout.actions import BOOT_ID, REQUIRED, CheckReboot
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, RECORD, RecordSpec, options_of, spec_of
@@ -8,7 +11,7 @@ from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
 from slipway_operator.activities.rollout.node.tasks import run_on_node
-from slipway_operator.core.errors import BadInput
+from slipway_operator.activities.status import publish
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import essentials
@@ -17,7 +20,7 @@ from slipway_operator.core.overview import Overview
 from slipway_operator.core.plan import Blueprint, Plan, Stage
 from slipway_operator.core.policy import Options
 from slipway_operator.core.progress import NodeProgress, Outcome
-from slipway_operator.core.rbac import ADMISSION_KINDS, COMMANDS_POLICY
+from slipway_operator.core.rbac import COMMANDS_POLICY
 from slipway_operator.core.status import ROUTINE, Event
 from slipway_operator.core.steps import ApiStep, OnNode
 from slipway_operator.kube import events
@@ -42,17 +45,10 @@ class NodeRolloutDriver(RolloutDriver):
     async def plan(self, owner: Json) -> Blueprint:
         spec = spec_of(owner)
         if spec.steps and dig(owner, "metadata", "uid"):
-            await self._require_admission_policy()
+            await require_admission_policy(
+                self.kube, COMMANDS_POLICY, NODE_ROLLOUT, "spec.steps", "who may run commands"
+            )
         return plan_rollout(spec, self.options(owner), [essentials(node) async for node in self.kube.each(NODE)])
-
-    async def _require_admission_policy(self) -> None:
-        """Without it, anyone who may ask for a reboot could have written these steps."""
-        for kind in ADMISSION_KINDS:
-            if not await self.kube.serves(kind) or await self.kube.get(kind, COMMANDS_POLICY) is None:
-                raise BadInput(
-                    f"spec.steps: the {kind.name} {COMMANDS_POLICY} is missing, so nothing has checked who may run "
-                    "commands. Install it with Slipway's manifests (it needs Kubernetes 1.30 or later), then retry."
-                )
 
     def record_ref(self, plan: Plan, stage: Stage, node: str) -> Ref:
         return Ref(kind=RECORD, name=fit(f"{plan.owner.name}-{node}-{digest([plan.owner.uid, node], 5)}"))
@@ -65,10 +61,8 @@ class NodeRolloutDriver(RolloutDriver):
         return status.record_status(progress)
 
     async def show(self, owner: Json, plan: Plan | None, overview: Overview) -> None:
-        def patch(current: Json) -> Json:
-            return {"status": status.rollout_status(current, overview, now())}
-
-        await self.kube.edit(Ref.to(NODE_ROLLOUT, owner), patch, subresource="status", known=owner)
+        patch = partial(status.rollout_status, overview=overview, now=now())
+        await publish(self.kube, Ref.to(NODE_ROLLOUT, owner), None, status=patch, known=owner)
 
     async def perform(self, run: NodeRun, step: ApiStep) -> Outcome:
         return await (_check_reboot if step.name == CHECK_REBOOT.name else _confirm_boot)(run)

@@ -8,7 +8,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig, timestamp, with_conditions
 from slipway_operator.core.overview import Overview
 from slipway_operator.core.progress import NodeProgress
-from slipway_operator.core.status import Phase, kstatus_conditions
+from slipway_operator.core.status import Phase, kstatus_conditions, new_condition
 from slipway_operator.core.text import first_line, some
 
 _MOST_CAUSES = 3
@@ -27,17 +27,10 @@ def rollout_status(rollout: Json, overview: Overview, now: datetime) -> Json:
     refused = phase == Phase.FAILED and overview.stage is None
     reason = "Refused" if refused else "AwaitingApproval" if asking and phase == Phase.RUNNING else phase
     conditions = [
-        {
-            "type": name,
-            "status": str(true),
-            "reason": reason,
-            "message": summary.message if true else "",
-            "observedGeneration": generation,
-        }
-        for name, true in truths.items()
+        new_condition(name, true, reason, summary.message if true else "", generation) for name, true in truths.items()
     ]
     conditions += kstatus_conditions(summary, generation, reason)
-    return {
+    status = {
         "phase": phase,
         "observedGeneration": generation,
         "progress": f"{summary.done}/{summary.total}",
@@ -50,6 +43,7 @@ def rollout_status(rollout: Json, overview: Overview, now: datetime) -> Json:
         "completionTime": (dig(rollout, "status", "completionTime") or timestamp(now)) if summary.finished else None,
         "conditions": with_conditions(rollout, conditions, now),
     }
+    return {"status": status}
 
 
 def reboot_warnings(reports: Mapping[str, Json]) -> list[str]:

@@ -88,6 +88,9 @@ class PlannedCheck(Model):
     def guards(self, node: str) -> bool:
         return self.only_on is None or node in self.only_on
 
+    def is_overridden(self, node: str, overrides: list[str]) -> bool:
+        return f"health/{self.name}" in overrides or f"health/{self.name}/{node}" in overrides
+
     def describe(self) -> str:
         spec = self.spec
         nodes = "" if self.only_on is None else f", for nodes with {spec.node_selector}"

@@ -15,7 +15,7 @@ _ADDED = "slipway.dev/added-annotations"
 
 def essentials(node: Json) -> Json:
     """What planning needs of a Node. Thousands of whole ones, with their image lists, would fill the worker."""
-    metadata = {key: node["metadata"].get(key) for key in ("name", "uid", "labels")}
+    metadata = {key: node["metadata"].get(key) for key in ("name", "uid", "labels", "creationTimestamp")}
     ready = [{"type": "Ready", "status": condition_of(node, "Ready").get("status")}]
     info = {key: dig(node, "status", "nodeInfo", key) for key in ("kubeletVersion", "architecture")}
     return {"metadata": metadata, "spec": node.get("spec", {}), "status": {"nodeInfo": info, "conditions": ready}}

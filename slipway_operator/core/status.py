@@ -97,6 +97,11 @@ def user_annotations(obj: Json) -> dict[str, str]:
     }
 
 
+def with_options(options: dict[str, str]) -> Json:
+    """The reverse of `user_annotations`: an object that has only these annotations."""
+    return annotate({PREFIX + name: value for name, value in options.items()})
+
+
 def fingerprint(obj: Json, triggers: Iterable[str] = ()) -> str:
     """Changes when the request does: its spec, its deletion, or an annotation that controls it."""
     meta, annotations = obj["metadata"], annotations_of(obj)
@@ -173,12 +178,10 @@ def kstatus_conditions(summary: Summary, generation: int, reason: str = "") -> l
     elif summary.phase == Phase.SUCCEEDED:
         true, reason = READY, "NodesLeftOut" if summary.left_out else reason
     return [
-        {
-            "type": name,
-            "status": str(name == true),
-            "reason": reason or summary.phase,
-            "message": message if name in (true, READY) else "",
-            "observedGeneration": generation,
-        }
+        new_condition(name, name == true, reason or summary.phase, message if name in (true, READY) else "", generation)
         for name in (READY, RECONCILING, STALLED)
     ]
+
+
+def new_condition(type_: str, true: bool, reason: str, message: str, generation: int) -> Json:
+    return {"type": type_, "status": str(true), "reason": reason, "message": message, "observedGeneration": generation}

@@ -15,7 +15,7 @@ from zipfile import ZipFile
 import grimp
 
 from slipway_operator.activities.bundles import own_bundle
-from slipway_operator.activities.gardener.installer import installer
+from slipway_operator.activities.gardener.installer import daemon_set_for
 from slipway_operator.activities.kubeadm.actions import Rehearse, RestoreKubelet
 from slipway_operator.core.agent_pods import FILE, FOLDER, PYTHON_IMAGE, WRONG_HASH
 from slipway_operator.core.selectors import LabelSelector
@@ -28,7 +28,7 @@ OURS = "slipway_operator"
 def run_installer(tmp_path, action, content=None):
     """The init container of a real installer. Its PATH is empty, so it finds no nsenter."""
     bundle = own_bundle()
-    pod = installer("pool", action, LabelSelector(), PYTHON_IMAGE, bundle)["spec"]["template"]
+    pod = daemon_set_for("pool", action, LabelSelector(), PYTHON_IMAGE, bundle)["spec"]["template"]
     (container,) = pod["spec"]["initContainers"]
     stored = base64.b64decode(bundle.config_map("pool", "kube-system")["binaryData"][FILE])
     (tmp_path / FILE).write_bytes(content or stored)

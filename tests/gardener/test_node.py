@@ -10,7 +10,7 @@ import pytest
 
 from slipway_operator.activities.bundles import own_bundle
 from slipway_operator.activities.gardener.actions import InstallGVisor
-from slipway_operator.activities.gardener.installer import containerd_nodes, installer
+from slipway_operator.activities.gardener.installer import containerd_nodes, daemon_set_for
 from slipway_operator.agent.containerd import CONFIG
 from slipway_operator.agent.host import Finished, Host
 from slipway_operator.agent.main import perform_once
@@ -75,7 +75,7 @@ def test_the_pods_own_command_line_installs_gvisor(lab, tmp_path, bundled):
     (tmp_path / "nsenter").chmod(0o755)
     (tmp_path / FILE).write_bytes(own_bundle().content)
     bundle, program = (own_bundle(), [sys.executable]) if bundled else (None, SLIPWAY)
-    daemon_set = installer("slipway-a", action(lab), containerd_nodes(LabelSelector()), "image", bundle)
+    daemon_set = daemon_set_for("slipway-a", action(lab), containerd_nodes(LabelSelector()), "image", bundle)
     (container,) = daemon_set["spec"]["template"]["spec"]["initContainers"]
     argv = [word.replace("$(POD_UID)", "1234") for word in container["command"][1:] + container["args"]]
     argv = [word.replace(f"{FOLDER}/{FILE}", str(tmp_path / FILE)) for word in argv]

@@ -8,8 +8,8 @@ from slipway_operator.activities.gardener.contract import FINALIZER, next_operat
 from slipway_operator.activities.gardener.gvisor import GVisor
 from slipway_operator.activities.gardener.installer import (
     containerd_nodes,
+    daemon_set_for,
     ignored_flags,
-    installer,
     progress_of,
     runsc_flags,
 )
@@ -111,7 +111,7 @@ def test_only_supported_flags_reach_runsc_and_the_rest_are_named(given, passed, 
 def test_a_node_is_done_only_by_a_ready_pod_of_the_current_revision():
     def daemon_set(folder):
         action = InstallGVisor(release_url="", binary_path=folder)
-        return installer("slipway-a", action, containerd_nodes(LabelSelector()), "image")
+        return daemon_set_for("slipway-a", action, containerd_nodes(LabelSelector()), "image")
 
     def pod(node, owner, ready="False", **init):
         status = {"conditions": [{"type": "Ready", "status": ready}], "initContainerStatuses": [init]}

@@ -15,6 +15,7 @@ from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, I
 from slipway_operator.activities.maintenance.plan import Survey, decide_from_cluster
 from slipway_operator.activities.node_rollout.models import options_of, spec_of
 from slipway_operator.activities.node_rollout.plan import plan_rollout
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, kubelet_version
@@ -66,8 +67,9 @@ class World:
         """Until the workflow would wait."""
         for _ in range(10):
             intent, asked = self.intent, self.spec.get("kubernetesVersion", "v1.33")
-            known = {"memory": self.memory, "children": self.children, "reports": self.reports, "retries": self.retries}
-            at = Situation(POLICY, self.generation, self.now, intent, suspended=intent.spec.suspend, **known)
+            known = {"memory": self.memory, "children": self.children, "reports": self.reports}
+            controls = Controls(paused=intent.spec.suspend, retry=self.retries)
+            at = Situation(POLICY, self.generation, self.now, intent, controls=controls, **known)
             survey = Survey(list(self.nodes.values()), ControlPlane({}, None), LATEST[int(asked.split(".")[1])])
             verdict = decide_from_children(at) or decide_from_cluster(at, intent, survey)
             self.memory = Memory.model_validate(verdict.memory.wire())
@@ -227,7 +229,7 @@ def test_an_empty_pool_is_up_to_date_but_a_mistyped_exclusion_is_refused():
 
 def test_only_what_changed_on_the_policy_is_passed_to_its_rollout():
     def steer(child, options, paused=False):
-        patch = annotations_of(steering(child, options, paused=paused, cancel=False))
+        patch = annotations_of(steering(child, options, Controls(paused=paused, cancel=False)))
         return annotate({key: value for key, value in (annotations_of(child) | patch).items() if value})
 
     child = steer(annotate({}), {"soak": "1m", "max-unavailable": "2"}, paused=True)

@@ -119,7 +119,7 @@ async def await_health_checks(run: NodeRun) -> Outcome:
                 reasons.append(reason)
                 continue
             since = holding_since.setdefault(check.name, now())
-            waived = {f"health/{check.name}", f"health/{check.name}/{run.node}"} & set(run.policy.override)
+            waived = check.is_overridden(run.node, run.policy.override)
             if now() - since < check.spec.stable_for and not waived:
                 stable_for = format_duration(check.spec.stable_for)
                 reasons.append(WaitReason(f"HealthCheck {check.name} to keep holding for {stable_for}"))
