@@ -60,7 +60,7 @@ class _DataPlaneObject(ObjectWorkflow):
 
     @contextmanager
     def clock(self, wait: str) -> Iterator[datetime]:
-        """When the wait began. Starting over does not move its deadline."""
+        """Yields when the wait began. If the runbook starts over, the wait keeps that time, and so its deadline."""
         since = self._waiting_since.pop(wait, workflow.now())
         try:
             yield since
@@ -150,8 +150,9 @@ class _Deploying(_DataPlaneObject):
         self.take(await run_activity(DeployActivities.follow, following, f"Run {playbook.service}"))
 
     async def launch(self, playbook: Playbook) -> str:
-        """Returns why it gave up, if it did."""
-        queue, limit = f"{workflow.info().task_queue}-{ANSIBLE_QUEUE}", self.seen.limits.lock_timeout
+        """Returns why the launch was given up, or nothing if it got through."""
+        queue = f"{workflow.info().task_queue}-{ANSIBLE_QUEUE}"
+        limit = self.seen.limits.lock_timeout
         needs = f"an Ansible worker (slipway worker --queues {ANSIBLE_QUEUE}) and idle hosts"
         with self.clock(playbook.token) as since, suppress(TimeoutError):
             launch = run_activity(LaunchActivities.launch, playbook, f"Launch {playbook.service}", task_queue=queue)

@@ -62,7 +62,7 @@ def _details(news: ClusterNews) -> str:
 
 @workflow.defn(name="FleetRollout")
 class FleetWorkflow(ObjectWorkflow):
-    """The resource's status says what is done, so a new run passes over that."""
+    """The resource's status says which steps are done, so a new run skips them."""
 
     runs_once = True
     honours_cancel = True

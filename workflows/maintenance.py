@@ -14,7 +14,7 @@ from slipway_operator.workflows.base import ObjectWorkflow, history_is_long
 from slipway_operator.workflows.calls import run_activity, run_local_activity
 
 _LONGEST_SILENCE = timedelta(minutes=10)
-"""The watcher tells of each change to a child. This is for one that it has missed."""
+"""The watcher signals each change to a child. The policy looks this often too, in case a signal is missed."""
 
 
 @workflow.defn(name="MaintenancePolicy")

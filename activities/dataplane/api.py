@@ -32,13 +32,13 @@ def _status(obj: Json) -> object:
 
 
 def _role_news(role: Json) -> object:
-    """Not a playbook's progress, which a data plane that is deploying sees for itself."""
+    """What wakes a Role's data plane. A deploying one already watches the playbooks, so their progress is left out."""
     summary = summary_of(role)
     return _generation(role), summary if summary.settled else summary.phase == Phase.PENDING and summary.waiting_for
 
 
 async def _all(kind: Kind, kube: Kube, obj: Json, wanted: Callable[[Json], bool] = bool) -> list[Ref]:
-    """In the object's namespace. A Node wakes all, because its event does not say which role it had before."""
+    """All of the kind in the object's namespace. A Node's event does not say which role it had, so it wakes all."""
     found = await by_name(kube, kind, obj["metadata"]["namespace"])
     return [Ref.to(kind, each) for each in found.values() if wanted(each)]
 
@@ -53,12 +53,12 @@ async def _controller(kind: Kind, kube: Kube, obj: Json) -> list[Ref]:
 
 
 def _has_failed(role: Json) -> bool:
-    """Its setup may have timed out, and goes on when what it waited for is ready."""
+    """A Role whose setup has timed out goes on when the Node that it waited for is ready."""
     return summary_of(role).phase == Phase.FAILED
 
 
 def _inventory(kind: Kind) -> Related:
-    """Brings back an inventory that someone deleted."""
+    """Wakes the owner of an inventory that someone deleted, so that it is written again."""
     return Related(CONFIG_MAP, partial(_controller, kind), lambda _: None, labels=f"{INVENTORY_OF}={kind.name}")
 
 

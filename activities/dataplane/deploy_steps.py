@@ -39,12 +39,12 @@ class Following(Query):
 class DeployActivities(Steps):
     @activity.defn(name="dataplane-prepare")
     async def prepare(self, query: Query) -> Observation:
-        """Names the playbook that is due, if a deploy is under way. Otherwise it takes up a cancel."""
+        """Adopts the record and any playbook that still runs. If no playbook is due, it acts on a cancel."""
         owner = query.owner
         held = await self.kube.list(LEASE, self.context.namespace, labels=leases.held_by(owner))
         obj = await self.kube.read(owner)
         for lease in held:
-            # A workflow that was lost may have left it, or the object or its record may have been deleted.
+            # A Lease is left over when a workflow was lost, or when the object or its record was deleted.
             if not (obj and runs.is_due(obj, leases.playbook_of(lease).token)):
                 if leases.report_of(lease).state == "running":
                     return Observation(playbook=leases.playbook_of(lease), launched=True)
@@ -78,12 +78,16 @@ class DeployActivities(Steps):
     @activity.defn(name="dataplane-follow-playbook")
     async def follow(self, following: Following) -> Observation:
         """Reports on the playbook until it has ended, records how, and names the next."""
-        owner, ref = following.owner, leases.lease_ref(following.playbook, self.context.namespace)
-        token, shown, due = following.playbook.token, "", datetime.now(UTC)
+        owner = following.owner
+        ref = leases.lease_ref(following.playbook, self.context.namespace)
+        token = following.playbook.token
+        shown = ""
+        due = datetime.now(UTC)
 
         async def has_ended() -> bool:
             nonlocal shown, due
-            obj, lease = await self.kube.read(owner), await self.kube.read(ref)
+            obj = await self.kube.read(owner)
+            lease = await self.kube.read(ref)
             stop = obj is None or not runs.is_due(obj, token) or runs.is_cancelled(obj)
             report = await self._report(following, ref, lease, stop=stop)
             if not lease or report.state != "running":
@@ -92,7 +96,8 @@ class DeployActivities(Steps):
             if stop:
                 await self._ask_to_stop(lease, "true")
             if obj and (shown != fingerprint(obj) or datetime.now(UTC) > due):
-                shown, due = fingerprint(obj), datetime.now(UTC) + _PROGRESS_EVERY
+                shown = fingerprint(obj)
+                due = datetime.now(UTC) + _PROGRESS_EVERY
                 await self._supervise(owner, obj, lease, report, stop=stop)
             return False
 
@@ -111,13 +116,15 @@ class DeployActivities(Steps):
     @step("dataplane-conclude")
     async def conclude(self, query: Query, obj: Json) -> Observation:
         owner = query.owner
-        run, target = run_of(obj), await read_target(self.kube, owner, obj)
+        run = run_of(obj)
+        target = await read_target(self.kube, owner, obj)
         if runs.is_wanted(obj) or runs.is_cancelled(obj) or run.state == "running":
             return Observation(outcome="superseded")
         await self.write_status(owner, obj, target=target)
         summary = status.rest_summary(owner, run, query.notes, role_is_ready=target.role_is_ready)
         if run.state != "none":
-            message, warning = first_line(summary.message), summary.phase == Phase.FAILED
+            message = first_line(summary.message)
+            warning = summary.phase == Phase.FAILED
             event = Event(reason=f"Deploy{summary.phase}", message=message, warning=warning, occasion=run.token)
             await events.record(self.kube, owner, event)
         return Observation(summary=summary)
@@ -129,14 +136,15 @@ class DeployActivities(Steps):
             return seen
         playbook = Playbook(owner=owner, service=run.service, token=run.token)
         lease = await self.kube.read(leases.lease_ref(playbook, self.context.namespace))
-        # Following is also how a playbook is called off.
+        # A cancelled playbook counts as launched, since `follow` is also the step that calls one off.
         launched = leases.is_launched(lease) or runs.is_cancelled(obj)
         summary = status.paused(seen.summary) if runs.is_paused(obj) and not launched else seen.summary
         return seen.but(summary=summary, playbook=playbook, launched=launched, limits=await self.limits(obj))
 
     async def _report(self, following: Following, ref: Ref, lease: Json | None, *, stop: bool) -> PlaybookReport:
         if lease and leases.is_launched(lease):
-            report, why = leases.report_of(lease), annotations_of(lease).get(leases.STOP, "true")
+            report = leases.report_of(lease)
+            why = annotations_of(lease).get(leases.STOP, "true")
             return report.but(state="failed", error=why) if report.state == "stopped" and why != "true" else report
         if lease:
             await self.kube.delete(Ref.to(LEASE, lease), if_version=lease["metadata"]["resourceVersion"])
@@ -149,7 +157,8 @@ class DeployActivities(Steps):
 
     async def _supervise(self, owner: Ref, obj: Json, lease: Json, report: PlaybookReport, *, stop: bool) -> None:
         """Shows a running playbook's progress, and holds it to its deadline."""
-        summary, limit = status.run_summary(owner, run_of(obj), report), (await self.limits(obj)).command_timeout
+        summary = status.run_summary(owner, run_of(obj), report)
+        limit = (await self.limits(obj)).command_timeout
         deadline = datetime.fromisoformat(lease["metadata"]["creationTimestamp"]) + limit
         if stop:
             summary = summary.but(phase=Phase.CANCELLING, waiting_for="the task to end")
@@ -164,7 +173,7 @@ class DeployActivities(Steps):
         await self.kube.edit(Ref.to(LEASE, lease), lambda _: annotate({leases.STOP: why}), known=lease)
 
     async def _release_hosts(self, failed: Playbook) -> None:
-        """To retry a playbook whose outcome is unknown is to say that it has ended."""
+        """A person who retries a playbook of unknown outcome says that it has ended, so its Lease is deleted."""
         if lease := await self.kube.read(leases.lease_ref(failed, self.context.namespace)):
             message = f"A retry released the hosts on which {failed.service} might still have run a command."
             event = Event(reason="HostsReleased", message=message, warning=True, occasion=failed.token)

@@ -84,7 +84,7 @@ def node_inventory(group: HostGroup, addresses: Addresses) -> dict[str, str]:
 
 
 def _sorted(variables: Json) -> Json:
-    """The values keep their order: those of `ansibleVars` are sorted already, and a network's fields are not."""
+    """Sorts the top level only: `ansibleVars` are sorted already, and a network's fields must keep their order."""
     return {key: variables[key] for key in in_order(dict.fromkeys(variables))}
 
 
@@ -120,11 +120,13 @@ def _address_variables(reservations: list[Json], name_servers: list[str]) -> Jso
         values = {"ip": each["address"], "mtu": each.get("mtu", 0), "host_routes": each.get("routes", [])}
         subnet = subnet_of(each)
         if each["network"] == CONTROL_NETWORK:
-            prefix, length = "ctlplane", "subnet_cidr"
+            prefix = "ctlplane"
+            length = "subnet_cidr"
             values["dns_nameservers"] = name_servers
             variables["gateway_ip"] = each.get("gateway")
         else:
-            prefix, length = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", each["network"]), "cidr"
+            prefix = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", each["network"])
+            length = "cidr"
             values |= {"vlan_id": each.get("vlan"), "gateway_ip": each.get("gateway")}
         if subnet:
             values[length] = subnet.prefixlen

@@ -72,14 +72,17 @@ class Assignment(Model):
 
 
 class JobBuilder:
-    """Raises BadInput, naming whatever is missing."""
+    """Reads what a playbook needs from the cluster, and raises BadInput for whatever is missing."""
 
     def __init__(self, kube: Kube, target: DeployTarget) -> None:
-        self._kube, self._target, self._namespace = kube, target, target.owner.namespace
+        self._kube = kube
+        self._target = target
+        self._namespace = target.owner.namespace
         self._secrets: list[str] = []
 
     async def build(self, run: Run) -> PlaybookJob:
-        target, group = self._target, self._target.group
+        target = self._target
+        group = target.group
         data = await self._values(CONFIG_MAP, inventory_name(target.owner), ["inventory", "network"])
         (content,) = yaml.safe_load(data["inventory"]).values()
         hosts = {}
@@ -153,7 +156,7 @@ class JobBuilder:
         }
 
     async def _values(self, kind: Kind, name: str, keys: list[str], *, optional: bool = False) -> dict[str, bytes]:
-        """Those under `keys`, or all of them."""
+        """The values of a Secret or a ConfigMap under `keys`, or all of them if there are no `keys`."""
         obj = await self._kube.get(kind, name, self._namespace) if name else None
         encoded = dig(obj, "data" if kind == SECRET else "binaryData", default={})
         values = {key: base64.b64decode(value) for key, value in encoded.items()}
@@ -210,7 +213,7 @@ class LaunchActivities(Activities):
         await self._start(job, Ref.to(LEASE, lease))
 
     async def _honour_controls(self, owner: Ref, obj: Json) -> None:
-        """The workflow calls a launch off too, but later, and not at all while the main worker is down."""
+        """Holds back a paused or cancelled launch. The workflow does so too, but only while the main worker is up."""
         parent = plane_named_by(obj) if owner.kind == ROLE else ""
         plane = await self.kube.get(PLANE, parent, owner.namespace) if parent else None
         for each in filter(None, (obj, plane)):
@@ -218,7 +221,7 @@ class LaunchActivities(Activities):
                 raise NotYet(f"{each['kind']} {name_of(each)} is {'cancelled' if is_cancelled(each) else 'paused'}")
 
     async def _lock(self, wanted: Json) -> Json:
-        """Each contender looks for rivals after it has shown itself, so two can never both see none."""
+        """Each launch looks for rivals again after creating its Lease, so two can never both find none."""
         if not (busy := await self._rival(wanted)):
             lease = await self.kube.create(LEASE, wanted)
             if not (busy := await self._rival(lease)):
@@ -231,7 +234,8 @@ class LaunchActivities(Activities):
             shared = leases.hosts_of(other) & leases.hosts_of(lease)
             if not shared or name_of(other) == name_of(lease):
                 continue
-            playbook, ref = leases.playbook_of(other), Ref.to(LEASE, other)
+            playbook = leases.playbook_of(other)
+            ref = Ref.to(LEASE, other)
             work = f"{playbook.service} for {playbook.owner.argument}"
             if leases.report_of(other).state == "running":
                 return f"{some(shared)} is busy with {work}"
@@ -261,7 +265,7 @@ class LaunchActivities(Activities):
 
 
 def _spawn(assignment: bytes) -> subprocess.Popen[bytes]:
-    """Not asyncio's subprocess, which kills its child when the worker shuts down."""
+    """This uses Popen, because asyncio's subprocess kills its child when the worker shuts down."""
     argv = [sys.executable, "-m", "slipway_operator.activities.dataplane.runner"]
     process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
     threading.Thread(target=process.communicate, args=[assignment], daemon=True).start()

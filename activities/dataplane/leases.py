@@ -16,11 +16,13 @@ PLAYBOOK_LABEL = "slipway.dev/playbook"
 STOP = "slipway.dev/stop"
 """Asks the playbook to end after its task. Any value but "true" is the reason why it then counts as failed."""
 FINALIZER = "slipway.dev/playbook"
-"""From the moment a process takes the Lease until its report is recorded, deleting it frees no host."""
+"""Set while a process has the Lease and until its report is recorded, so that deleting the Lease frees no host."""
 GIVE_UP_SECONDS = 120
 """A playbook that cannot renew for this long is killed, well before anyone else takes its Lease for expired."""
 _DURATION_SECONDS = 180
-_HOSTS, _REPORT, _PLAYBOOK = "slipway.dev/hosts", "slipway.dev/report", "slipway.dev/playbook"
+_HOSTS = "slipway.dev/hosts"
+_REPORT = "slipway.dev/report"
+_PLAYBOOK = "slipway.dev/playbook"
 
 
 def lease_ref(playbook: Playbook, namespace: str) -> Ref:
@@ -71,13 +73,13 @@ def report_of(lease: Json) -> PlaybookReport:
 
 
 def locks_hosts(lease: Json) -> bool:
-    """That a Lease has expired is no proof that its hosts are idle. It takes a person's word."""
+    """An expired Lease does not prove that its hosts are idle, so it locks them until a person deletes it."""
     report = report_of(lease)
     return report.state == "running" or (report.may_run_on and not is_deleting(lease))
 
 
 async def close(kube: Kube, ref: Ref) -> None:
-    """For a playbook whose end is on the record. A Lease that still locks its hosts stays."""
+    """Delete the Lease of a playbook whose end has been recorded, unless it still locks its hosts."""
     lease = await kube.edit(ref, lambda current: remove_finalizer(current, FINALIZER))
     if lease and not locks_hosts(lease):
         await kube.delete(Ref.to(LEASE, lease))

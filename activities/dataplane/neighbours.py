@@ -67,7 +67,8 @@ def baremetal_set(owner: Ref, group: HostGroup, addresses: Addresses, provisione
         for each in addresses.reservations.get(name, []):
             if each["network"] != CONTROL_NETWORK:
                 continue
-            host["ctlPlaneIP"], subnet = each["address"], subnet_of(each)
+            host["ctlPlaneIP"] = each["address"]
+            subnet = subnet_of(each)
             found = {
                 "ctlplaneGateway": each.get("gateway"),
                 "ctlplaneNetmask": subnet and str(subnet.netmask),

@@ -81,7 +81,7 @@ def parent_label(kind: Kind, spec: Json) -> dict[str, str | None]:
 
 
 def wanted_nodes(owner: Ref, plane: Json, existing: dict[str, Json]) -> list[Json]:
-    """A Node's `deploy` flag is its own: the data plane asks for a deploy with an order."""
+    """The data plane's Nodes. Each keeps its own `deploy` flag, since a data plane asks for a deploy with an Order."""
     result = []
     for name, inline in sorted(dig(plane, "spec", "nodes", default={}).items()):
         section = dict(inline.get("node", {}))

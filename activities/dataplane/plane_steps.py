@@ -21,7 +21,7 @@ def _role_mark(role: Json) -> object:
 class PlaneActivities(Steps):
     @step("dataplane-prepare-plane")
     async def prepare(self, query: Query, plane: Json) -> Observation:
-        """Takes up a cancel, which works even while the spec is invalid."""
+        """Adopts the record and acts on a cancel, which works even while the spec is invalid."""
         owner = query.owner
         plane = await self.patch(owner, plane, runs.adopting(plane))
         run = run_of(plane)
@@ -73,7 +73,8 @@ class PlaneActivities(Steps):
         """Passes the order and the controls down, and waits for as long as any Role works on the order."""
         owner = query.owner
         spec = plane_spec(plane)
-        run, roles = run_of(plane), await self._members(owner, plane)
+        run = run_of(plane)
+        roles = await self._members(owner, plane)
         if run.is_open:
             # A Role that was deleted and made again has lost its record, and would run every service again.
             run = run.but(roles={name_of(role): role["metadata"]["uid"] for role in roles} | run.roles)
@@ -90,7 +91,7 @@ class PlaneActivities(Steps):
         return seen.but(outcome="superseded") if runs.is_flagged(plane) else seen
 
     async def _members(self, owner: Ref, plane: Json) -> list[Json]:
-        """The Roles that name this data plane, but for idle ones that have left its spec."""
+        """The Roles that name this data plane, except idle ones that have left its spec."""
         listed = dig(plane, "spec", "roles", default={})
         return [
             role
@@ -100,7 +101,8 @@ class PlaneActivities(Steps):
         ]
 
     async def _pass_down(self, plane: Json, spec: PlaneSpec, role: Json) -> Json:
-        run, uid = run_of(plane), role["metadata"]["uid"]
+        run = run_of(plane)
+        uid = role["metadata"]["uid"]
         shared = run.selection
         selection = shared.over(spec.roles.get(name_of(role), RoleSpec()).deploy_strategy)
         order = Order(id=run.id, uid=uid, selection=selection, shares_limit=bool(shared.ansible_limit))

@@ -40,7 +40,8 @@ LAST_TASK = "slipway: this host has finished"
 
 _SHOWN_HOSTS = 12
 # Annotations hold 256 KiB in all. The rest is for the hosts' failures.
-_MOST_BYTES, _BYTES_A_HOST = 230_000, 50
+_MOST_BYTES = 230_000
+_BYTES_A_HOST = 50
 _NO_HOSTS = "leaves us with no hosts to target"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
@@ -107,7 +108,7 @@ class PlaybookReport(Model):
         return f"{name}: {failed[name]}{others}"
 
     def lines(self) -> list[str]:
-        """One for each host, failures first."""
+        """A line for each host, failures first."""
         ordered = sorted(self.hosts.items(), key=lambda item: (not item[1].failure, item[0]))
         lines = [f"{name}: {self._describe(host)}" for name, host in ordered[:_SHOWN_HOSTS]]
         lines += [f"and {count(len(ordered) - len(lines), 'more host')}"] if ordered[_SHOWN_HOSTS:] else []
@@ -132,7 +133,8 @@ class Tally:
         self._task = self._output = ""
 
     def add(self, event: Json) -> None:
-        kind, data = event.get("event"), event.get("event_data") or {}
+        kind = event.get("event")
+        data = event.get("event_data") or {}
         if kind in ("verbose", "error"):
             self._output = last_lines(f"{self._output}\n{self._clean(event.get('stdout', ''))}", 40, 6000)
         elif kind == "playbook_on_task_start" and data.get("task") != LAST_TASK:

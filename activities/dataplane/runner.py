@@ -49,13 +49,14 @@ class AnsibleRun:
 
     def __init__(self, job: PlaybookJob) -> None:
         self._job = job
-        self._stopping, self._killed = threading.Event(), threading.Event()
+        self._stopping = threading.Event()
+        self._killed = threading.Event()
         self._stop_file: Path | None = None
         self._template_is_a_path = False
         self.tally = Tally(job.secrets)
 
     def stop_after_task(self) -> None:
-        """A call that comes before the folder exists has to be repeated."""
+        """Before `play` has made its folder this stops nothing, so the caller repeats it."""
         self._stopping.set()
         if self._stop_file:
             with suppress(FileNotFoundError):
@@ -85,7 +86,8 @@ class AnsibleRun:
         return report
 
     def _lay_out(self, folder: Path, keys: dict[str, str]) -> None:
-        job, inventory = self._job, yaml.safe_load(self._job.inventory)
+        job = self._job
+        inventory = yaml.safe_load(job.inventory)
         files = {f"mounts/{path}": base64.b64decode(content) for path, content in job.files.items()}
         (group,) = inventory.values()
         shared = group.setdefault("vars", {})
@@ -194,7 +196,8 @@ def _close_connections(sockets: Path) -> None:
 
 class Runner:
     def __init__(self, kube: Kube, assignment: Assignment) -> None:
-        self._kube, self._lease = kube, assignment.lease
+        self._kube = kube
+        self._lease = assignment.lease
         self._ansible = AnsibleRun(assignment.job)
         self._identity = f"pid {os.getpid()} on {socket.gethostname()}"
         self._renewed = time.monotonic()
@@ -228,10 +231,11 @@ class Runner:
         return time.monotonic() - self._renewed
 
     async def _renew(self, report: PlaybookReport) -> Json | None:
-        """None if that failed. A Lease that is gone, or is another's, counts as silent for ever."""
+        """Returns the Lease, or None on failure. Once it is gone or another process has it, the runner gives up."""
 
         def change(lease: Json) -> Json:
-            holder, renewal = leases.holder_of(lease), leases.renewal(self._identity, report)
+            holder = leases.holder_of(lease)
+            renewal = leases.renewal(self._identity, report)
             renewal["metadata"] |= {} if holder else {"finalizers": [leases.FINALIZER]}
             return renewal if holder in ("", self._identity) else {}
 

@@ -14,7 +14,7 @@ from slipway_operator.core.status import PREFIX, summary_of
 from slipway_operator.core.text import count
 
 _RUN = "dataplane.slipway.dev/run"
-"""Outside `slipway.dev/`, so that progress does not count as a new request."""
+"""The annotation that holds a Run. It is outside `slipway.dev/`, so that progress is not taken for a new request."""
 ORDER = PREFIX + "order"
 CANCEL = PREFIX + "cancel"
 RETRY = PREFIX + "retry"
@@ -22,7 +22,7 @@ HELD = PREFIX + "paused-by-data-plane"
 DEPROVISION = PREFIX + "deprovision"
 OWN_FLAG = "."
 WITHDRAWN = "-withdrawn"
-"""Ends the id of an order that withdraws the one with the rest of that id."""
+"""An order that withdraws another has the other's id with this suffix."""
 
 
 class Order(Model):
@@ -30,7 +30,7 @@ class Order(Model):
 
     id: str = ""
     uid: str = ""
-    """The child's, so that a copy of the child inherits no order. Released orders have none."""
+    """The child's uid, so that a copy of the child inherits no order. Orders that 0.1.0 stored have none."""
     selection: Selection = Selection()
     shares_limit: bool = False
     withdrawn: bool = False
@@ -41,10 +41,10 @@ class Order(Model):
 
 
 class Run(Model):
-    """The latest deploy. A data plane's has no services of its own."""
+    """The record of an object's latest deploy. A data plane's lists no services."""
 
     uid: str = ""
-    """The object's, so that a copy of the object does not take the run for its own."""
+    """The object's uid, so that a copy of the object does not take the run for its own."""
     id: str = ""
     number: int = 0
     state: Literal["none", "running", "failed", "cancelled", "succeeded", "skipped"] = "none"
@@ -64,17 +64,17 @@ class Run(Model):
     """One for each service that is done."""
     attempt: int = 1
     finished_hosts: list[str] = []
-    """Where the current service is done."""
+    """The hosts on which the current service is done."""
     host_lines: list[str] = []
     failure: str = ""
     question: str = ""
-    """Made as a failure is recorded, so that no retry can be written for it beforehand. Released runs have none."""
+    """The retry token, made with the failure so that no retry can come first. Runs that 0.1.0 stored have none."""
     roles: dict[str, str] = {}
     """The uid of each Role that a data plane has ordered, by name."""
 
     @property
     def service(self) -> str:
-        """The first that is not done."""
+        """The first service that is not done."""
         return next(iter(self.services[len(self.results) :]), "")
 
     @property
@@ -107,7 +107,8 @@ class Run(Model):
         return [*(term.strip() for term in terms if term.strip()), *(f"!{host}" for host in self.finished_hosts)]
 
     def successor(self, obj: Json, selection: Selection, services: list[str]) -> "Run":
-        uid, number = obj["metadata"]["uid"], self.number + 1
+        uid = obj["metadata"]["uid"]
+        number = self.number + 1
         identity = digest([uid, obj["metadata"]["resourceVersion"]], 10)
         return Run(
             uid=uid,
@@ -155,7 +156,7 @@ def run_of(obj: Json) -> Run:
     run = _read(Run, obj, _RUN)
     if run.uid == obj["metadata"]["uid"]:
         return run
-    # Upstream's controller may have deployed it. That one leaves its flags set, and goes by the conditions.
+    # Upstream's controller may have deployed the object. It leaves the `deploy` flags set, and goes by the conditions.
     is_taken_over = dig(obj, "status", "conditions") and not summary_of(obj).observed
     return Run(
         uid=obj["metadata"]["uid"],
@@ -166,7 +167,7 @@ def run_of(obj: Json) -> Run:
 
 
 def adopting(obj: Json) -> Json:
-    """The first write to an object, before any status of ours. A flag that has been seen unset counts again."""
+    """The patch that records the run before any status is written. An inherited flag counts again once it is unset."""
     run = run_of(obj)
     return run.but(inherited=sorted(set(run.inherited) & set(_set_flags(obj)))).patch()
 
@@ -220,7 +221,8 @@ def is_due(obj: Json, token: str) -> bool:
 
 
 def is_cancelled(obj: Json) -> bool:
-    order, run = order_of(obj), run_of(obj)
+    order = order_of(obj)
+    run = run_of(obj)
     return Controls.of(obj).cancel or (order.withdrawn and order.id != run.order)
 
 
@@ -232,7 +234,8 @@ def taking(obj: Json, run: Run) -> Json:
 
 
 def cancelling(obj: Json) -> Json:
-    run, order = run_of(obj), order_of(obj)
+    run = run_of(obj)
+    order = order_of(obj)
     was_ordered = order.withdrawn and run.order not in (order.id, order.id.removesuffix(WITHDRAWN))
     state = "cancelled" if run.is_open or is_wanted(obj) or was_ordered else run.state
     return taking(obj, run.but(state=state, order=order.id))
@@ -240,7 +243,8 @@ def cancelling(obj: Json) -> Json:
 
 def beginning(obj: Json, selection: Selection, services: list[str]) -> Json:
     """The patch that takes up what `is_wanted` has found."""
-    run, order = run_of(obj), order_of(obj)
+    run = run_of(obj)
+    order = order_of(obj)
     if is_ordered(obj):
         run = run.successor(obj, order.selection.over(selection), services)
         return taking(obj, run.but(order=order.id, shares_limit=order.shares_limit))

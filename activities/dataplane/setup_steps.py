@@ -57,7 +57,7 @@ class SetupResult:
     waiting_for: str = ""
     notes: list[str] = field(default_factory=list)
     needs_a_person: bool = False
-    """Only such a wait has no deadline."""
+    """A wait for a person has no deadline. Every other wait has one."""
 
 
 def node_mark(node: Json) -> object:
@@ -93,8 +93,8 @@ async def _report_on(
 class SetupActivities(Steps):
     @_step("dataplane-reserve-addresses")
     async def reserve_addresses(self, target: DeployTarget) -> SetupResult:
-        owner, wanted = target.owner, neighbours.ip_sets(target.owner, target.group)
-        if not await by_name(self.kube, neighbours.NET_CONFIG, owner.namespace):
+        wanted = neighbours.ip_sets(target.owner, target.group)
+        if not await by_name(self.kube, neighbours.NET_CONFIG, target.owner.namespace):
             notes = ["No addresses are reserved for `networks`: the namespace has no NetConfig."] if wanted else []
             return SetupResult([unknown(status.IP_RESERVATION)], notes=notes)
         return (
@@ -114,7 +114,8 @@ class SetupActivities(Steps):
 
     @_step("dataplane-write-inventory")
     async def write_inventory(self, target: DeployTarget) -> SetupResult:
-        owner, name = target.owner, inventory_name(target.owner)
+        owner = target.owner
+        name = inventory_name(owner)
         data = (role_inventory if owner.kind == ROLE else node_inventory)(target.group, await self._addresses(target))
         if existing := await self.kube.get(CONFIG_MAP, name, owner.namespace):
             check_free(CONFIG_MAP, existing, owner)
@@ -139,7 +140,8 @@ class SetupActivities(Steps):
     @_step("dataplane-provision")
     async def provision(self, target: DeployTarget) -> SetupResult:
         """The bare-metal operator wipes a host that leaves the set, so none does until a person names it."""
-        owner, role = target.owner, target.group.role
+        owner = target.owner
+        role = target.group.role
         hosts = await self._deprovision(target)
         kept = hosts.keys() - neighbours.host_names(target.group)
         command = f"kubectl annotate {owner.argument} {runs.DEPROVISION}=HOST"
@@ -168,7 +170,7 @@ class SetupActivities(Steps):
         return result
 
     async def _deprovision(self, target: DeployTarget) -> Json:
-        """Acts on a request once, or refuses it. Returns the hosts that stay in the set."""
+        """Acts once on the annotation that asks to wipe hosts, or refuses it. Returns the hosts that stay."""
         owner = target.owner
         present = (await by_name(self.kube, BAREMETAL_SET, owner.namespace)).get(owner.name)
         hosts: Json = dig(present, "spec", "baremetalHosts", default={})
@@ -187,7 +189,8 @@ class SetupActivities(Steps):
         return {name: host for name, host in hosts.items() if name not in going}
 
     async def _addresses(self, target: DeployTarget) -> Addresses:
-        namespace, names = target.owner.namespace, target.group.nodes
+        namespace = target.owner.namespace
+        names = target.group.nodes
         if target.owner.kind == ROLE:
             sets = await by_name(self.kube, IP_SET, namespace)
         elif await self.kube.serves(IP_SET):
@@ -201,8 +204,10 @@ class SetupActivities(Steps):
         return next(iter((await by_name(self.kube, neighbours.DNS_MASQ, target.owner.namespace)).values()), None)
 
     async def _missing_services(self, target: DeployTarget) -> list[str]:
-        """Creates the built-in ones. One that exists is left alone, since someone may have adapted it."""
-        namespace, deploying, missing = target.owner.namespace, runs.is_wanted(target.obj), []
+        """Creates the built-in Services that are missing. One that exists stays, since someone may have adapted it."""
+        namespace = target.owner.namespace
+        deploying = runs.is_wanted(target.obj)
+        missing = []
         if target.owner.kind == ROLE or deploying:
             if await self.kube.serves(neighbours.NODE_SET):
                 raise BadInput(f"{neighbours.LATER_OPERATOR}. Use a cluster without it.")
@@ -214,7 +219,8 @@ class SetupActivities(Steps):
         return missing
 
     async def _missing_secrets(self, target: DeployTarget) -> list[str]:
-        role, missing = target.group.role, []
+        role = target.group.role
+        missing = []
         needs = {target.group.secret(node): [PRIVATE_KEY] for node in target.group.nodes}
         if target.owner.kind == ROLE and role.node_template.ssh_secret:
             extra = ["authorized_keys"] if role.baremetal_set_template.baremetal_hosts else []

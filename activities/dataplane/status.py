@@ -13,8 +13,13 @@ from slipway_operator.core.objects import condition_of, dig, name_of, with_condi
 from slipway_operator.core.status import Phase, Question, Summary, fingerprint, is_settled, summary_of
 from slipway_operator.core.text import count, some
 
-READY, SETUP, DEPLOYMENT, INPUT = "Ready", "SetupReady", "DeploymentReady", "InputReady"
-BAREMETAL, IP_RESERVATION, DNS = "RoleBaremetalProvisionReady", "RoleIPReservationReady", "RoleDNSDataReady"
+READY = "Ready"
+SETUP = "SetupReady"
+DEPLOYMENT = "DeploymentReady"
+INPUT = "InputReady"
+BAREMETAL = "RoleBaremetalProvisionReady"
+IP_RESERVATION = "RoleIPReservationReady"
+DNS = "RoleDNSDataReady"
 NOVA = "NovaComputeReady"
 _HOW_TO_DEPLOY = "To deploy, set spec.deployStrategy.deploy to true."
 _HOW_TO_REARM = (
@@ -49,7 +54,8 @@ def failed(type_: str, kind: Kind, cause: str) -> Json:
     return unmet(type_, f"{kind.name.removeprefix('OpenStack')} error occurred {cause}", "Error")
 
 
-SETUP_STARTED, SETUP_COMPLETE = unmet(SETUP, "Setup started"), met(SETUP, "Setup complete")
+SETUP_STARTED = unmet(SETUP, "Setup started")
+SETUP_COMPLETE = met(SETUP, "Setup complete")
 
 
 def deployment_condition(kind: Kind, obj: Json, run: Run) -> Json:
@@ -68,7 +74,8 @@ def deployment_condition(kind: Kind, obj: Json, run: Run) -> Json:
 
 def service_conditions(obj: Json, run: Run, listed: list[str]) -> list[Json]:
     """For the services of an open run, or else for those that the role lists now."""
-    result, done = [], run.services[: len(run.results)]
+    result = []
+    done = run.services[: len(run.results)]
     for service in run.services if run.is_open else listed:
         label = service if service == CEPH_CLIENT else f"{service} service"
         type_ = f"{service}Ready" if service == CEPH_CLIENT else f"{label} ready"
@@ -87,7 +94,7 @@ def service_conditions(obj: Json, run: Run, listed: list[str]) -> list[Json]:
 def status_patch(
     kind: Kind, obj: Json, news: Sequence[Json], now: datetime, services: list[str] | None, role_is_ready: bool
 ) -> Json:
-    """The status with a step's `news`. Without `services`, the latest run's count. `Ready` is derived, and is first."""
+    """The status with a step's conditions, `news`. `services` defaults to the latest run's. `Ready` comes first."""
     run = run_of(obj)
     steps = [] if kind == PLANE else [INPUT, *((BAREMETAL, IP_RESERVATION, DNS) if kind == ROLE else ())]
     kept = {SETUP, *steps, *([] if run.is_playing or run.state == "cancelled" else [NOVA])}
@@ -102,7 +109,7 @@ def status_patch(
     role_is_ready = role_is_ready and not (run.is_open or is_wanted(obj))
     is_deployed = by_type[DEPLOYMENT]["status"] == "True" or role_is_ready
     problems = [each for each in by_type.values() if each["status"] == "False"]
-    # An error before a wait, and a particular cause before the two that sum others up.
+    # Ready repeats the first problem: errors come before waits, and SETUP and DEPLOYMENT, which sum up, come last.
     problems.sort(key=lambda each: (each["reason"] != "Error", {SETUP: 1, DEPLOYMENT: 2}.get(each["type"], 0)))
     if is_deployed and not any(each["reason"] == "Error" for each in problems):
         ready = met(READY, f"{kind.name.removeprefix('OpenStack')} ready")
@@ -138,7 +145,9 @@ def _inherited_flags(run: Run) -> list[str]:
 
 
 def run_summary(owner: Ref, run: Run, live: PlaybookReport | None = None) -> Summary:
-    name, advice, questions = f"Deploy {run.number}", [], []
+    name = f"Deploy {run.number}"
+    advice = []
+    questions = []
     if run.state == "running":
         doing = f"runs {run.service}" if run.service else "has run its services"
         headline = f"{name} {doing}" + (f', at task "{live.task}".' if live and live.task else ".")
@@ -151,7 +160,8 @@ def run_summary(owner: Ref, run: Run, live: PlaybookReport | None = None) -> Sum
     elif run.state == "none":
         headline = f"Set up, and not deployed. {_HOW_TO_DEPLOY}"
     elif run.state == "cancelled":
-        headline, advice = "The deploy was cancelled.", [_HOW_TO_DEPLOY]
+        headline = "The deploy was cancelled."
+        advice = [_HOW_TO_DEPLOY]
     elif run.state == "skipped":
         headline = f"{name} ran nothing: {run.failure}."
     else:
@@ -176,7 +186,7 @@ def paused(summary: Summary) -> Summary:
 
 
 def _has_ended(role: Json) -> bool:
-    """One that was cancelled may never be set up, and its data plane does not wait for that."""
+    """A cancelled Role counts as ended even if it is not set up, since it may never be."""
     summary = summary_of(role)
     is_idle = summary.phase in (Phase.PENDING, Phase.CANCELLED) and not (is_wanted(role) or run_of(role).is_open)
     return is_settled(role) or (is_idle and summary.observed == fingerprint(role))
@@ -204,7 +214,8 @@ def judge(run: Run, roles: list[Json], lost: list[str]) -> Run:
 
 
 def plane_summary(owner: Ref, plane: Json, roles: list[Json], notes: list[str]) -> Summary:
-    run, summaries = run_of(plane), {name_of(role): summary_of(role) for role in roles}
+    run = run_of(plane)
+    summaries = {name_of(role): summary_of(role) for role in roles}
     failed = [name for name, each in summaries.items() if each.phase == Phase.FAILED]
     if run.state == "none":
         nodes = count(len((plane.get("spec") or {}).get("nodes", {})), "node")
@@ -215,7 +226,9 @@ def plane_summary(owner: Ref, plane: Json, roles: list[Json], notes: list[str]) 
     else:
         verb = {"running": "is running on", "cancelled": "was cancelled on"}.get(run.state, "succeeded on")
         headline = f"Deploy {run.number} {verb} {count(len(roles), 'role')}."
-    lines, questions, waits = [headline], [], []
+    lines = [headline]
+    questions = []
+    waits = []
     for name, each in summaries.items():
         first, *rest = each.message.splitlines() or ["Not set up yet."]
         lines += [f"{name}: {first}", *(line for line in rest if line.startswith(" "))]

@@ -44,7 +44,7 @@ _POLL_SECONDS = 5
 
 
 async def by_name(kube: Kube, kind: Kind, namespace: str) -> dict[str, Json]:
-    """In the order of their names. There are none of a kind whose CRD is not installed."""
+    """A namespace's objects of one kind, sorted by name. Empty if the kind's CRD is not installed."""
     return {name_of(obj): obj for obj in sorted(await kube.list_if_served(kind, namespace), key=name_of)}
 
 
@@ -70,7 +70,7 @@ async def put(kube: Kube, kind: Kind, wanted: Json, existing: Json | None) -> Js
 
 
 async def hand_over(kube: Kube, kind: Kind, wanted: Json, existing: Json | None) -> Json:
-    """An apply keeps what the other operator adds. The first owner stays, be it the Role or the Node."""
+    """Apply an object that another operator serves, keeping that operator's fields and the object's first owner."""
     if existing:
         managers = {
             (each["manager"], each["operation"]) for each in dig(existing, "metadata", "managedFields", default=[])
@@ -215,7 +215,7 @@ class Steps(Activities):
         return seen
 
     async def limits(self, obj: Json) -> Limits:
-        """The object's, over its data plane's. One that is invalid fails the set-up, and holds nothing else up."""
+        """The object's timeouts, or else its data plane's. The setup reports an invalid one; here it is ignored."""
         parent = controller_of(obj)
         plane = await self.kube.get(PLANE, parent["name"], obj["metadata"]["namespace"]) if parent else None
         with suppress(BadInput):
@@ -223,7 +223,7 @@ class Steps(Activities):
         return Limits()
 
     async def show(self, owner: Ref, seen: Observation) -> None:
-        """A long step reports from within, so that it stays one row of the timeline."""
+        """Publish the summary from within a long step, so that the step stays one row of the timeline."""
         await publish(self.kube, owner, seen.summary.but(observed=seen.fingerprint))
 
     async def write_status(

@@ -1,1 +1,1 @@
-"""The rollout drivers of EKS Anywhere's three kinds."""
+"""EKS Anywhere's in-place upgrades."""

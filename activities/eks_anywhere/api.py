@@ -19,7 +19,7 @@ from slipway_operator.kube.client import Kube
 
 
 async def _manager(kube: Kube) -> list[Conflict]:
-    """Only a warning: a build without the three reconcilers is meant to run, and looks the same from outside."""
+    """Warns of EKS Anywhere's manager. A build without its three reconcilers may run, and looks the same from here."""
     if not dig(await kube.get(DEPLOYMENT, "eksa-controller-manager", EKSA_SYSTEM), "spec", "replicas"):
         return []
     detail = f"Deployment {EKSA_SYSTEM}/eksa-controller-manager runs, and as released it upgrades nodes too"

@@ -107,7 +107,8 @@ class MachineTemplate:
         return cls(spec)
 
     def patch(self, machine_set: Json) -> Json:
-        current, wanted = dig(machine_set, "spec", "template", "spec", default={}), self.spec
+        current = dig(machine_set, "spec", "template", "spec", default={})
+        wanted = self.spec
         written_in = V1BETA2 if "apiGroup" in wanted["infrastructureRef"] else V1BETA1
         if not machine_set["apiVersion"].endswith(written_in):
             if written_in == V1BETA2:
@@ -176,7 +177,8 @@ class ControlPlaneTemplate:
 
     def config_patch(self, config: Json) -> Json:
         """The KubeadmConfig that Cluster API would make today. Any difference has it replace the Machine."""
-        current, wanted = config.get("spec", {}), dict(self.spec["kubeadmConfigSpec"])
+        current = config.get("spec", {})
+        wanted = dict(self.spec["kubeadmConfigSpec"])
         for way_in in ("initConfiguration", "joinConfiguration"):
             if not current.get(way_in):
                 wanted.pop(way_in, None)
@@ -188,7 +190,7 @@ class ControlPlaneTemplate:
 
 
 async def stored_kind(kube: Kube, kind: Kind) -> Kind | None:
-    """Only the stored version is sure to lose no field, with or without a conversion webhook. None: not installed."""
+    """The kind at its stored version, which alone is sure to lose no field. None if the kind is not installed."""
     versions = dig(await kube.get(CRD, kind.qualified), "spec", "versions", default=[])
     known = [each for each in versions if each["served"] and each["name"] in (V1BETA1, V1BETA2)]
     return at_version(kind, max(known, key=lambda each: each["storage"])["name"]) if known else None
@@ -208,7 +210,8 @@ def resolve(kind: Kind, reference: Reference, owner: Json) -> Ref:
 async def follow(kube: Kube, machine: Json, *path: str, version: str = "") -> Ref:
     """Where a reference in a Machine's spec leads. In v1beta2 it names no version, so the preferred one serves."""
     reference = dig(machine, "spec", *path, default={})
-    where, group = f"Machine {name_of(machine)}: spec.{'.'.join(path)}", group_of(reference)
+    where = f"Machine {name_of(machine)}: spec.{'.'.join(path)}"
+    group = group_of(reference)
     if not group or not reference.get("name"):
         raise BadInput(f"{where} is not set. A control plane's Machine needs it.")
     try:

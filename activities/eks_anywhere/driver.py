@@ -87,7 +87,8 @@ class UpgradeDriver(RolloutDriver):
         """Raises BadInput when this kind is not for that node."""
 
     async def listed_machines(self, owner: Json) -> list[Json]:
-        kind, found = await cluster_api.required_kind(self.kube, MACHINE), []
+        kind = await cluster_api.required_kind(self.kube, MACHINE)
+        found = []
         for reference in self.references(owner):
             ref = cluster_api.resolve(kind, reference, owner)
             if (machine := await self.kube.read(ref)) is None:
@@ -101,7 +102,8 @@ class UpgradeDriver(RolloutDriver):
         return found
 
     def _wait_for_node(self, owner: Json, machine: Json) -> NoReturn:
-        limit, name = self.options(owner).ready_timeout, name_of(machine)
+        limit = self.options(owner).ready_timeout
+        name = name_of(machine)
         if now() < datetime.fromisoformat(machine["metadata"]["creationTimestamp"]) + limit:
             raise NotYet(f"Machine {name} has no node yet")
         raise BadInput(
@@ -113,7 +115,8 @@ class UpgradeDriver(RolloutDriver):
         self, owner: Json, listed: list[Json], detail: Json, recorded: Collection[str] = ()
     ) -> Blueprint:
         """`recorded` names the Machines that say they have had this upgrade. Their kubelets have to agree."""
-        version, policy = owner["spec"]["kubernetesVersion"], UpgradeOptions.of(owner)
+        version = owner["spec"]["kubernetesVersion"]
+        policy = UpgradeOptions.of(owner)
         goal = f"Upgrade to {version}"
         if not listed:
             return Blueprint(goal=goal, nodes={}, stages=[], detail=detail)
@@ -189,20 +192,22 @@ class UpgradeDriver(RolloutDriver):
         return await pods.running_on(cluster.kube, owner.uid, node)
 
     async def let_go(self, run: NodeRun) -> None:
-        ref, uid = PlannedMachine.of(run.plan, run.node).machine, run.plan.owner.uid
+        ref = PlannedMachine.of(run.plan, run.node).machine
+        uid = run.plan.owner.uid
         await pods.let_go(run.cluster.kube, uid, run.node)
         await self.kube.edit(ref, lambda machine: cluster_api.release_remediation(machine, uid))
 
     async def settle(self, owner: Ref, cluster: Cluster) -> None:
-        # Even a cluster that manages itself is reached through its Secret. This one means that nothing was planned.
+        # A planned cluster is always reached through its Secret, so the home cluster means that nothing was planned.
         if cluster is self.context.home:
             return
         await pods.let_go(cluster.kube, owner.uid)
         await cluster_api.release_all(self.kube, owner.uid)
 
     async def delete(self, owner: Json) -> None:
-        """The plan is gone once the upgrade has ended, and then whichever Machines remain lead to the cluster."""
-        ref, remaining = Ref.to(self.kind, owner), await self.remaining_machines(owner)
+        """An upgrade that has ended has no plan any more, so its cluster is also looked for through its Machines."""
+        ref = Ref.to(self.kind, owner)
+        remaining = await self.remaining_machines(owner)
         plan = await read_plan(self.context, ref)
         for place in {*map(cluster_of, remaining), *([plan.cluster] if plan and plan.cluster else [])}:
             with suppress(NotYet):
@@ -243,7 +248,7 @@ class NodeUpgradeDriver(UpgradeDriver):
 
     @classmethod
     def needs_work(cls, owner: Json) -> bool:
-        """One that a parent made belongs to the parent's workflow."""
+        """A NodeUpgrade that a group's upgrade made is only its record, and gets no workflow."""
         return owner_of_record(owner) is None and super().needs_work(owner)
 
     @classmethod

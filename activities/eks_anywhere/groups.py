@@ -79,7 +79,7 @@ class GroupDriver(UpgradeDriver):
         return record | {"spec": PlannedMachine.of(plan, node).spec.wire()}
 
     async def show(self, owner: Json, plan: Plan | None, overview: Overview) -> None:
-        """The engine's count includes skipped nodes, so a change in it only prompts a count of the records."""
+        """Counts the records whenever the engine's count changes. That count itself includes skipped nodes."""
         if is_deleting(owner) or dig(owner, "status", "ready") or overview.summary.finished:
             return
         if plan is None or dig(owner, "status", "upgraded") != overview.done + len(plan.detail.get(DONE_EARLIER, [])):
@@ -89,7 +89,8 @@ class GroupDriver(UpgradeDriver):
 
     async def complete(self, owner: Json, plan: Plan) -> list[str]:
         """A Machine that was deleted needs no upgrade. One that was skipped or excluded still does."""
-        upgraded, version = await self._upgraded(owner, plan), plan.detail["version"]
+        upgraded = await self._upgraded(owner, plan)
+        version = plan.detail["version"]
         left = [
             name_of(machine)
             for machine in await self.remaining_machines(owner)
@@ -146,10 +147,12 @@ class ControlPlaneDriver(GroupDriver):
 
     async def plan(self, owner: Json) -> Blueprint:
         spec, template = self.validate(owner)
-        listed, recorded = await self.listed_machines(owner), []
+        listed = await self.listed_machines(owner)
+        recorded = []
         for machine in listed:
             config, infrastructure = await self._companions(machine, template)
-            current, hardware = await self.kube.read(config), await self.kube.read(infrastructure)
+            current = await self.kube.read(config)
+            hardware = await self.kube.read(infrastructure)
             if current is None or hardware is None:
                 absent = infrastructure if current else config
                 raise BadInput(f"{self.machines_field}: Machine {name_of(machine)} has lost its {absent}. Restore it.")
@@ -200,7 +203,8 @@ class MachineDeploymentDriver(GroupDriver):
         return spec, MachineTemplate.decode(spec.machine_spec_data, spec.kubernetes_version)
 
     def node_spec(self, owner: Json, machine: Json, node: Json, *, first: bool) -> NodeUpgradeSpec:
-        name, deployment = name_of(machine), owner["spec"]["machineDeployment"]["name"]
+        name = name_of(machine)
+        deployment = owner["spec"]["machineDeployment"]["name"]
         if is_control_plane(node):
             raise BadInput(f"{self.machines_field}: {name} is a control plane. Use a ControlPlaneUpgrade for it.")
         if labels_of(machine).get(DEPLOYMENT_NAME, deployment) != deployment:
@@ -214,7 +218,8 @@ class MachineDeploymentDriver(GroupDriver):
             raise BadInput(f"{template.FIELD}: its clusterName should be {cluster}, as in {ref}. Correct it.")
         await cluster_api.rehearse(self.kube, ref, template.patch(machine_set), template.FIELD)
         detail = {"version": spec.kubernetes_version, "machineSet": ref.wire(), "template": template.spec}
-        listed, recorded = await self.listed_machines(owner), []
+        listed = await self.listed_machines(owner)
+        recorded = []
         # If the set has this version too, the upgrade is for something else, and a Machine's version proves nothing.
         if dig(machine_set, "spec", "template", "spec", "version") != spec.kubernetes_version:
             recorded = [name_of(each) for each in listed if each["spec"].get("version") == spec.kubernetes_version]

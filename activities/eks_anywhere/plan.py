@@ -20,7 +20,9 @@ KUBE_VIP = Ref(kind=CONFIG_MAP, namespace=EKSA_SYSTEM, name="kube-vip-in-place-u
 KUBE_VIP_KEY = "kube-vip.yaml"
 UPGRADER_PODS = "eks-d-upgrader=true"
 
-COPIER, KUBEADM, STATUS = "components-copier", "kubeadm-upgrader", "post-upgrade-status"
+COPIER = "components-copier"
+KUBEADM = "kubeadm-upgrader"
+STATUS = "post-upgrade-status"
 CONTAINERS = {
     COPIER: "BinariesCopied",
     "containerd-upgrader": "ContainerdUpgraded",
@@ -29,10 +31,10 @@ CONTAINERS = {
     "kubelet-kubectl-upgrader": "KubeletUpgraded",
     STATUS: "PostUpgradeCleanupCompleted",
 }
-"""In the order that they run, each with its condition."""
+"""The pod's containers in the order that they run, each with the type of its condition."""
 
 CLEANER = "stale-backup-remover"
-"""The upgrader does not replace a binary of which it finds a backup, and an abandoned upgrade leaves its backups."""
+"""This container removes an abandoned upgrade's backups. The upgrader replaces no binary that has one."""
 
 _HOST_FOLDER = "/foo"
 _ON_THE_HOST = ["--target", "1", "--mount", "--uts", "--ipc", "--net"]
@@ -44,7 +46,8 @@ PREPARE = ApiStep(name="prepare", title="hold off remediation")
 UPGRADE = ApiStep(name="upgrade", title="run the upgrader pod")
 CONTROL_PLANE_GATE = ApiStep(name="control-plane", title="wait for its control plane")
 RECORD = ApiStep(name="record", title="update the Machine")
-KUBEADM_FIRST, NODES = "kubeadm", "upgrade"
+KUBEADM_FIRST = "kubeadm"
+NODES = "upgrade"
 DONE_EARLIER = "doneEarlier"
 """In a plan's detail: the listed nodes that it leaves out, because they have had the upgrade."""
 
@@ -87,7 +90,8 @@ def stages_for(waves: list[Wave], version: str, *, drain: bool, record: bool, ku
     work = StageWork(containers=list(CONTAINERS), done_earlier=[KUBEADM] if kubeadm_first else [])
     stages = [Stage(name=NODES, steps=steps, waves=waves, detail=work.wire())]
     if kubeadm_first:
-        steps, work = [PREPARE, UPGRADE, CONTROL_PLANE_GATE], StageWork(containers=[COPIER, KUBEADM])
+        steps = [PREPARE, UPGRADE, CONTROL_PLANE_GATE]
+        work = StageWork(containers=[COPIER, KUBEADM])
         stages.insert(0, Stage(name=KUBEADM_FIRST, steps=steps, waves=waves, detail=work.wire()))
     return stages if waves else []
 
@@ -116,7 +120,7 @@ def check_versions(nodes: Sequence[Json], api_servers: Mapping[str, Version], ta
 
 
 def upgrader_name(subject: str) -> str:
-    """Of a Machine's NodeUpgrade, and of a node's pod."""
+    """The name of a Machine's NodeUpgrade, or of a node's pod."""
     return f"{subject}-node-upgrader"
 
 

@@ -43,7 +43,8 @@ from slipway_operator.kube.waits import Subject, changes_to
 
 COREDNS = Ref(kind=CONFIG_MAP, namespace="kube-system", name="coredns")
 COPY = Ref(kind=CONFIG_MAP, namespace=EKSA_SYSTEM, name="coredns-before-upgrade")
-_STAGE, _ATTEMPT = "slipway.dev/stage", "slipway.dev/attempt"
+_STAGE = "slipway.dev/stage"
+_ATTEMPT = "slipway.dev/attempt"
 _FINALIZER = "slipway.dev/upgrader"
 """Keeps even a pod that is deleted by force until its kubelet has said that it has ended."""
 
@@ -54,7 +55,7 @@ async def _copy_coredns(kube: Kube) -> None:
 
 
 async def _restore_coredns(kube: Kube) -> None:
-    """Not while a control plane's upgrader runs: it would fail on finding the ConfigMap there."""
+    """Puts CoreDNS's ConfigMap back, unless a control plane's upgrader runs, which would fail on finding it."""
     if (copy := await kube.read(COPY)) is None:
         return
     pods = await kube.list(POD, EKSA_SYSTEM, labels=UPGRADER_PODS)
@@ -102,7 +103,7 @@ async def _release(kube: Kube, pod: Json) -> None:
 
 
 async def clear_leftover(run: NodeRun) -> Outcome:
-    """It comes before the drain, which must neither evict another upgrade's pod nor be held up by it."""
+    """Removes another upgrade's pod before the drain, which must neither evict that pod nor be held up by it."""
     ref = pod_ref(run.node)
 
     async def look() -> WaitReason | Outcome:
@@ -116,7 +117,9 @@ class UpgraderRun:
     """One attempt at a node's pod. A later attempt leaves out the containers that have succeeded."""
 
     def __init__(self, run: NodeRun) -> None:
-        self._run, self._kube, self._ref = run, run.cluster.kube, pod_ref(run.node)
+        self._run = run
+        self._kube = run.cluster.kube
+        self._ref = pod_ref(run.node)
         self._report = UpgraderReport()
         self._started = False
         self._silent_since: datetime | None = None
@@ -147,7 +150,7 @@ class UpgraderRun:
         return Outcome.failure(f"{outcome.message}. The pod was not stopped; a retry waits for it")
 
     def _limit(self, policy: Policy) -> timedelta:
-        """A kubelet that does not come back reports nothing more about the pod, so there is no point in waiting."""
+        """The wait is cut short if the kubelet stays away, since then nothing more is reported about the pod."""
         limit = policy.command_timeout if self._started else policy.agent_timeout
         if self._silent_since is None:
             return limit
@@ -176,10 +179,11 @@ class UpgraderRun:
         return Outcome.failure(f"pod {self._ref.name} was deleted before it ended. Check the node before a retry")
 
     def _follows(self, pod: Json) -> bool:
-        """An earlier attempt's pod counts too when it outlasted its deadline: it may yet succeed, or has."""
+        """Whether to follow this pod. An earlier attempt's is followed too, if it has succeeded or still may."""
         if not _is_ours(self._run, pod):
             return False
-        attempt, report = self._run.node_state.attempt, self._report
+        attempt = self._run.node_state.attempt
+        report = self._report
         if report.attempt == attempt:
             return bool(report.pod_uid == pod["metadata"]["uid"])
         may_succeed = phase_of(pod) == "succeeded" or (phase_of(pod) == "busy" and not is_deleting(pod))
@@ -190,7 +194,8 @@ class UpgraderRun:
         return set(work.containers) - set(work.done_earlier) - self._report.done
 
     async def _create(self) -> Json:
-        run, spec = self._run, PlannedMachine.of(self._run.plan, self._run.node).spec
+        run = self._run
+        spec = PlannedMachine.of(run.plan, run.node).spec
         image = await image_for(run.engine.kube, spec.kubernetes_version)
         control_plane = run.plan.nodes[run.node].control_plane
         if control_plane:
@@ -203,7 +208,8 @@ class UpgraderRun:
         return await self._kube.create(POD, pod)
 
     async def _judge(self, pod: Json) -> WaitReason | Outcome:
-        states, stage = container_states(pod), phase_of(pod)
+        states = container_states(pod)
+        phase = phase_of(pod)
         report = UpgraderReport(
             pod_uid=pod["metadata"]["uid"],
             attempt=self._run.node_state.attempt,
@@ -212,21 +218,21 @@ class UpgraderRun:
         if report != self._report:
             await self._run.record.update(lambda progress: progress.but(data=progress.data | report.wire()))
             self._report = report
-        self._started = stage != "unstarted"
-        if stage in ("succeeded", "failed"):
+        self._started = phase != "unstarted"
+        if phase in ("succeeded", "failed"):
             await _release(self._kube, pod)
-        if stage == "succeeded":
+        if phase == "succeeded":
             return Outcome()
-        if stage == "failed" and is_deleting(pod):
+        if phase == "failed" and is_deleting(pod):
             return self._deleted()
         name, current = next((name, each) for name, each in states.items() if each.state != "done")
         if current.state == "failed":
             message = f"{name} exited with code {current.exit_code}"
             return Outcome(result="failed", message=message, exit_code=current.exit_code, output=await self._log(name))
-        if stage == "failed":
+        if phase == "failed":
             why = dig(pod, "status", "message") or dig(pod, "status", "reason", default="no reason was given")
             return Outcome.failure(f"pod {self._ref.name} ended before {name} did: {why}")
-        if stage == "unstarted" and self._run.controls.stop and await _withdraw(self._kube, pod):
+        if phase == "unstarted" and self._run.controls.stop and await _withdraw(self._kube, pod):
             return Outcome(result="stopped")
         if self._silent_since:
             return WaitReason(f"the node to be Ready again, during {name}")
@@ -235,7 +241,7 @@ class UpgraderRun:
         return WaitReason(f"{name} to {'end' if current.state == 'running' else 'start'}")
 
     async def _log(self, container: str) -> str:
-        """The kubelet that serves it may be what has failed."""
+        """The end of a container's log. It is empty if the kubelet that serves it does not answer."""
         path = path_of(POD, EKSA_SYSTEM, self._ref.name, "log")
         params = {"container": container, "tailLines": "10", "limitBytes": str(2**20)}
         with suppress(KubeError):
@@ -254,7 +260,7 @@ async def _pods_of(kube: Kube, owner_uid: str, node: str) -> list[Json]:
 
 
 async def running_on(kube: Kube, owner_uid: str, node: str) -> str:
-    """A pod that has not started is withdrawn, since it might start at any moment."""
+    """What still runs on the node. A pod that has not started is withdrawn, since it might start at any moment."""
     for pod in await _pods_of(kube, owner_uid, node):
         if phase_of(pod) == "unstarted":
             await _withdraw(kube, pod)
@@ -264,7 +270,7 @@ async def running_on(kube: Kube, owner_uid: str, node: str) -> str:
 
 
 async def let_go(kube: Kube, owner_uid: str, node: str = "") -> None:
-    """Once the pods have ended, or a person has said to go on without them."""
+    """Removes the pods' finalizers, once they have ended or a person has said to go on without them."""
     for pod in await _pods_of(kube, owner_uid, node):
         await _release(kube, pod)
     await _restore_coredns(kube)

@@ -31,7 +31,7 @@ class UpgraderReport(Model):
 
 
 def container_states(pod: Json) -> dict[str, ContainerState]:
-    """In the order that they run."""
+    """The state of each container, in the order that they run."""
     reported = {
         status["name"]: status
         for field in ("initContainerStatuses", "containerStatuses")
@@ -54,7 +54,8 @@ def _state_of(status: Json) -> ContainerState:
 
 def phase_of(pod: Json) -> Literal["unstarted", "busy", "succeeded", "failed"]:
     """Only a busy pod is unsafe to delete. One that is being deleted is busy until its kubelet says otherwise."""
-    states, phase = {container.state for container in container_states(pod).values()}, dig(pod, "status", "phase")
+    states = {container.state for container in container_states(pod).values()}
+    phase = dig(pod, "status", "phase")
     if states == {"done"}:
         return "succeeded"
     if phase in ("Failed", "Succeeded") or "failed" in states:

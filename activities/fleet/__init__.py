@@ -1,1 +1,1 @@
-"""The activities of a FleetRollout."""
+"""FleetRollouts: one change, promoted through many clusters."""

@@ -64,10 +64,13 @@ class ClusterNews(Model):
 
 
 class Visit:
-    """Each does one thing, and only what is safe to do again if its result is never written."""
+    """One look at one member. It does one thing, which is safe to repeat if its result is never written."""
 
     def __init__(self, hub: Context, promotion: Promotion, kind: Kind, name: str, clock: SoakClock) -> None:
-        self._hub, self._promotion, self._kind, self._clock = hub, promotion, kind, clock
+        self._hub = hub
+        self._promotion = promotion
+        self._kind = kind
+        self._clock = clock
         self._me = promotion.cluster(name)
         self._pacing = promotion.pacing(self._me.stage)
         self._is_check = self._me.state == ClusterState.CHECKING
@@ -98,8 +101,9 @@ class Visit:
             return unreachable(me, str(error), datetime.now(UTC))
 
     def _take_answer(self) -> ClusterStatus | None:
-        """One to a question of the hub's own. It needs nothing from the member."""
-        me, promotion = self._me, self._promotion
+        """Acts on an answer to a question that the hub itself asked. This needs nothing from the member."""
+        me = self._me
+        promotion = self._promotion
         if verb := promotion.controls.answer_to(promotion.outage_question(me)):
             left = f" Its {self._ref()} may still be there, and go on." if me.state in UNDER_WAY else ""
             skipped = moved(me, ClusterState.SKIPPED, f"It was skipped while it was unreachable.{left}")
@@ -130,7 +134,8 @@ class Visit:
         return Ref(kind=self._kind, name=name, uid=self._me.uid)
 
     async def _follow(self, member: Member, context: Context) -> ClusterStatus:
-        me, promotion = self._me, self._promotion
+        me = self._me
+        promotion = self._promotion
         resource = await context.kube.read(self._ref())
         stopping = promotion.stop or me.leaving
         if self._is_check and (stopping or me.plan):
@@ -141,7 +146,8 @@ class Visit:
             if me.uid:
                 return failed(promotion, me, f"{self._ref()} was deleted.")
             return await self._create(member, context)
-        ref, summary = Ref.to(self._kind, resource), summary_of(resource)
+        ref = Ref.to(self._kind, resource)
+        summary = summary_of(resource)
         seen = mirrored(promotion, me, ref, resource)
         succeeded = summary.finished and summary.phase == Phase.SUCCEEDED
         if self._is_check and (succeeded or any(question.answer == "approve" for question in summary.questions)):
@@ -158,7 +164,8 @@ class Visit:
         return seen
 
     async def _create(self, member: Member, context: Context) -> ClusterStatus:
-        me, promotion = self._me, self._promotion
+        me = self._me
+        promotion = self._promotion
         if promotion.spec is None or promotion.controls.paused:
             return me
         source = promotion.spec.template
@@ -168,7 +175,8 @@ class Visit:
         return mirrored(promotion, me, Ref.to(self._kind, resource), resource)
 
     def _steering(self, member: Member, resource: Json, stopping: bool) -> Json:
-        promotion, spec = self._promotion, self._promotion.spec
+        promotion = self._promotion
+        spec = promotion.spec
         if stopping:
             return annotate({f"{PREFIX}cancel": "true"})
         options = plan.options_for(spec.template, member, check=self._is_check) if spec else None
@@ -183,7 +191,7 @@ class Visit:
         return passed.but(plan=in_brief(frozen), warnings=warnings)
 
     async def _end_check(self, context: Context, resource: Json | None) -> ClusterStatus:
-        """Its turn may be a week away. No privileged pod should wait for that, and no plan grow so old."""
+        """Deletes the check. The cluster's turn may be a week away, too long for privileged pods or a plan to wait."""
         me = self._me
         if resource:
             if not is_deleting(resource):
@@ -193,7 +201,8 @@ class Visit:
         return moved(me, state).but(attempt=1, resource="", uid="", done=0, total=0)
 
     async def _soak(self, context: Context) -> ClusterStatus:
-        me, spec = self._me, self._promotion.spec
+        me = self._me
+        spec = self._promotion.spec
         if not me.soak_from:
             return moved(me, ClusterState.SOAKING).but(soak_from=await latest_change(context.kube))
         overrides = plan.overrides_of(spec.template) if spec else []
@@ -212,7 +221,7 @@ class Visit:
 
 
 def _turns(fleet: Json) -> object:
-    """All that one cluster's work depends on in the hub. The others' progress through their nodes is not part of it."""
+    """The parts of a FleetRollout that can change one cluster's work. Other clusters' counts of nodes are left out."""
     entries = dig(fleet, "status", "clusters", default=[])
     places = [(each.get("state"), each.get("failed"), "outage" in each, each.get("windowClosed")) for each in entries]
     return fingerprint(fleet), dig(fleet, "status", "stopped"), digest(places)
@@ -222,7 +231,7 @@ class ClusterActivities(Activities):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._writing = asyncio.Lock()
-        """Every cluster writes to one object. Taking turns spares this worker's share of the conflicts."""
+        """All clusters write to one FleetRollout, so they take turns, which avoids most conflicts."""
 
     @activity.defn(name="fleet-follow-cluster")
     async def follow(self, call: ClusterCall) -> ClusterNews:
@@ -255,9 +264,10 @@ class ClusterActivities(Activities):
         return [], _OUTAGE_POLL if me.outage else _USUAL_POLL
 
     async def _advance(self, call: ClusterCall, clock: SoakClock) -> ClusterNews:
-        """What a visit decides is written before the next acts on it."""
+        """Visits the member until nothing changes. Each visit's result is written before the next visit acts on it."""
         while fleet := await self.kube.read(call.owner):
-            promotion, kind = Promotion.of(fleet), plan.kind_of(fleet)
+            promotion = Promotion.of(fleet)
+            kind = plan.kind_of(fleet)
             before = promotion.cluster(call.cluster)
             if promotion.task_of(before) != call.task:
                 return _news(promotion, before, kind).but(over=True)
@@ -271,7 +281,7 @@ class ClusterActivities(Activities):
         return ClusterNews(over=True)
 
     async def _write(self, owner: Ref, before: ClusterStatus, after: ClusterStatus) -> None:
-        """A start is judged again on the very version that is written, so two clusters cannot take one place."""
+        """Writes the cluster's entry. A start is judged again in the same write, so two cannot take one free place."""
 
         def change(fleet: Json) -> Json:
             promotion = Promotion.of(fleet)
@@ -290,7 +300,7 @@ class ClusterActivities(Activities):
                 await events.record(self.kube, owner, event)
 
     async def _abandon(self, call: ClusterCall) -> None:
-        """Someone removed the finalizer. There is nowhere left to report an outage, so this is tried once."""
+        """Cancels the member's resources when the FleetRollout is gone. With nowhere to report, it tries once."""
         labels = f"{plan.FLEET_UID_LABEL}={call.owner.uid}"
         with suppress(KubeError, NotYet, BadInput):
             kube = (await reach(self.context, await read_member(self.context, call.cluster))).kube
@@ -306,7 +316,7 @@ def _soak_interval(promotion: Promotion, cluster: ClusterStatus) -> float:
 
 
 def _news(promotion: Promotion, cluster: ClusterStatus, kind: Kind) -> ClusterNews:
-    """The mark has all that `_what_to_watch` goes by, so that the next activity asks it again."""
+    """The mark covers all that `_what_to_watch` reads, so a change ends this activity and the next one chooses anew."""
     essence = cluster.model_dump(mode="json", include={"state", "uid", "failed", "questions", "window_closed"})
     return ClusterNews(
         mark=digest([essence, cluster.outage is None, _soak_interval(promotion, cluster)]),

@@ -7,7 +7,7 @@ from slipway_operator.core.kinds import SECRET, ClusterRef
 
 
 def queue_suffix(member: str) -> str:
-    """After the hub's own task queue, it names the member's."""
+    """A member's task queue is named by the hub's and this suffix."""
     return f".member.{member}"
 
 
@@ -24,14 +24,14 @@ async def read_member(hub: Context, name: str) -> Member:
 
 
 async def reach(hub: Context, member: Member) -> Context:
-    """The hub closes the connection."""
+    """The member's own context. The hub shares the connection, and closes it."""
     place = ClusterRef(namespace=hub.namespace, secrets=(secret_name(member.name),), key=KUBECONFIG)
     return context_of(hub, member, await hub.cluster(place))
 
 
 def context_of(hub: Context, member: Member, cluster: Cluster) -> Context:
-    """The hub's default options and its API server's address are its own, and stay behind."""
+    """A member's context has neither the hub's default options nor the address of the hub's API server."""
     if not cluster.kube.credentials.choice.cluster.server.startswith("https://"):
-        # Such a server takes no credentials, so it would be something that trusts the hub for where it runs.
+        # A plain HTTP server gets no credentials, so it could only be one that trusts the hub for its address.
         raise BadInput(f"Secret {secret_name(member.name)}: a member's server must start with https://.")
     return Context(cluster, hub.agents.but(api_server=member.agent_api_server), hub.release_url)

@@ -130,7 +130,7 @@ def crd() -> Json:
 
 
 class Member(Model):
-    """It holds no credentials."""
+    """A member as its Secret describes it, without the kubeconfig that the Secret also holds."""
 
     name: str
     labels: dict[str, str] = {}
@@ -146,7 +146,8 @@ class Member(Model):
 
     @classmethod
     def of(cls, secret: Json) -> Self:
-        marks, labels = annotations_of(secret), labels_of(secret)
+        marks = annotations_of(secret)
+        labels = labels_of(secret)
         labels.pop(MEMBER_LABEL, None)
         given: Json = {field: marks.get(key, "") for field, key in _ANNOTATIONS.items()}
         given["own_worker"] = given["own_worker"] == "true"

@@ -18,7 +18,8 @@ from slipway_operator.core.status import PREFIX, ROUTINE, with_options
 from slipway_operator.core.text import some
 
 KINDS = {kind.name: kind for kind in (kubeadm.OPERATION, node_rollout.NODE_ROLLOUT)}
-FLEET_LABEL, FLEET_UID_LABEL = "fleet.slipway.dev/rollout", "fleet.slipway.dev/rollout-uid"
+FLEET_LABEL = "fleet.slipway.dev/rollout"
+FLEET_UID_LABEL = "fleet.slipway.dev/rollout-uid"
 _HANDED = "fleet.slipway.dev/options"
 _NOT_OPTIONS = ControlAnnotations.names() | {"taking-snapshot", "restored", "status", "progress"}
 _OWN_WINDOW = "each member keeps its own window. Remove this, and run: slipway fleet add NAME --window WINDOW"
@@ -35,7 +36,7 @@ def spec_of(fleet: Json, *, exact: bool = False) -> FleetSpec:
 
 
 def _check(template: FleetTemplate) -> None:
-    """Always exactly: the hub's CRD cannot know the template's fields, and a member would drop a mistyped one."""
+    """Unknown fields are always refused: the hub's CRD cannot check them, and a member would drop a mistyped one."""
     for name in sorted(template.options.keys() & _NOT_OPTIONS):
         raise BadInput(f"spec.template.options.{name}: this is not an option. Steer the FleetRollout itself.")
     for name in sorted(template.options.keys() & {"window", "time-zone"}):
@@ -71,7 +72,7 @@ def options_for(template: FleetTemplate, member: Member, *, check: bool) -> dict
 
 
 def resource_name(fleet: Ref, attempt: int, *, check: bool) -> str:
-    """The digest keeps it clear of what another FleetRollout of the same name has left."""
+    """The name in a member. Its digest tells it from what an earlier FleetRollout of the same name has left."""
     parts = [fit(fleet.name, 30), digest(fleet.uid, 5), "check" * check, str(attempt) * (attempt > 1)]
     return "-".join(filter(None, parts))
 
@@ -98,7 +99,8 @@ def choose_clusters(spec: FleetSpec, members: Sequence[Member]) -> list[ClusterS
     known = {member.name: member for member in sorted(members, key=lambda member: member.name)}
     chosen: dict[str, str] = {}
     for index, stage in enumerate(spec.stages):
-        at, names = f"spec.stages[{index}].clusters", stage.clusters
+        at = f"spec.stages[{index}].clusters"
+        names = stage.clusters
         if (selector := stage.cluster_selector) is not None:
             at = f"spec.stages[{index}].clusterSelector"
             names = [name for name, member in known.items() if selector.matches(member.labels)]

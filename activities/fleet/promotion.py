@@ -53,7 +53,7 @@ UNDER_WAY = (ClusterState.CHECKING, ClusterState.RUNNING)
 class FleetStep(Model):
     task: ClusterTask
     stage: str = ""
-    """The check belongs to none: it takes in every cluster."""
+    """Empty for the check, which takes in the clusters of every stage."""
 
 
 def validate(fleet: Json, *, exact: bool = False) -> FleetSpec:
@@ -76,9 +76,11 @@ class Promotion:
     @classmethod
     def of(cls, fleet: Json) -> Self:
         try:
-            spec, problem = validate(fleet), ""
+            spec = validate(fleet)
+            problem = ""
         except BadInput as error:
-            spec, problem = None, str(error)
+            spec = None
+            problem = str(error)
         status = FleetStatus.model_validate(fleet.get("status", {}))
         return cls(Ref.to(FLEET_ROLLOUT, fleet), status, Controls.of(fleet), spec, problem)
 
@@ -108,7 +110,7 @@ class Promotion:
 
     @property
     def step(self) -> FleetStep | None:
-        """The one in hand. It never goes back."""
+        """The step in hand, or None when all are done."""
         if self.unfinished(check := FleetStep(task=ClusterTask.CHECK)):
             return check
         for stage in self.stages:
@@ -140,7 +142,8 @@ class Promotion:
         One that stops answering after it has started keeps its place, since the change may be the cause.
         """
         me = self.cluster(name)
-        step, pacing = FleetStep(task=ClusterTask.ROLL_OUT, stage=me.stage), self.pacing(me.stage)
+        step = FleetStep(task=ClusterTask.ROLL_OUT, stage=me.stage)
+        pacing = self.pacing(me.stage)
         if not pacing or self.stop or self.controls.paused or self.step != step:
             return False
         clusters = self.in_stage(me.stage)
@@ -173,7 +176,7 @@ def is_away(cluster: ClusterStatus) -> bool:
 
 
 def moved(cluster: ClusterStatus, state: ClusterState, message: str = "") -> ClusterStatus:
-    """Without what was said and asked in the state before."""
+    """The entry in a new state, without the message, the questions and the outage of the state before."""
     quiet = ("waiting_for", "failed", "questions", "relayed", "outage", "window_closed", "leaving")
     return cluster.but(
         state=state, message=message, **{name: ClusterStatus.model_fields[name].default for name in quiet}
@@ -181,7 +184,7 @@ def moved(cluster: ClusterStatus, state: ClusterState, message: str = "") -> Clu
 
 
 def failed(promotion: Promotion, cluster: ClusterStatus, message: str) -> ClusterStatus:
-    """A failure that no resource in the member is waiting on."""
+    """The entry after a failure that the hub itself asks about, since no resource in the member does."""
     stopped = moved(cluster, cluster.state, printable(message)[:_LONGEST_MESSAGE])
     return stopped.but(failed=True, questions=[promotion.question(cluster, "failure")])
 
@@ -199,9 +202,9 @@ def unreachable(cluster: ClusterStatus, cause: str, now: datetime) -> ClusterSta
 
 
 def mirrored(promotion: Promotion, cluster: ClusterStatus, ref: Ref, resource: Json) -> ClusterStatus:
-    """All that its resource asks of one kind becomes one question."""
+    """The entry as the member's resource stands. Its retries become one question, and so do its approvals."""
     summary = summary_of(resource)
-    # That advice is for someone at the member. The hub gives its own.
+    # The resource's advice to retry or approve is for someone at the member. The hub gives its own.
     own_advice = re.compile(rf"slipway (retry|approve) {re.escape(str(ref))}$")
     lines = [line for line in summary.message.splitlines() if not own_advice.search(line)]
     questions = [_relayed(promotion, cluster, resource, answer) for answer in ("retry", "approve")]
@@ -222,7 +225,7 @@ def mirrored(promotion: Promotion, cluster: ClusterStatus, ref: Ref, resource: J
 
 
 def answers_for(promotion: Promotion, cluster: ClusterStatus, resource: Json) -> dict[str, str]:
-    """The annotations that give its resource the answers which the hub has got."""
+    """The annotations that pass the answers given at the hub on to the member's resource."""
     annotations = {}
     for answer in ("retry", "approve"):
         verb = promotion.controls.answer_to(_relayed(promotion, cluster, resource, answer))
@@ -233,7 +236,7 @@ def answers_for(promotion: Promotion, cluster: ClusterStatus, resource: Json) ->
 
 
 def is_left_out(promotion: Promotion, cluster: ClusterStatus, resource: Json) -> bool:
-    """Only a node's step can be skipped in the member. Any other skip is of the cluster, and so is one in a check."""
+    """Whether a skip is of the whole cluster. Only the skip of a node's step, outside a check, is passed on."""
     verb = promotion.controls.answer_to(_relayed(promotion, cluster, resource, "retry"))
     on_nodes = all(question.node for question in summary_of(resource).questions if question.answer == "retry")
     return verb == "skip-cluster" or (

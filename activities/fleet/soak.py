@@ -19,13 +19,13 @@ _MOST_REMEMBERED = 50
 
 
 def ailments(node: Json) -> list[str]:
-    """By its conditions. Taints are left out, since over days people and other rollouts add some on purpose."""
+    """What the node's conditions say is wrong. Taints do not count, since over days some are added on purpose."""
     problems = [f"has the {each}" for each in problems_of({"status": node.get("status", {})})]
     return [f"{name_of(node)} {each}" for each in [*([] if is_true(node, "Ready") else ["is not Ready"]), *problems]]
 
 
 def last_change(node: Json) -> str:
-    """By the cluster's own clocks, which the hub's is never compared with."""
+    """When the node joined or its readiness last changed. Such times are never compared with the hub's clock."""
     return str(max(node["metadata"]["creationTimestamp"], condition_of(node, "Ready").get("lastTransitionTime") or ""))
 
 
@@ -53,7 +53,7 @@ async def latest_change(kube: Kube) -> str:
 
 
 async def fault_in(kube: Kube, cluster: ClusterStatus, overrides: list[str]) -> str:
-    """Empty when all is well."""
+    """What the soak holds against the cluster now, or nothing."""
     found: list[str] = []
     labels = {}
     async for node in kube.each(NODE):

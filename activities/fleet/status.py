@@ -16,7 +16,8 @@ _OVER = (ClusterState.APPLIED, ClusterState.SOAKING, ClusterState.SUCCEEDED, Clu
 
 
 def summary_in(promotion: Promotion, step: FleetStep) -> Summary:
-    clusters, name = promotion.unfinished(step), promotion.ref.argument
+    clusters = promotion.unfinished(step)
+    name = promotion.ref.argument
     questions = promotion.open_questions(clusters)
     if step.task == ClusterTask.APPROVAL and not promotion.problem and not promotion.may_begin(step.stage):
         questions.append(promotion.approval(step.stage))
@@ -67,7 +68,8 @@ def closing_summary(promotion: Promotion) -> Summary:
 
 def status_for(fleet: Json, summary: Summary, now: datetime) -> Json:
     """A merge patch for the fields that only repeat the summary."""
-    generation, clusters = fleet["metadata"]["generation"], fleet.get("status", {}).get("clusters", [])
+    generation = fleet["metadata"]["generation"]
+    clusters = fleet.get("status", {}).get("clusters", [])
     left_out = summary.phase == Phase.SUCCEEDED and any(each.get("state") == ClusterState.SKIPPED for each in clusters)
     conditions = kstatus_conditions(summary, generation, "ClustersLeftOut" if left_out else "")
     status = {
@@ -85,8 +87,8 @@ def events_between(before: ClusterStatus, after: ClusterStatus) -> Iterator[Even
     if after.failed and not before.failed:
         yield Event(reason="ClusterFailed", message=f"{after.name}: {after.message}", warning=True, occasion=occasion)
     if after.outage and not before.outage:
-        message, since = f"{after.name}: {after.outage.cause}", str(after.outage.since)
-        yield Event(reason="ClusterUnreachable", message=message, warning=True, occasion=since)
+        message = f"{after.name}: {after.outage.cause}"
+        yield Event(reason="ClusterUnreachable", message=message, warning=True, occasion=str(after.outage.since))
     if after.state != before.state:
         yield Event(reason=f"Cluster{after.state}", message=f"{after.name}, in the stage {after.stage}")
 
@@ -97,12 +99,12 @@ def in_brief(plan: Plan) -> str:
 
 
 def condition(cluster: ClusterStatus) -> str:
-    """One word."""
+    """How the cluster stands, in one word."""
     return "Unreachable" if cluster.outage else "Failed" if cluster.failed else cluster.state
 
 
 def detail(cluster: ClusterStatus) -> str:
-    """One line."""
+    """How the cluster stands, in one line."""
     planned = cluster.plan if cluster.state == ClusterState.CHECKED else ""
     return _note(cluster) or planned or first_line(cluster.message)
 
@@ -118,7 +120,7 @@ def _note(cluster: ClusterStatus) -> str:
 
 
 def _open_failures(promotion: Promotion, clusters: list[ClusterStatus]) -> list[ClusterStatus]:
-    """One that has its answer is as good as running again."""
+    """The failed clusters that still wait for an answer."""
     return [
         cluster
         for cluster in clusters
@@ -128,7 +130,8 @@ def _open_failures(promotion: Promotion, clusters: list[ClusterStatus]) -> list[
 
 
 def _counts(promotion: Promotion, step: FleetStep | None) -> Summary:
-    clusters, stages = promotion.status.clusters, promotion.stages
+    clusters = promotion.status.clusters
+    stages = promotion.stages
     return Summary(
         done=sum(cluster.state in _OVER for cluster in clusters),
         total=len(clusters),

@@ -30,7 +30,7 @@ class FleetNews(Model):
     step: FleetStep | None = None
     """None: nothing is left but to end."""
     clusters: list[str] = []
-    """Those that have the step still to do."""
+    """The clusters that have the step still to do."""
     stages: dict[str, str] = {}
     """How each stage's clusters stand."""
     summary: Summary = Summary()
@@ -78,7 +78,7 @@ class FleetActivities(Activities):
         return await self.context.home.waits.until(look, changes_to(call.owner), deadline=None) or FleetNews()
 
     async def _report(self, ref: Ref) -> FleetNews:
-        """Answers are judged first, so that an approval which came before its question is gone and opens nothing."""
+        """Answers are reviewed first, so that an approval written before its question is removed and opens no stage."""
         fleet = await self.kube.edit(ref, _review_answers)
         if fleet:
             fleet = await publish(self.kube, ref, None, status=_move_on, known=fleet)
@@ -97,7 +97,8 @@ class FleetActivities(Activities):
     async def finish(self, call: ResourceInput) -> Summary | None:
         if (fleet := await self.kube.read(call.owner)) is None:
             return None
-        summary, news = summary_of(fleet), []
+        summary = summary_of(fleet)
+        news = []
         if not summary.finished:
             summary = closing_summary(Promotion.of(fleet)).but(observed=fingerprint(fleet))
             news = [Event(reason=summary.phase, message=summary.message)]
@@ -113,7 +114,7 @@ class FleetActivities(Activities):
             return summary.but(retrying="" if summary.finished or summary.settled else summary_of(current).retrying)
 
         def along_with(current: Json) -> Json:
-            """An answer that has just come is judged by the questions that its author saw."""
+            """An answer that has just come is reviewed in this write, against the questions that its author saw."""
             return merged(_review_answers(current), remove_finalizer(current, FINALIZER) if summary.finished else {})
 
         status = partial(status_for, summary=summary, now=datetime.now(UTC))

@@ -1,1 +1,1 @@
-"""The extension contract's side effects, and the actuators that do the work."""
+"""Gardener's ContainerRuntime extension, and the actuators that do its work."""

@@ -38,7 +38,8 @@ class Job:
     """One call of an actuator, for one ContainerRuntime."""
 
     def __init__(self, context: Context, ref: Ref, obj: Json, shoot: Shoot, operation: Operation) -> None:
-        self._context, self._operation = context, operation
+        self._context = context
+        self._operation = operation
         self.ref = ref
         self.manifest = obj
         self.shoot = shoot
@@ -79,7 +80,8 @@ class Job:
 
     async def report(self, message: str, *, done: int = 0, total: int = 0, waiting_for: str = "") -> None:
         """Show progress in `status.lastOperation` and `slipway status`. Saying the same again writes nothing."""
-        operation, percent = self._operation, min(99, max(1, 100 * done // max(total, 1)))
+        operation = self._operation
+        percent = min(99, max(1, 100 * done // max(total, 1)))
         message = message[:LONGEST_MESSAGE]
         description = f"{operation.verb.doing}: {first_line(message)}"
         shown = {"phase": operation.phase, "message": message, "waiting_for": waiting_for[:LONGEST_MESSAGE]}

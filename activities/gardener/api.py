@@ -26,7 +26,8 @@ _MANAGED_RESOURCE = Kind(
 
 
 def _validate(obj: Json) -> None:
-    spec, types = spec_of(obj), actuator_types()
+    spec = spec_of(obj)
+    types = actuator_types()
     if spec.type not in types:
         hint = did_you_mean(spec.type, types)
         raise BadInput(f"spec.type: there is no actuator for {spec.type}.{hint} Choose from {', '.join(types)}.")
@@ -53,7 +54,7 @@ def _shoot_condition(cluster: Json) -> object:
 
 
 async def _upstream_installers(kube: Kube) -> list[Conflict]:
-    """They outlive upstream's controller, and go on writing its last flags to every node that joins."""
+    """Upstream's installers outlive its controller, and go on writing its last flags to every node that joins."""
     managed = await kube.list_if_served(_MANAGED_RESOURCE, metadata_only=True)
     left = [full_name(obj) for obj in managed if name_of(obj).startswith("extension-runtime-gvisor")]
     fix = (

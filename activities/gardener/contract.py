@@ -56,7 +56,7 @@ class Operation(Model):
 
     verb: Verb
     type: str
-    """For lastOperation. It differs from the verb only in Create."""
+    """For lastOperation. It is the verb, capitalized, or Create for a first reconcile."""
     generation: int
     request: str
     """Changes when the object asks for something else."""
@@ -82,7 +82,7 @@ def asked_of(obj: Json) -> str:
 
 
 def request_of(obj: Json) -> str:
-    """Leaves out `reconcile`, because starting the work removes it."""
+    """A digest of what the object asks for. It leaves out `reconcile`, because starting the work removes that."""
     asked = asked_of(obj)
     return digest([obj["metadata"]["generation"], is_deleting(obj), "" if asked == Verb.RECONCILE else asked])
 
@@ -115,7 +115,9 @@ def _operation_type(obj: Json) -> str:
 
 def next_operation(obj: Json) -> Operation | None:
     """What the object asks for. It follows from the object alone, so work resumes after a crash at any step."""
-    asked, (last_type, state), held = asked_of(obj), _last(obj), FINALIZER in finalizers_of(obj)
+    asked = asked_of(obj)
+    last_type, state = _last(obj)
+    held = FINALIZER in finalizers_of(obj)
     type_ = "Migrate" if _is_migrated(obj) else _operation_type(obj)
     if asked == "wait-for-state":
         due = False
@@ -197,7 +199,7 @@ def _last_operation(operation: Operation, state: str, progress: int, description
 
 
 def _stamped(obj: Json, status: Json, now: datetime) -> Json:
-    """The times move only with something else, so saying the same again is no write."""
+    """The patch, with `lastUpdateTime`. It is empty if nothing else changes, so saying the same again is no write."""
     if not changes(obj, {"status": status}):
         return {}
     time = {"lastUpdateTime": timestamp(now)}

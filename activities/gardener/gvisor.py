@@ -53,7 +53,8 @@ class GVisor(Actuator):
     async def reconcile(self, job: Job) -> str:
         if job.shoot.hibernating:
             return "The Shoot is hibernated, so it has no nodes to install gVisor on."
-        shoot, name = await job.connect(), installer_name(job.ref.name)
+        shoot = await job.connect()
+        name = installer_name(job.ref.name)
         nodes = installer.containerd_nodes(job.spec.worker_pool.selector)
         bundle = bundles.bundle_for(job.agents)
         daemon_set = installer.daemon_set_for(name, self._action(job.spec), nodes, job.agent_image, bundle)
@@ -95,7 +96,7 @@ class GVisor(Actuator):
         return "The RuntimeClass stays for the other pools."
 
     async def stop(self, job: Job) -> str | None:
-        """The next reconcile applies the rolling update again."""
+        """Halts the installer's rolling update. The next reconcile applies it again."""
         ref = Ref(kind=DAEMON_SET, name=installer_name(job.ref.name), namespace=NAMESPACE)
         halt = {"spec": {"updateStrategy": {"type": "OnDelete", "rollingUpdate": None}}}
         if not await (await job.connect()).kube.edit(ref, lambda _: halt):
@@ -130,7 +131,8 @@ async def _replace_failed_pods(kube: Kube, name: str) -> None:
 
 async def _wait_for_nodes(job: Job, shoot: Cluster, daemon_set: Json, selector: str, wait: timedelta) -> str:
     """Says how far the pool has got. A node that is down or slow gets gVisor later, and fails no Shoot."""
-    kube, pods = shoot.kube, installer.pods_of(name_of(daemon_set))
+    kube = shoot.kube
+    pods = installer.pods_of(name_of(daemon_set))
     progress: PoolProgress | None = None
     down: list[str] = []
 

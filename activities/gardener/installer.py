@@ -34,7 +34,7 @@ _FLAGS = {"net-raw": _SWITCH, "debug": _SWITCH, "nvproxy": _SWITCH, "panic-signa
 
 
 def installer_name(resource: str) -> str:
-    """It holds no uid, so that a resource which is recreated in another seed finds its installer."""
+    """The name holds no uid, so that a resource which is recreated in another seed finds its installer."""
     return fit(f"slipway-{resource}", 63)
 
 
@@ -49,7 +49,7 @@ def containerd_nodes(pool: LabelSelector) -> LabelSelector:
 
 
 def priority_class() -> Json:
-    """A pod of a system class would push others off a full node, whatever their budgets say."""
+    """A class that never preempts. A system class would push pods off a full node, whatever their budgets say."""
     return PRIORITY_CLASSES.new(PRIORITY) | {"value": 1_000_000_000, "preemptionPolicy": "Never"}
 
 
@@ -182,7 +182,7 @@ def runsc_flags(spec: ContainerRuntimeSpec) -> dict[str, str]:
 
 
 def ignored_flags(spec: ContainerRuntimeSpec) -> list[str]:
-    """Upstream drops these too, so a Shoot may have had one for years. Refusing it would fail that Shoot."""
+    """The unsupported flags. Upstream drops them too, so refusing one would fail a Shoot that has long had it."""
     return [f"{name}={value}"[:80] for name, value in _given_flags(spec).items() if not _is_supported(name, value)]
 
 

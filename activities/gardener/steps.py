@@ -1,4 +1,4 @@
-"""The steps of an operation on a ContainerRuntime. Each stands back if the object has come to ask for another."""
+"""The steps of an operation on a ContainerRuntime. Each does nothing if the object now asks for another one."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -80,7 +80,8 @@ class OperationActivities(Activities):
         operation = contract.next_operation(obj)
         if operation is None:
             return NextOperation(summary=contract.idle_summary(about.owner, obj))
-        shoot, name = await self._shoot(about.owner), about.owner.namespace
+        shoot = await self._shoot(about.owner)
+        name = about.owner.namespace
         if shoot.failed:
             message = f"The Shoot has failed, so the {operation.verb} is skipped until Gardener retries the Shoot."
             return NextOperation(summary=Summary(waiting_for="the failed Shoot", message=message))
@@ -92,7 +93,8 @@ class OperationActivities(Activities):
     @activity.defn(name="gardener-begin")
     async def begin(self, step: OperationProgress) -> None:
         """The status says Processing before the annotation goes, so the object never forgets the request."""
-        operation, doing = step.operation, step.operation.verb.doing
+        operation = step.operation
+        doing = operation.verb.doing
         if operation.verb in (Verb.RECONCILE, Verb.RESTORE):
             await self.kube.edit(
                 step.owner, lambda obj: add_finalizer(obj, contract.FINALIZER) if step.is_current(obj) else {}
@@ -128,7 +130,8 @@ class OperationActivities(Activities):
     @activity.defn(name="gardener-record-error")
     async def record_error(self, step: OperationProgress) -> None:
         """The same error again writes nothing."""
-        operation, result = step.operation, step.result
+        operation = step.operation
+        result = step.result
 
         def error_status(obj: Json) -> Json:
             return contract.failed(obj, operation, result.message, result.codes, datetime.now(UTC))
@@ -139,7 +142,8 @@ class OperationActivities(Activities):
 
     @activity.defn(name="gardener-record-success")
     async def record_success(self, step: OperationProgress) -> None:
-        operation, message = step.operation, step.result.message
+        operation = step.operation
+        message = step.result.message
 
         def success_status(obj: Json) -> Json:
             return {} if operation.recorded else contract.succeeded(obj, operation, message, datetime.now(UTC))

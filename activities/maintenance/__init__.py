@@ -1,1 +1,1 @@
-"""The activities of a MaintenancePolicy."""
+"""MaintenancePolicies, which keep nodes up to date."""

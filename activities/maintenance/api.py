@@ -30,7 +30,7 @@ async def _owner(_: Kube, child: Json) -> list[Ref]:
 
 
 def _progress(child: Json) -> object:
-    """In steps of a twentieth, so that a rollout of thousands of nodes does not send a signal for each."""
+    """A child's progress in twentieths, so that a rollout of thousands of nodes does not send a signal for each."""
     summary = summary_of(child)
     return summary.phase, summary.finished, bool(summary.questions), summary.done * 20 // max(1, summary.total)
 
@@ -56,7 +56,7 @@ class _PoliciesForNodes:
 
 
 def _version_and_labels(node: Json) -> object:
-    """Without the labels that rollouts put on nodes and take off again."""
+    """A node's version and labels, without the labels that rollouts put on nodes and take off again."""
     return digest([kubelet_version(node), {k: v for k, v in labels_of(node).items() if "slipway.dev/" not in k}])
 
 

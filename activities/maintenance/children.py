@@ -49,7 +49,7 @@ class Child:
     work: Work
     number: int
     generation: int
-    """Of the policy, when this was made."""
+    """The policy's generation when the child was made."""
     created: datetime
     summary: Summary
     planned: bool = False
@@ -58,10 +58,12 @@ class Child:
 
     @classmethod
     def of(cls, obj: Json) -> Self | None:
-        """None for one whose marks someone has removed."""
+        """None if someone has removed the annotations that say which work the child is."""
         marks = annotations_of(obj)
         try:
-            work, number, generation = Work(marks[_WORK]), int(marks[_NUMBER]), int(marks[_GENERATION])
+            work = Work(marks[_WORK])
+            number = int(marks[_NUMBER])
+            generation = int(marks[_GENERATION])
         except (KeyError, ValueError):
             return None
         return cls(
@@ -86,7 +88,7 @@ class Drafts:
     number: int
     intent: Intent
     nodes: Sequence[Json]
-    """All of the cluster's."""
+    """All of the cluster's nodes."""
 
     def upgrade(self, target: Version, running: Version) -> Json:
         """An Operation takes in every node, but passes over those that are up to date."""
@@ -105,14 +107,16 @@ class Drafts:
         planes = [node for node in self.nodes if is_control_plane(node)]
         selector = LabelSelector(match_expressions=[Requirement(key=CONTROL_PLANE_LABEL, operator="Exists")])
         group = {"nodeSelector": selector.wire(), "template": {"spec": {"commands": [{"preflight": {}}]}}}
-        spec, others = {"custom": {"workflow": [{"spec": group}]}}, _names(planes) - _names(wanted)
+        spec = {"custom": {"workflow": [{"spec": group}]}}
+        others = _names(planes) - _names(wanted)
         return self._manifest(Work.CHECK_CERTIFICATES, spec, planes, others, purpose=REPORT_CERTIFICATES)
 
     def reboot_check(self, wanted: Sequence[Json]) -> Json:
         return self._node_rollout(Work.CHECK_REBOOTS, "Report", self.intent.spec.node_selector, wanted)
 
     def reboot(self, wanted: Sequence[Json]) -> Json:
-        selector, hosts = self.intent.spec.node_selector, {labels_of(node).get(_HOSTNAME, "") for node in wanted}
+        selector = self.intent.spec.node_selector
+        hosts = {labels_of(node).get(_HOSTNAME, "") for node in wanted}
         if all(hosts):
             only = Requirement(key=_HOSTNAME, operator="In", values=sorted(hosts))
             selector = selector.but(match_expressions=[*selector.match_expressions, only])
@@ -154,7 +158,7 @@ def _options_for(work: Work, intent: Intent) -> dict[str, str]:
 
 
 def live_options(work: Work, intent: Intent) -> dict[str, str]:
-    """Those that a rollout takes up while it runs. None of them chooses a program that it was not planned with."""
+    """The options that a running rollout takes up. None of them chooses a program that it was not planned with."""
     return {name: value for name, value in _options_for(work, intent).items() if name not in _FROZEN}
 
 

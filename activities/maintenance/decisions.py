@@ -51,7 +51,7 @@ class Situation:
     """What each node told the check or the reboot in hand, once that has ended."""
     controls: Controls = field(default_factory=Controls)
     was_ready: bool = False
-    """For this generation."""
+    """The policy was Ready for the request in hand."""
 
     @property
     def in_hand(self) -> Child | None:
@@ -76,7 +76,7 @@ class PolicyVerdict(Model):
     generation: int = 0
     child: Ref | None = None
     manifest: Json = {}
-    """Of the child to start."""
+    """The manifest of the child to start."""
     discard: list[Ref] = []
     until: datetime | None = None
     target: str = ""
@@ -132,7 +132,7 @@ def learn(memory: Memory, child: Child, reports: Mapping[str, Json], now: dateti
 
 
 def _outdated(check: CertificateCheck | None) -> CertificateCheck | None:
-    """It stays, so that the metric does."""
+    """The check, marked as due again. It is kept, so that the metric of the expiry keeps its value."""
     return check and check.but(generation=0, renewable_expiry=None)
 
 
@@ -178,7 +178,7 @@ def _about_children(at: Situation) -> PolicyVerdict | None:
 
 
 def _is_superseded(at: Situation, child: Child) -> bool:
-    """It failed before it disturbed a node, and the spec has been edited since. An upgrade opens with its preflight."""
+    """Whether the child failed before it disturbed a node, and the policy's spec has been edited since."""
     in_preflight = child.work == Work.UPGRADE and child.summary.stage == 1
     harmless = child.work.is_check or in_preflight or not child.planned
     edited = child.generation != at.generation and not at.controls.paused
@@ -186,7 +186,8 @@ def _is_superseded(at: Situation, child: Child) -> bool:
 
 
 def _follow(at: Situation, child: Child) -> PolicyVerdict:
-    theirs, reason = child.summary, DOING[child.work]
+    theirs = child.summary
+    reason = DOING[child.work]
     lines = [f"{reason} with {child.ref}.", *filter(None, [at.problem])]
     phase: Phase = theirs.phase if theirs.phase in (Phase.FAILED, Phase.PAUSED) else Phase.RUNNING
     if at.controls.cancel:
@@ -196,7 +197,9 @@ def _follow(at: Situation, child: Child) -> PolicyVerdict:
         lines[0] = f"{child.ref} failed: {first_line(theirs.message)}"
         lines.append("Nothing else starts until it is retried, skipped or cancelled.")
     elif at.problem:
-        phase, reason, lines = Phase.FAILED, "Invalid", lines[::-1]
+        phase = Phase.FAILED
+        reason = "Invalid"
+        lines.reverse()
     elif any(question.answer == "approve" for question in theirs.questions):
         reason = "AwaitingApproval"
         lines.append(f"To go on, run: slipway approve {child.ref}")
@@ -213,7 +216,8 @@ def _conclude(at: Situation, child: Child, memory: Memory) -> PolicyVerdict:
         return PolicyVerdict(
             action="conclude", reason="Cancelled", memory=memory.but(concluded=child.number, halt=halt)
         )
-    learnt, margin = learn(memory, child, at.reports, at.now), at.intent and at.intent.spec.renew_certificates_within
+    learnt = learn(memory, child, at.reports, at.now)
+    margin = at.intent and at.intent.spec.renew_certificates_within
     expiry = learnt.certificates and learnt.certificates.renewable_expiry
     if memory.just_renewed and not learnt.just_renewed and margin and expiry and expiry - margin <= at.now:
         message = (
@@ -230,7 +234,7 @@ def _conclude(at: Situation, child: Child, memory: Memory) -> PolicyVerdict:
 
 
 def _halt(at: Situation, reason: str, message: str) -> Halt | None:
-    """A policy that is cancelled itself needs no second thing to hold it."""
+    """None for a cancelled policy, which starts nothing anyway."""
     token = f"{reason}@{digest([at.policy.uid, at.memory.concluded, at.now], 8)}"
     return None if at.controls.cancel else Halt(reason=reason, message=message, generation=at.generation, token=token)
 

@@ -166,7 +166,8 @@ class Intent:
     @classmethod
     def of(cls, policy: Json, defaults: Mapping[str, str], *, exact: bool = False) -> Self:
         """The worker's defaults count, since a window or an exclusion among them binds the policy's rollouts."""
-        spec, annotated = spec_of(policy, exact=exact), user_annotations(policy)
+        spec = spec_of(policy, exact=exact)
+        annotated = user_annotations(policy)
         for name in annotated.keys() & _OF_ONE_OPERATION:
             raise BadInput(f"{PREFIX}{name}: this belongs to a single Operation. Remove it.")
         typed = spec.policy.model_dump(mode="json", by_alias=False, exclude_unset=True, exclude_none=True)

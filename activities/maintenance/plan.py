@@ -35,9 +35,9 @@ class Survey:
 class Gap:
     target: Version
     running: Version
-    """The newest anywhere in the cluster."""
+    """The newest version anywhere in the cluster."""
     behind: list[Json]
-    """The policy's own nodes."""
+    """The policy's own nodes that are not at the target."""
     blockers: list[str]
     """Control planes that must go first, and are not the policy's to upgrade."""
 
@@ -64,7 +64,7 @@ def _versions_on(node: Json, plane: ControlPlane) -> list[Version]:
 
 
 def _target(asked: str, running: Sequence[Version], latest: Version | None) -> Version:
-    """A mirror that is silent, or behind the cluster, leaves the newest patch that already runs."""
+    """The version to reach. If the mirror is silent or behind the cluster, that is the newest patch that runs."""
     if not is_minor(asked):
         return Version.parse(asked)
     patches = [version for version in (*running, latest) if version and str(version).startswith(f"{asked}.")]
@@ -77,7 +77,7 @@ def _target(asked: str, running: Sequence[Version], latest: Version | None) -> V
 
 
 def decide_from_cluster(at: Situation, intent: Intent, survey: Survey) -> PolicyVerdict:
-    """A refusal is looked at again, since a label, another policy or the mirror may be what changes."""
+    """A refused policy tries again at the next check, since a label, another policy or the mirror may have changed."""
     try:
         verdict = _Agenda(at, intent, survey).next()
     except BadInput as error:
@@ -92,7 +92,9 @@ class _Agenda:
     """In order: the version, since an upgrade renews certificates too, then the certificates, then reboots."""
 
     def __init__(self, at: Situation, intent: Intent, survey: Survey) -> None:
-        self._at, self._spec, self._options = at, intent.spec, intent.options
+        self._at = at
+        self._spec = intent.spec
+        self._options = intent.options
         self._own = _claim(intent, survey)
         self._drafts = Drafts(at.policy, at.generation, at.memory.started + 1, intent, survey.nodes)
         self._gap: Gap | None = None
@@ -140,7 +142,8 @@ class _Agenda:
         events = [Event(reason="RebootWarning", message=doubt, warning=True) for doubt in self._doubts]
         if not self._owed:
             message = "\n".join([*warnings, f"Up to date: {'; '.join(self._facts)}."])
-            summary, reason = Summary(phase=Phase.SUCCEEDED, message=message), "CannotTell" if warnings else "UpToDate"
+            summary = Summary(phase=Phase.SUCCEEDED, message=message)
+            reason = "CannotTell" if warnings else "UpToDate"
             return PolicyVerdict(action="sleep", reason=reason, summary=summary, until=until, events=events)
         window = f"the maintenance window, which opens {until:%a %Y-%m-%d %H:%M} UTC"
         waiting_for, reason = (window, "WindowClosed") if closed else ("the next check", "Waiting")
@@ -155,7 +158,8 @@ class _Agenda:
         return expires <= self._at.now
 
     def _consider_version(self) -> None:
-        gap, last = self._gap, self._at.memory.last_upgrade
+        gap = self._gap
+        last = self._at.memory.last_upgrade
         if gap is None or not self._own:
             return
         if not gap.behind:
@@ -172,7 +176,8 @@ class _Agenda:
             self._work.append((Work.UPGRADE, why, self._drafts.upgrade(gap.target, gap.running)))
 
     def _consider_certificates(self) -> None:
-        margin, last = self._spec.renew_certificates_within, self._at.memory.certificates
+        margin = self._spec.renew_certificates_within
+        last = self._at.memory.certificates
         if margin is None:
             return
         control_planes = [node for node in self._own if is_control_plane(node)]
@@ -213,7 +218,7 @@ class _Agenda:
 
 
 def _claim(intent: Intent, survey: Survey) -> list[Json]:
-    """A mistyped name among the exclusions is refused, as a rollout would refuse it."""
+    """The policy's nodes. It refuses one that another policy claims, and a mistyped name among the exclusions."""
     own = [node for node in without_excluded(survey.nodes, intent.options) if intent.claims(node)]
     for name, rival in sorted(survey.rivals.items()):
         if shared := [name_of(node) for node in own if rival.claims(node)]:

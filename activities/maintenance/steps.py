@@ -62,7 +62,8 @@ async def read_situation(context: Context, policy: Json) -> Situation:
 
 
 async def read_survey(context: Context, ref: Ref, intent: Intent) -> Survey:
-    kube, rivals = context.kube, {}
+    kube = context.kube
+    rivals = {}
     for other in await kube.list(MAINTENANCE_POLICY):
         if name_of(other) != ref.name and not is_deleting(other):
             with suppress(BadInput):  # One that is invalid starts nothing.
@@ -87,7 +88,7 @@ class Assessment(Model):
 class VerdictCall(ResourceInput):
     verdict: PolicyVerdict
     fingerprint: str = ""
-    """Of the policy that was judged."""
+    """The fingerprint of the policy that was judged."""
 
 
 class ChildCall(ResourceInput):
@@ -97,7 +98,7 @@ class ChildCall(ResourceInput):
 class PolicyActivities(Activities):
     @activity.defn(name="policy-assess")
     async def assess(self, call: ResourceInput) -> Assessment | None:
-        """It only reads. None means that the policy is gone; the garbage collector sees to its children."""
+        """Decides, and writes nothing. None: the policy is gone, and the garbage collector removes its children."""
         policy = await self.kube.read(call.owner)
         if policy is None or is_deleting(policy):
             return None
@@ -121,8 +122,9 @@ class PolicyActivities(Activities):
 
     @activity.defn(name="policy-start")
     async def start(self, call: VerdictCall) -> None:
-        """Not if the policy has changed since the verdict. The child's number is in its name, so it is made once."""
-        policy, manifest = await self.kube.read(call.owner), call.verdict.manifest
+        """Creates the child unless the policy has changed since the verdict. A repeat finds it by its name."""
+        policy = await self.kube.read(call.owner)
+        manifest = call.verdict.manifest
         if policy and (fingerprint(policy), memory_of(policy)) == (call.fingerprint, call.verdict.memory):
             kind = next(kind for kind in CHILD_KINDS if kind.name == manifest["kind"])
             await self.kube.ensure(kind, manifest)

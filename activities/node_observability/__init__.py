@@ -1,1 +1,1 @@
-"""The Kubernetes calls for NodeObservabilityMachineConfig."""
+"""CRI-O profiling on OpenShift."""

@@ -41,7 +41,7 @@ API = Api(
             related=[
                 Related(NODE, outdated_by_node, _if_managed, labels=WORKER_LABEL),
                 Related(POOL, outdated, lambda pool: (dig(pool, "spec", "nodeSelector"), Pool(pool).target)),
-                # These matter when one goes. The last also catches up with what changed while no worker ran.
+                # These two matter on a deletion. The second also catches up with what changed while no worker ran.
                 Related(MACHINE_CONFIG, outdated, lambda _: None, labels=f"{ROLE}={POOL_NAME}"),
                 Related(PROFILING, outdated, lambda _: True),
             ],

@@ -78,7 +78,7 @@ class Snapshot:
 
     @property
     def shared(self) -> list[Json]:
-        """Those that exist of the two objects with fixed names."""
+        """Whichever exist of the MachineConfig and the pool, which have fixed names."""
         pool = self.pools.get(POOL_NAME)
         return [obj for obj in (self.configs.get(CONFIG_NAME), pool and pool.obj) if obj]
 
@@ -115,7 +115,7 @@ class Snapshot:
 
     @cached_property
     def inherited(self) -> str:
-        """The generation, while the spec is the one that upstream served. Its conditions never name a generation."""
+        """The generation, if the spec is still the one that upstream served. Upstream's conditions name none."""
         generation = str(dig(self.resource, "metadata", "generation"))
         conditions = dig(self.resource, "status", "conditions", default=[])
         upstreams = conditions and not any("observedGeneration" in each for each in conditions)

@@ -28,7 +28,7 @@ _BUILT_IN = f"OpenShift's own config keeps CRI-O profiling on for every node of 
 
 
 class Reason(StrEnum):
-    """Of the Ready condition."""
+    """The reason of the Ready condition."""
 
     READY = "Ready"
     DISABLED = "Disabled"
@@ -139,7 +139,8 @@ def _enabling(snapshot: Snapshot) -> ProfilingReport:
     members = [node for node in snapshot.nodes if node.name in snapshot.wanted]
     target = pool.target if pool and pool.has_rendered(CONFIG_NAME) else ""
     behind = [node for node in members if not (node.runs(target) and node.ready)]
-    done, total = len(members) - len(behind), len(members)
+    done = len(members) - len(behind)
+    total = len(members)
     if snapshot.leaving or (members and not (target and pool and pool.confirms(members))):
         progress = f"Enabling CRI-O profiling: {done} of {count(total, 'node')} done."
         text = progress if members or snapshot.built_in else "spec.nodeSelector matches no node that can profile."
@@ -178,7 +179,8 @@ def _kept(snapshot: Snapshot) -> str:
 
 
 def _disabling(snapshot: Snapshot) -> ProfilingReport:
-    pool, worker = snapshot.pools.get(POOL_NAME), snapshot.pools.get(WORKER)
+    pool = snapshot.pools.get(POOL_NAME)
+    worker = snapshot.pools.get(WORKER)
     text = "Disabling CRI-O profiling."
     if snapshot.goal == Goal.DELETE and pool:
         text += f" MachineConfigPool {POOL_NAME} goes once no node uses its config."

@@ -71,7 +71,8 @@ async def outdated(kube: Kube, _changed: Json) -> list[Ref]:
 
 async def outdated_by_node(kube: Kube, changed: Json) -> list[Ref]:
     """Called for every worker when Slipway starts, so it observes the cluster only for a node that stands out."""
-    node, resources = PoolNode.of(changed), await _settled(kube)
+    node = PoolNode.of(changed)
+    resources = await _settled(kube)
     stands_out = any(is_astray(node, resource) for resource in resources)
     if resources and NODE_LABEL in node.labels and not stands_out:
         now = await kube.read(Ref.to(NODE, changed))
@@ -84,7 +85,7 @@ async def outdated_by_node(kube: Kube, changed: Json) -> list[Ref]:
 
 
 async def _settled(kube: Kube) -> list[Json]:
-    """Only a person takes up a request that was cancelled."""
+    """The settled resources, except cancelled ones, which only a person takes up again."""
     resources = await kube.list_if_served(PROFILING)
     return [each for each in resources if is_settled(each) and summary_of(each).phase != Phase.CANCELLED]
 

@@ -1,1 +1,1 @@
-"""The side effects of a NodeRollout."""
+"""NodeRollouts: commands and reboots on any nodes."""

@@ -5,7 +5,8 @@ from typing import ClassVar
 from slipway_operator.core.node_task import REBOOT, Action
 from slipway_operator.core.text import Duration
 
-BOOT_ID, REQUIRED = "bootId", "rebootRequired"
+BOOT_ID = "bootId"
+REQUIRED = "rebootRequired"
 DOUBT = "rebootDoubt"
 """Why a node cannot tell whether it needs a reboot."""
 IN_VAIN = "rebootInVain"

@@ -71,7 +71,8 @@ def options_of(rollout: Json) -> Options:
 
 
 def crds() -> list[Json]:
-    phase, age = Column("Phase", ".status.phase"), Column("Age", ".metadata.creationTimestamp", "date")
+    phase = Column("Phase", ".status.phase")
+    age = Column("Age", ".metadata.creationTimestamp", "date")
     rollout = [phase, Column("Done", ".status.progress"), Column("Waiting for", ".status.waitingFor"), age]
     record = [Column("Rollout", ".spec.rollout"), Column("Node", ".spec.nodeName"), phase]
     return [

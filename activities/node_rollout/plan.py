@@ -37,7 +37,7 @@ def plan_rollout(spec: NodeRolloutSpec, policy: Policy, nodes: Sequence[Json]) -
 
 
 def _steps(spec: NodeRolloutSpec, policy: Policy) -> list[Step]:
-    """With steps, the need for a reboot is known only after them. Without, a node that has none is left alone."""
+    """Steps may make a reboot necessary, so only a rollout without them asks first and leaves a node undrained."""
     if_required = spec.reboot == "IfRequired"
     steps: list[Step] = [CHECK_REBOOT] if if_required and not spec.steps else []
     steps += [Drain()] if spec.drain else []

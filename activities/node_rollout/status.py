@@ -15,7 +15,8 @@ _MOST_CAUSES = 3
 
 
 def rollout_status(rollout: Json, overview: Overview, now: datetime) -> Json:
-    summary, generation = overview.summary, rollout["metadata"]["generation"]
+    summary = overview.summary
+    generation = rollout["metadata"]["generation"]
     phase = summary.phase
     asking = any(question.answer == "approve" for question in summary.questions)
     truths = {
