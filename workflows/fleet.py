@@ -10,7 +10,7 @@ from temporalio.exceptions import ChildWorkflowError, WorkflowAlreadyStartedErro
 from slipway_operator.activities.fleet.member_sync import ClusterActivities, ClusterCall, ClusterNews
 from slipway_operator.activities.fleet.models import ClusterState
 from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep
-from slipway_operator.activities.fleet.status import condition, detail
+from slipway_operator.activities.fleet.status import in_a_line, in_a_word
 from slipway_operator.activities.fleet.steps import FleetActivities, FleetNews, NewsCall
 from slipway_operator.activities.requests import Publication, Start
 from slipway_operator.core.markdown import as_markdown
@@ -42,7 +42,7 @@ def _label(call: ClusterCall, news: ClusterNews) -> str:
     if cluster.outage:
         return f"Wait for {cluster.name} to answer"
     if cluster.failed:
-        return f"Wait for retry or skip: {detail(cluster)}"
+        return f"Wait for retry or skip: {in_a_line(cluster)}"
     if cluster.state == ClusterState.CHECKED:
         return f"Wait for {cluster.waiting_for or 'its turn'}"
     return "Watch its health" if cluster.state == ClusterState.SOAKING else f"Follow {news.resource or cluster.name}"
@@ -51,7 +51,8 @@ def _label(call: ClusterCall, news: ClusterNews) -> str:
 def _details(news: ClusterNews) -> str:
     if (cluster := news.status) is None:
         return as_markdown("Deleted", "")
-    text = as_markdown(f"{cluster.name}: {condition(cluster)}", cluster.message if cluster.failed else detail(cluster))
+    message = cluster.message if cluster.failed else in_a_line(cluster)
+    text = as_markdown(f"{cluster.name}: {in_a_word(cluster)}", message)
     if (resource := news.resource) is None:
         return text
     if news.elsewhere:

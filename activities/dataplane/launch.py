@@ -14,17 +14,11 @@ from pydantic import Field
 from temporalio import activity
 
 from slipway_operator.activities.context import Activities, Context, NotYet
-from slipway_operator.activities.dataplane import leases
+from slipway_operator.activities.dataplane import leases, playbooks
 from slipway_operator.activities.dataplane.inventory import inventory_name
 from slipway_operator.activities.dataplane.models import PLANE, PRIVATE_KEY, ROLE, SERVICE, EnvVar, Mount, ServiceSpec
 from slipway_operator.activities.dataplane.plan import plane_named_by
-from slipway_operator.activities.dataplane.playbooks import (
-    CEPH_CLIENT,
-    PlaybookReport,
-    ceph_client,
-    check_reportable,
-    playbook_of,
-)
+from slipway_operator.activities.dataplane.playbooks import PlaybookReport
 from slipway_operator.activities.dataplane.runs import Run, is_cancelled, is_due, is_paused, run_of
 from slipway_operator.activities.dataplane.steps import DeployTarget, Playbook, read_target
 from slipway_operator.core.errors import BadInput
@@ -98,12 +92,12 @@ class JobBuilder:
                 hosts[name] = AnsibleHost(address=address, secret=group.secret(name), network_template=template)
         if not hosts:
             raise BadInput("every node of this deploy has been removed")
-        check_reportable({name: host.address for name, host in hosts.items()})
+        playbooks.check_reportable({name: host.address for name, host in hosts.items()})
         content["hosts"] = {name: content["hosts"][name] for name in hosts}
         secrets = {host.secret for host in hosts.values()}
         ceph = [mount for each in target.mounts if each.extra_vol_type == "Ceph" for mount in each.mounts]
         return PlaybookJob(
-            playbook=playbook_of(run.service, await self._service(run.service)),
+            playbook=playbooks.playbook_of(run.service, await self._service(run.service)),
             inventory=yaml.safe_dump({group.name: content}),
             hosts=hosts,
             tags=run.selection.ansible_tags,
@@ -117,8 +111,8 @@ class JobBuilder:
         )
 
     async def _service(self, name: str) -> ServiceSpec:
-        if name == CEPH_CLIENT:
-            return ceph_client()
+        if name == playbooks.CEPH_CLIENT:
+            return playbooks.ceph_client()
         if not (service := await self._kube.get(SERVICE, name, self._namespace)):
             raise BadInput(f"there is no {SERVICE.name} {name} in namespace {self._namespace}")
         return parse(ServiceSpec, service.get("spec") or {}, at="spec")

@@ -1,13 +1,8 @@
 """EKS Anywhere's in-place upgrades. In a workload cluster the worker acts with that cluster's own kubeconfig."""
 
 from slipway_operator.activities.api import Api, Conflict, Served, Upstream
-from slipway_operator.activities.eks_anywhere.cluster_api import (
-    INFRASTRUCTURE_MACHINES,
-    KUBEADM_CONFIG,
-    MACHINE,
-    MACHINE_DEPLOYMENT,
-    MACHINE_SET,
-)
+from slipway_operator.activities.eks_anywhere import cluster_api
+from slipway_operator.activities.eks_anywhere.cluster_api import MACHINE, MACHINE_DEPLOYMENT, MACHINE_SET
 from slipway_operator.activities.eks_anywhere.driver import NodeUpgradeDriver
 from slipway_operator.activities.eks_anywhere.groups import ControlPlaneDriver, MachineDeploymentDriver
 from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM, NODE_UPGRADE, crds
@@ -42,7 +37,7 @@ API = Api(
         Grant(MACHINE, ("get", "list", "patch")),
         Grant(MACHINE_SET, ("get", "list", "patch")),
         Grant(MACHINE_DEPLOYMENT, ("get",)),
-        *(Grant(kind, ("get", "patch")) for kind in (KUBEADM_CONFIG, *INFRASTRUCTURE_MACHINES)),
+        *(Grant(kind, ("get", "patch")) for kind in (cluster_api.KUBEADM_CONFIG, *cluster_api.INFRASTRUCTURE_MACHINES)),
         Grant(CRD, ("get",), names=tuple(kind.qualified for kind in (MACHINE, MACHINE_SET, MACHINE_DEPLOYMENT))),
         Grant(CONFIG_MAP, ("get",), names=(IMAGES.name,)),
         Grant(SECRET, ("get",)),

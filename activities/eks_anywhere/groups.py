@@ -2,16 +2,7 @@
 
 from slipway_operator.activities.context import Cluster
 from slipway_operator.activities.eks_anywhere import cluster_api
-from slipway_operator.activities.eks_anywhere.cluster_api import (
-    CLONED_FROM,
-    DEPLOYMENT_NAME,
-    MACHINE_DEPLOYMENT,
-    MACHINE_SET,
-    REVISION,
-    ControlPlaneTemplate,
-    MachineTemplate,
-    node_name_of,
-)
+from slipway_operator.activities.eks_anywhere.cluster_api import ControlPlaneTemplate, MachineTemplate
 from slipway_operator.activities.eks_anywhere.driver import UpgradeDriver
 from slipway_operator.activities.eks_anywhere.models import (
     CONTROL_PLANE_UPGRADE,
@@ -94,7 +85,7 @@ class GroupDriver(UpgradeDriver):
         left = [
             name_of(machine)
             for machine in await self.remaining_machines(owner)
-            if node_name_of(machine) not in upgraded and not is_deleting(machine)
+            if cluster_api.node_name_of(machine) not in upgraded and not is_deleting(machine)
         ]
         remarks = [f"It is not ready, since {some(left)} did not get {version}."] if left else await self.finish(plan)
         await self._write(owner, GroupUpgradeStatus(upgraded=len(upgraded), require_upgrade=len(left), ready=not left))
@@ -157,7 +148,7 @@ class ControlPlaneDriver(GroupDriver):
                 absent = infrastructure if current else config
                 raise BadInput(f"{self.machines_field}: Machine {name_of(machine)} has lost its {absent}. Restore it.")
             await cluster_api.rehearse(self.kube, config, template.config_patch(current), template.FIELD)
-            cloned_from = annotations_of(hardware).get(CLONED_FROM)
+            cloned_from = annotations_of(hardware).get(cluster_api.CLONED_FROM)
             has = machine["spec"].get("version"), cloned_from, changes(current, template.config_patch(current))
             if has == (spec.kubernetes_version, template.infrastructure_template, False):
                 recorded.append(name_of(machine))
@@ -178,7 +169,9 @@ class ControlPlaneDriver(GroupDriver):
         if machine := await self.kube.edit(target.machine, lambda _: template.machine_patch()):
             config, infrastructure = await self._companions(machine, template)
             await self.kube.edit(config, template.config_patch)
-            await self.kube.edit(infrastructure, lambda _: annotate({CLONED_FROM: template.infrastructure_template}))
+            await self.kube.edit(
+                infrastructure, lambda _: annotate({cluster_api.CLONED_FROM: template.infrastructure_template})
+            )
             await super().record_upgrade(plan, target)
 
     async def settle(self, owner: Ref, cluster: Cluster) -> None:
@@ -207,7 +200,7 @@ class MachineDeploymentDriver(GroupDriver):
         deployment = owner["spec"]["machineDeployment"]["name"]
         if is_control_plane(node):
             raise BadInput(f"{self.machines_field}: {name} is a control plane. Use a ControlPlaneUpgrade for it.")
-        if labels_of(machine).get(DEPLOYMENT_NAME, deployment) != deployment:
+        if labels_of(machine).get(cluster_api.DEPLOYMENT_NAME, deployment) != deployment:
             raise BadInput(f"{self.machines_field}: {name} does not belong to MachineDeployment {deployment}. Drop it.")
         return NodeUpgradeSpec(machine=reference_to(machine), kubernetes_version=owner["spec"]["kubernetesVersion"])
 
@@ -234,14 +227,18 @@ class MachineDeploymentDriver(GroupDriver):
 
     async def _current_machine_set(self, owner: Json, spec: MachineDeploymentUpgradeSpec) -> tuple[Ref, Json]:
         field = "spec.machineDeployment"
-        kind = await cluster_api.required_kind(self.kube, MACHINE_DEPLOYMENT)
+        kind = await cluster_api.required_kind(self.kube, cluster_api.MACHINE_DEPLOYMENT)
         ref = cluster_api.resolve(kind, spec.machine_deployment, owner)
         if (deployment := await self.kube.read(ref)) is None:
             raise BadInput(f"{field}: there is no MachineDeployment {ref.namespace}/{ref.name}. Correct it.")
-        if not (revision := annotations_of(deployment).get(REVISION)):
-            raise BadInput(f"{field}: {ref} has no annotation {REVISION}. Let Cluster API reconcile it, then retry.")
-        kind = await cluster_api.required_kind(self.kube, MACHINE_SET)
-        for machine_set in await self.kube.list(kind, ref.namespace, labels=f"{DEPLOYMENT_NAME}={ref.name}"):
-            if annotations_of(machine_set).get(REVISION) == revision:
+        if not (revision := annotations_of(deployment).get(cluster_api.REVISION)):
+            raise BadInput(
+                f"{field}: {ref} has no annotation {cluster_api.REVISION}. Let Cluster API reconcile it, then retry."
+            )
+        kind = await cluster_api.required_kind(self.kube, cluster_api.MACHINE_SET)
+        for machine_set in await self.kube.list(
+            kind, ref.namespace, labels=f"{cluster_api.DEPLOYMENT_NAME}={ref.name}"
+        ):
+            if annotations_of(machine_set).get(cluster_api.REVISION) == revision:
                 return Ref.to(kind, machine_set), machine_set
         raise BadInput(f"{field}: {ref} has no MachineSet of revision {revision}. Let Cluster API make it, then retry.")

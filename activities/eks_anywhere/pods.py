@@ -8,16 +8,9 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from slipway_operator.activities.context import NotYet
+from slipway_operator.activities.eks_anywhere import plan
 from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM
-from slipway_operator.activities.eks_anywhere.plan import (
-    CLEANER,
-    IMAGES,
-    UPGRADER_PODS,
-    PlannedMachine,
-    StageWork,
-    pod_ref,
-    upgrader_pod,
-)
+from slipway_operator.activities.eks_anywhere.plan import UPGRADER_PODS, PlannedMachine, StageWork, pod_ref
 from slipway_operator.activities.eks_anywhere.status import UpgraderReport, container_states, phase_of
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
 from slipway_operator.activities.rollout.node.safety import before_disruption
@@ -74,9 +67,11 @@ def _as(ref: Ref, source: Json) -> Json:
 
 
 async def image_for(kube: Kube, version: str) -> str:
-    if image := dig(await kube.read(IMAGES), "data", version):
+    if image := dig(await kube.read(plan.IMAGES), "data", version):
         return str(image).strip()
-    raise NotYet(f"ConfigMap {IMAGES.namespace}/{IMAGES.name} names no upgrader image under the key {version}. Add it")
+    raise NotYet(
+        f"ConfigMap {plan.IMAGES.namespace}/{plan.IMAGES.name} names no upgrader image under the key {version}. Add it"
+    )
 
 
 def _is_ours(run: NodeRun, pod: Json) -> bool:
@@ -200,8 +195,8 @@ class UpgraderRun:
         control_plane = run.plan.nodes[run.node].control_plane
         if control_plane:
             await _copy_coredns(self._kube)
-        only = self._remaining() | {CLEANER} - self._report.done
-        pod = upgrader_pod(run.node, image, spec, control_plane=control_plane, only=only)
+        only = self._remaining() | {plan.CLEANER} - self._report.done
+        pod = plan.upgrader_pod(run.node, image, spec, control_plane=control_plane, only=only)
         pod["metadata"]["finalizers"] = [_FINALIZER]
         pod["metadata"]["labels"][OWNER_UID] = run.plan.owner.uid
         pod["metadata"]["annotations"] = {_STAGE: run.stage.name, _ATTEMPT: str(run.node_state.attempt)}

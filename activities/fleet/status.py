@@ -98,13 +98,11 @@ def in_brief(plan: Plan) -> str:
     return f"{plan.goal}: {count(len(nodes), 'node') if nodes else 'nothing to do'}"
 
 
-def condition(cluster: ClusterStatus) -> str:
-    """How the cluster stands, in one word."""
+def in_a_word(cluster: ClusterStatus) -> str:
     return "Unreachable" if cluster.outage else "Failed" if cluster.failed else cluster.state
 
 
-def detail(cluster: ClusterStatus) -> str:
-    """How the cluster stands, in one line."""
+def in_a_line(cluster: ClusterStatus) -> str:
     planned = cluster.plan if cluster.state == ClusterState.CHECKED else ""
     return _note(cluster) or planned or first_line(cluster.message)
 

@@ -11,7 +11,7 @@ from slipway_operator.activities.fleet.members import list_members
 from slipway_operator.activities.fleet.models import FINALIZER
 from slipway_operator.activities.fleet.plan import choose_clusters
 from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep, Promotion, validate
-from slipway_operator.activities.fleet.status import closing_summary, condition, status_for, summary_in
+from slipway_operator.activities.fleet.status import closing_summary, in_a_word, status_for, summary_in
 from slipway_operator.activities.requests import Publication, ResourceInput
 from slipway_operator.activities.status import publish
 from slipway_operator.core.controls import Controls
@@ -138,5 +138,5 @@ def _move_on(fleet: Json) -> Json:
 
 def _standing(promotion: Promotion, stage: str) -> str:
     clusters = promotion.in_stage(stage)
-    words = dict.fromkeys(condition(cluster) for cluster in clusters)
-    return "; ".join(f"{word}: {some(c.name for c in clusters if condition(c) == word)}" for word in words)
+    words = dict.fromkeys(in_a_word(cluster) for cluster in clusters)
+    return "; ".join(f"{word}: {some(c.name for c in clusters if in_a_word(c) == word)}" for word in words)

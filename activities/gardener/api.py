@@ -1,16 +1,10 @@
 """Gardener's ContainerRuntime extension."""
 
 from slipway_operator.activities.api import Api, Conflict, Controller, Related, Served, Upstream
+from slipway_operator.activities.gardener import models
 from slipway_operator.activities.gardener.actuator import ActuatorError, actuator_for, actuator_types
 from slipway_operator.activities.gardener.contract import OPERATION, idle_summary, is_ours, next_operation
-from slipway_operator.activities.gardener.models import (
-    CLUSTER,
-    CONTAINER_RUNTIME,
-    KUBECONFIG_SECRETS,
-    Shoot,
-    crds,
-    spec_of,
-)
+from slipway_operator.activities.gardener.models import CONTAINER_RUNTIME, Shoot, spec_of
 from slipway_operator.activities.gardener.steps import OperationActivities
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import SECRET, Kind, Ref
@@ -75,11 +69,11 @@ API = Api(
             validate=_validate,
             needs_work=_needs_work,
             triggers=(OPERATION,),
-            related=[Related(kind=CLUSTER, wakes=_runtimes_with_work, fingerprint=_shoot_condition)],
+            related=[Related(kind=models.CLUSTER, wakes=_runtimes_with_work, fingerprint=_shoot_condition)],
         )
     ],
-    crds=crds,
-    grants=[Grant(SECRET, ("get",), names=KUBECONFIG_SECRETS)],
+    crds=models.crds,
+    grants=[Grant(SECRET, ("get",), names=models.KUBECONFIG_SECRETS)],
     activities=lambda context: [OperationActivities(context)],
     upstream=Upstream([Controller("gardener-extension-runtime-gvisor", _REGISTER)], checks=[_upstream_installers]),
 )

@@ -11,14 +11,9 @@ from slipway_operator.activities.admission import require_admission_policy
 from slipway_operator.activities.context import Activities, Context
 from slipway_operator.activities.kubeadm.discovery import latest_patches, read_control_plane, read_mirror
 from slipway_operator.activities.kubeadm.models import TASK
+from slipway_operator.activities.maintenance import decisions
 from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL, Child, live_options, steering
-from slipway_operator.activities.maintenance.decisions import (
-    PolicyVerdict,
-    Situation,
-    decide_from_children,
-    is_ready,
-    policy_status,
-)
+from slipway_operator.activities.maintenance.decisions import PolicyVerdict, Situation
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, Work, memory_of
 from slipway_operator.activities.maintenance.plan import Survey, decide_from_cluster
 from slipway_operator.activities.node_rollout.models import RECORD
@@ -50,7 +45,7 @@ async def read_situation(context: Context, policy: Json) -> Situation:
         memory=memory_of(policy),
         children=[child for obj in labelled if is_controlled_by(obj, ref.uid) and (child := Child.of(obj))],
         controls=Controls.of(policy),
-        was_ready=is_ready(policy) and summary_of(policy).observed == fingerprint(policy),
+        was_ready=decisions.is_ready(policy) and summary_of(policy).observed == fingerprint(policy),
     )
     if (child := situation.in_hand) and child.work not in (Work.UPGRADE, Work.RENEW) and child.summary.finished:
         records = progress_of_all(kube, TASK if child.work == Work.CHECK_CERTIFICATES else RECORD, child.ref)
@@ -103,7 +98,7 @@ class PolicyActivities(Activities):
         if policy is None or is_deleting(policy):
             return None
         situation = await read_situation(self.context, policy)
-        verdict = decide_from_children(situation)
+        verdict = decisions.decide_from_children(situation)
         if verdict is None:
             intent = Intent.of(policy, self.context.default_options)
             # The worker may choose programs, so it passes on such a choice only if its author's right was checked.
@@ -116,7 +111,7 @@ class PolicyActivities(Activities):
     @activity.defn(name="policy-report")
     async def report(self, call: VerdictCall) -> None:
         verdict = call.verdict
-        status = partial(policy_status, verdict=verdict, now=datetime.now(UTC))
+        status = partial(decisions.policy_status, verdict=verdict, now=datetime.now(UTC))
         news = [event.but(occasion=call.fingerprint) for event in verdict.events]
         await publish(self.kube, call.owner, verdict.summary, status=status, events=news)
 

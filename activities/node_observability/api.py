@@ -1,19 +1,8 @@
 """OpenShift's NodeObservabilityMachineConfig."""
 
 from slipway_operator.activities.api import Api, Controller, Related, Served, Upstream
-from slipway_operator.activities.node_observability.models import (
-    CONFIG_NAME,
-    MACHINE_CONFIG,
-    POOL,
-    POOL_NAME,
-    PROFILING,
-    ROLE,
-    WORKER_LABEL,
-    Pool,
-    PoolNode,
-    crd,
-    validate,
-)
+from slipway_operator.activities.node_observability import models
+from slipway_operator.activities.node_observability.models import MACHINE_CONFIG, POOL, POOL_NAME, PROFILING
 from slipway_operator.activities.node_observability.steps import ProfilingActivities, outdated, outdated_by_node
 from slipway_operator.core.kinds import NODE
 from slipway_operator.core.model import Json
@@ -26,9 +15,9 @@ _STOP = (
 )
 
 
-def _if_managed(obj: Json) -> PoolNode | None:
+def _if_managed(obj: Json) -> models.PoolNode | None:
     """Nodes that the Machine Config Operator does not manage cause no calls."""
-    node = PoolNode.of(obj)
+    node = models.PoolNode.of(obj)
     return node if node.current else None
 
 
@@ -37,21 +26,21 @@ API = Api(
     served=[
         Served(
             kind=PROFILING,
-            validate=validate,
+            validate=models.validate,
             related=[
-                Related(NODE, outdated_by_node, _if_managed, labels=WORKER_LABEL),
-                Related(POOL, outdated, lambda pool: (dig(pool, "spec", "nodeSelector"), Pool(pool).target)),
+                Related(NODE, outdated_by_node, _if_managed, labels=models.WORKER_LABEL),
+                Related(POOL, outdated, lambda pool: (dig(pool, "spec", "nodeSelector"), models.Pool(pool).target)),
                 # These two matter on a deletion. The second also catches up with what changed while no worker ran.
-                Related(MACHINE_CONFIG, outdated, lambda _: None, labels=f"{ROLE}={POOL_NAME}"),
+                Related(MACHINE_CONFIG, outdated, lambda _: None, labels=f"{models.ROLE}={POOL_NAME}"),
                 Related(PROFILING, outdated, lambda _: True),
             ],
         )
     ],
-    crds=lambda: [crd()],
+    crds=lambda: [models.crd()],
     grants=[
         Grant(NODE, EDIT),
         Grant(MACHINE_CONFIG, (*READ, "create")),
-        Grant(MACHINE_CONFIG, ("patch", "delete"), names=(CONFIG_NAME,)),
+        Grant(MACHINE_CONFIG, ("patch", "delete"), names=(models.CONFIG_NAME,)),
         Grant(POOL, (*READ, "create")),
         Grant(POOL, ("patch", "delete"), names=(POOL_NAME,)),
     ],

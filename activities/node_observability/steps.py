@@ -8,21 +8,7 @@ from temporalio import activity
 
 from slipway_operator.activities.context import Activities, NotYet
 from slipway_operator.activities.node_observability import models
-from slipway_operator.activities.node_observability.models import (
-    CONFIG_NAME,
-    FINALIZER,
-    INHERITED,
-    MACHINE_CONFIG,
-    NODE_LABEL,
-    POOL,
-    POOL_NAME,
-    PROFILING,
-    WORKER,
-    Pool,
-    PoolNode,
-    ProfilingOptions,
-    enables_profiling,
-)
+from slipway_operator.activities.node_observability.models import MACHINE_CONFIG, POOL, PROFILING, Pool, PoolNode
 from slipway_operator.activities.node_observability.plan import Goal, Snapshot, home_of, is_astray, maker_of
 from slipway_operator.activities.node_observability.status import ProfilingReport, assess
 from slipway_operator.activities.requests import ResourceInput
@@ -50,12 +36,12 @@ async def observe(kube: Kube, owner: Ref) -> Snapshot:
     nodes = [PoolNode.of(node) async for node in kube.each(NODE)] if pools else []
     # After the nodes: a config is rendered before a node names it, so one that is absent now has really gone.
     configs = await kube.list_if_served(MACHINE_CONFIG, metadata_only=True)
-    built_in = await _is_built_in(kube, pools.get(WORKER))
+    built_in = await _is_built_in(kube, pools.get(models.WORKER))
     return Snapshot(owner, resources, nodes, pools, {name_of(config): config for config in configs}, built_in)
 
 
 async def _is_built_in(kube: Kube, worker: Pool | None) -> bool:
-    return bool(worker and worker.target and enables_profiling(await kube.get(MACHINE_CONFIG, worker.target)))
+    return bool(worker and worker.target and models.enables_profiling(await kube.get(MACHINE_CONFIG, worker.target)))
 
 
 async def outdated(kube: Kube, _changed: Json) -> list[Ref]:
@@ -74,12 +60,12 @@ async def outdated_by_node(kube: Kube, changed: Json) -> list[Ref]:
     node = PoolNode.of(changed)
     resources = await _settled(kube)
     stands_out = any(is_astray(node, resource) for resource in resources)
-    if resources and NODE_LABEL in node.labels and not stands_out:
+    if resources and models.NODE_LABEL in node.labels and not stands_out:
         now = await kube.read(Ref.to(NODE, changed))
         pools = map(Pool, await kube.list_if_served(POOL))
-        stands_out = not now or home_of(PoolNode.of(now), pools) != WORKER
-    elif stands_out and NODE_LABEL not in node.labels and not node.configs_from(POOL_NAME):
-        worker = await kube.get(POOL, WORKER)
+        stands_out = not now or home_of(PoolNode.of(now), pools) != models.WORKER
+    elif stands_out and models.NODE_LABEL not in node.labels and not node.configs_from(models.POOL_NAME):
+        worker = await kube.get(POOL, models.WORKER)
         stands_out = not await _is_built_in(kube, Pool(worker) if worker else None)
     return await outdated(kube, changed) if stands_out else []
 
@@ -123,13 +109,15 @@ class ProfilingActivities(Activities):
     async def claim(self, about: ResourceInput) -> PoolClaim:
         snapshot = await observe(self.kube, about.owner)
         if snapshot.goal.acts:
-            await self.kube.edit(about.owner, lambda obj: add_finalizer(obj, FINALIZER), known=snapshot.resource)
+            await self.kube.edit(about.owner, lambda obj: add_finalizer(obj, models.FINALIZER), known=snapshot.resource)
         if snapshot.inherited:
-            await self.kube.edit(about.owner, lambda _: {"metadata": {"labels": {INHERITED: snapshot.inherited}}})
+            await self.kube.edit(
+                about.owner, lambda _: {"metadata": {"labels": {models.INHERITED: snapshot.inherited}}}
+            )
         try:
             options = models.options_of(snapshot.resource)
         except BadInput:  # It has been reported, and must not hold up a deletion.
-            options = ProfilingOptions()
+            options = models.ProfilingOptions()
         return PoolClaim(goal=snapshot.goal, stall_timeout=options.stall_timeout, moves=bool(snapshot.wanted))
 
     @activity.defn(name="profiling-create-pool")
@@ -137,7 +125,7 @@ class ProfilingActivities(Activities):
         snapshot = await observe(self.kube, about.owner)
         if not snapshot.needs_pool:
             return
-        metadata = models.ownership(about.owner, snapshot.pools[WORKER].obj)
+        metadata = models.ownership(about.owner, snapshot.pools[models.WORKER].obj)
         left_behind = {obj["metadata"]["uid"] for obj in snapshot.shared}
         # The MachineConfig comes first, so that the pool's first render has it and no node reboots twice.
         for kind, manifest in ((MACHINE_CONFIG, models.machine_config(metadata)), (POOL, models.pool(metadata))):
@@ -188,12 +176,14 @@ class ProfilingActivities(Activities):
         if snapshot.goal != Goal.DELETE:
             return
         if snapshot.leaving:
-            raise NotYet(f"the config of pool {POOL_NAME} is in use again on {some(n.name for n in snapshot.leaving)}")
-        if config := snapshot.configs.get(CONFIG_NAME):
+            raise NotYet(
+                f"the config of pool {models.POOL_NAME} is in use again on {some(n.name for n in snapshot.leaving)}"
+            )
+        if config := snapshot.configs.get(models.CONFIG_NAME):
             await self.kube.delete(Ref.to(MACHINE_CONFIG, config))
-        if pool := snapshot.pools.get(POOL_NAME):
+        if pool := snapshot.pools.get(models.POOL_NAME):
             await self.kube.delete(Ref.to(POOL, pool.obj))
 
     @activity.defn(name="profiling-remove-finalizer")
     async def remove_finalizer(self, about: ResourceInput) -> None:
-        await self.kube.edit(about.owner, lambda obj: remove_finalizer(obj, FINALIZER))
+        await self.kube.edit(about.owner, lambda obj: remove_finalizer(obj, models.FINALIZER))

@@ -8,7 +8,7 @@ from slipway_operator.activities.fleet.members import reach, read_member
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetStage
 from slipway_operator.activities.fleet.plan import kind_of, spec_of
 from slipway_operator.activities.fleet.promotion import Promotion
-from slipway_operator.activities.fleet.status import condition, detail
+from slipway_operator.activities.fleet.status import in_a_line, in_a_word
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref
@@ -71,10 +71,10 @@ def cluster_lines(fleet: Json) -> list[str]:
         (
             each.name,
             each.stage,
-            condition(each),
+            in_a_word(each),
             each.resource,
             f"{each.done}/{each.total}" * bool(each.total),
-            detail(each),
+            in_a_line(each),
         )
         for each in Promotion.of(fleet).status.clusters
     ]

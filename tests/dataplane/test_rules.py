@@ -159,7 +159,8 @@ def test_ansible_reads_the_same_host_from_a_roles_inventory_and_a_nodes(tmp_path
         argv = [Path(sys.executable).with_name("ansible-inventory"), "-i", tmp_path / "hosts", "--host", "a"]
         return json.loads(subprocess.run(argv, input="", capture_output=True, text=True, check=True).stdout)
 
-    of_role, of_node = host(role_inventory(group, addresses)), host(node_inventory(group, addresses))
+    of_role = host(role_inventory(group, addresses))
+    of_node = host(node_inventory(group, addresses))
     assert of_node == of_role | {"ansible_port": "2222"}
     expected = {"ansible_host": "a.example.com", "ansible_user": "core", "ansible_port": 2222, "zone": "west"}
     expected |= {"mac": "52:54:00:12:34:56", "ipv6": "no", "internal_api_ip": "192.0.2.7", "internal_api_cidr": 24}

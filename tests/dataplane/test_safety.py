@@ -35,7 +35,8 @@ GUARDED = """
 def busy(make_lab):
     """The role `compute` is within its first task on compute-0, and stays there until `hold` is removed."""
     lab = make_lab(control_planes=0, workers=0)
-    hosts, objects = SshHosts(lab), Objects(lab)
+    hosts = SshHosts(lab)
+    objects = Objects(lab)
     hosts.start(["compute-0"])
     hold = hosts.root("compute-0") / "hold"
     hold.touch()
@@ -162,7 +163,8 @@ def test_a_playbook_ends_after_its_task_when_it_times_out_or_its_role_is_deleted
 
 def test_waits_end_and_what_was_stopped_or_deleted_does_not_come_back(make_lab):
     lab = make_lab(control_planes=0, workers=0)
-    objects, template = Objects(lab), {"ansibleSSHPrivateKeySecret": "key"}
+    objects = Objects(lab)
+    template = {"ansibleSSHPrivateKeySecret": "key"}
     for kind in (NET_CONFIG, IP_SET):
         install_crd(lab, stand_in_crd(kind))
     lab.apply(NET_CONFIG.new("nets", "default"))

@@ -32,7 +32,8 @@ def test_upstreams_samples_yield_roles_nodes_inventories_and_conditions(lab):
         samples[namespace] = yaml.safe_load(file.read_text())["spec"]
 
     for namespace, spec in samples.items():
-        objects, role = Objects(lab, namespace), "role/edpm-compute"
+        objects = Objects(lab, namespace)
+        role = "role/edpm-compute"
         objects.settled("plane/openstack-edpm", "Pending")
         assert namespace != "sample" or lab.slipway("watch", "osdp/openstack-edpm", "-n", namespace).exit_code == 0
         assert objects.condition("plane/openstack-edpm", "Ready") == NOT_STARTED
@@ -73,7 +74,8 @@ def test_upstreams_samples_yield_roles_nodes_inventories_and_conditions(lab):
 
 def test_upstreams_cases_without_nodes(lab):
     """Its functional tests, and its kuttl tests of a deploy with no nodes and of a service with its own image."""
-    objects, role = Objects(lab), {"nodeTemplate": {"ansibleSSHPrivateKeySecret": "key"}}
+    objects = Objects(lab)
+    role = {"nodeTemplate": {"ansibleSSHPrivateKeySecret": "key"}}
     add_secret(lab, "key")
     tasks = [{"name": "test task", "import_role": {"name": "test role"}}]
     lab.apply(manifest("service", "own", openStackAnsibleEERunnerImage="lab.invalid/runner", role={"tasks": tasks}))
@@ -110,7 +112,8 @@ def test_upstreams_cases_without_nodes(lab):
 
 @pytest.mark.slow
 def test_edits_and_removals_reach_the_children_and_mistakes_are_named(lab):
-    objects, template = Objects(lab), {"ansibleSSHPrivateKeySecret": "key", "ansibleUser": "core"}
+    objects = Objects(lab)
+    template = {"ansibleSSHPrivateKeySecret": "key", "ansibleUser": "core"}
     role = {"preProvisioned": True, "services": ["run-os"], "nodeTemplate": template}
     nodes = {"a": {"role": "web"}, "b": {"role": "web"}, "c": {"role": "webb", "node": template}}
     lab.apply(manifest("plane", "site", roles={"web": role, "spare": role}, nodes=nodes))
@@ -186,7 +189,8 @@ def test_other_operators_resources_are_created_and_waited_for(lab):
     lab.apply(neighbours.DNS_MASQ.new("dns", "default"))
     make_ready(neighbours.DNS_MASQ, "dns", dnsAddresses=["192.0.2.53"])
     add_secret(lab, "key")
-    objects, networks = Objects(lab), [{"name": "CtlPlane", "subnetName": "one"}]
+    objects = Objects(lab)
+    networks = [{"name": "CtlPlane", "subnetName": "one"}]
     template = {"ansibleSSHPrivateKeySecret": "key", "networks": networks, "nova": {"cellName": "cell2"}}
     roles = {"metal": {"services": [], "nodeTemplate": template}}
     lab.apply(manifest("plane", "site", roles=roles, nodes={"a": {"role": "metal"}}, deployStrategy={}))

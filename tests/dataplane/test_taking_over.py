@@ -120,7 +120,8 @@ def test_taking_over_changes_nothing_until_someone_asks(make_lab, crds):
     if crds != "own":
         apply_upstream_crds(lab, "dataplane")
     leave_what_upstream_does(lab)
-    objects, before = Objects(lab), everything(lab)
+    objects = Objects(lab)
+    before = everything(lab)
 
     lab.start_worker()
 

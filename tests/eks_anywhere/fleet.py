@@ -20,7 +20,9 @@ from tests.support.upstream import install_crd
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "eks-anywhere"
 NS = "eksa-system"
-OLD, NEW, ETCD = "v1.33.5-eks-1-33-14", "v1.34.3-eks-1-34-8", "v3.6.5-eks-1-34-8"
+OLD = "v1.33.5-eks-1-33-14"
+NEW = "v1.34.3-eks-1-34-8"
+ETCD = "v3.6.5-eks-1-34-8"
 IMAGE = f"images.lab.invalid/upgrader:{NEW}"
 KUBE_VIP = "metadata: {name: kube-vip, namespace: kube-system}\nspec: {containers: [{name: vip, image: 'vip:2'}]}\n"
 
@@ -72,7 +74,9 @@ class Fleet:
 
     def __init__(self, lab, workload=None, *, api="v1beta2", crds="stand-in"):
         """With `crds="upstream's"`, the test is skipped where those are absent."""
-        self.lab, self.workload, self.api = lab, workload or lab, api
+        self.lab = lab
+        self.workload = workload or lab
+        self.api = api
         if crds == "stand-in":
             self._install_stand_ins(lambda group: group == "cluster.x-k8s.io")
         else:
@@ -85,7 +89,8 @@ class Fleet:
         self.put("v1", "Secret", "prod-kubeconfig", stringData={"value": self.workload.kubeconfig.read_text()})
         self.put("v1", "ConfigMap", "in-place-upgrade", data={NEW: IMAGE})
         self.capi = f"cluster.x-k8s.io/{api}"
-        self.workers, self.control_planes = self.workload.fleet.worker_names, self.workload.fleet.control_plane_names
+        self.workers = self.workload.fleet.worker_names
+        self.control_planes = self.workload.fleet.control_plane_names
         labels = {DEPLOYMENT_NAME: "md-0"}
         for node in (*self.control_planes, *self.workers):
             meta = {"labels": labels if node in self.workers else {"cluster.x-k8s.io/control-plane-name": "prod"}}
@@ -143,7 +148,8 @@ class Fleet:
     def start(self, kind, name, spec, **options):
         """Applies it with kubectl."""
         annotations = {f"slipway.dev/{key.replace('_', '-')}": str(value) for key, value in options.items()}
-        meta, spec = {"annotations": annotations}, {"kubernetesVersion": NEW} | spec
+        meta = {"annotations": annotations}
+        spec = {"kubernetesVersion": NEW} | spec
         manifest = _manifest("anywhere.eks.amazonaws.com/v1alpha1", kind, name, meta, spec=spec)
         applied = self.lab.kubectl("apply", "-f", "-", "-o", "json", input=json.dumps(manifest))
         return Rollout(self.lab, json.loads(applied.stdout))

@@ -37,7 +37,8 @@ def test_every_api_server_is_upgraded_before_any_kubelet(make_lab):
     wanted = control_plane_spec("v1beta2")["kubeadmConfigSpec"]
     gated = wanted["clusterConfiguration"] | {"featureGates": {"ControlPlaneKubeletLocalMode": True}}
     for node in order:
-        child, way_in = fleet.node_upgrade(node), "initConfiguration" if node == "cp-1" else "joinConfiguration"
+        child = fleet.node_upgrade(node)
+        way_in = "initConfiguration" if node == "cp-1" else "joinConfiguration"
         assert child["spec"].get("firstNodeToBeUpgraded", False) == (node == "cp-2")
         assert list(conditions(child).values()) == [True] * 8
         assert sorted(fleet.steps(node)) == ["cni-plugins", "containerd", "kubelet-kubectl", "node", "status"]

@@ -135,7 +135,8 @@ def test_the_callers_get_an_ordinary_upgrade_and_a_second_try_leaves_out_what_is
 
 def test_an_abandoned_upgrade_leaves_coredns_and_no_stale_kubeadm(make_lab):
     lab = make_lab(control_planes=1, workers=0, pace=0.02)
-    fleet, later = Fleet(lab), "v1.34.4-eks-1-34-9"
+    fleet = Fleet(lab)
+    later = "v1.34.4-eks-1-34-9"
     fleet.add_providers()
     before = lab.apply(
         CONFIG_MAP.new("coredns", "kube-system", labels={"team": "dns"}) | {"data": {"Corefile": ".:53 {}"}}

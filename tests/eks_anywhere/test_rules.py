@@ -69,7 +69,8 @@ def test_the_pod_is_upstreams_except_that_nothing_restarts_or_evicts_it(role):
     assert pod["spec"] == expected["spec"] | {"restartPolicy": "Never", "tolerations": [{"operator": "Exists"}]}
 
 
-WAITING, RUNNING = {"state": {"waiting": {}}}, {"state": {"running": {}}}
+WAITING = {"state": {"waiting": {}}}
+RUNNING = {"state": {"running": {}}}
 DONE, CRASHED = ({"state": {"terminated": {"exitCode": code}}} for code in (0, 2))
 
 

@@ -17,7 +17,8 @@ def test_a_fleet_rollout_gives_nobody_more_than_they_have(make_lab, tmp_path):
     lab = make_lab(workers=0)
     promote(lab, PATCH, DEV, name="early").until("Failed", "spec.stages[0].clusters: dev is not a member")
 
-    kubeconfig, trace = json.loads(lab.kubeconfig.read_text()), tmp_path / "ran"
+    kubeconfig = json.loads(lab.kubeconfig.read_text())
+    trace = tmp_path / "ran"
     plugin = {"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "touch", "args": [str(trace)]}
     kubeconfig["users"][0]["user"] = {"exec": plugin}
     secret = lab.apply(Member(name="dev").secret(HOME, kubeconfig))

@@ -85,10 +85,12 @@ def details_of(hub, workflow_id):
 
 
 def test_a_change_reaches_production_only_past_checks_a_soak_and_an_approval(make_lab, second_lab):
-    hub, prod = make_lab(workers=0, pace=0.05), second_lab(workers=0, pace=0.05)
+    hub = make_lab(workers=0, pace=0.05)
+    prod = second_lab(workers=0, pace=0.05)
     assert "Its own worker serves it" in add(hub, "dev", hub)
     assert "The hub serves it" in add(hub, "prod", prod, "--no-own-worker", "--label", "env=prod")
-    dev_token, prod_token = token_of(hub, "dev"), token_of(hub, "prod")
+    dev_token = token_of(hub, "dev")
+    prod_token = token_of(hub, "prod")
     assert may(prod, prod_token, "patch", "nodes") and not may(prod, prod_token, "get", "secrets", "-n", HOME)
     assert may(hub, dev_token, "create", "operations") and not may(hub, dev_token, "patch", "nodes")
 
@@ -195,7 +197,8 @@ def test_three_clusters_through_a_killed_worker_and_an_outage(make_lab, second_l
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_failures_windows_and_steering(make_lab, second_lab):
-    hub, prod = make_lab(workers=0, pace=0.05), second_lab(workers=1, pace=0.05)
+    hub = make_lab(workers=0, pace=0.05)
+    prod = second_lab(workers=1, pace=0.05)
     for kind in ("CustomResourceDefinition", "ValidatingAdmissionPolicyBinding", "PriorityClass"):
         for each in prod.list(kind):
             if "slipway" in name_of(each):

@@ -165,7 +165,8 @@ def member_resource(*tokens, node="worker-1"):
 
 
 def test_an_answer_reaches_only_the_failure_that_it_was_given_to():
-    first, cluster = member_resource("t1", "t2"), prod("a", ClusterState.RUNNING)
+    first = member_resource("t1", "t2")
+    cluster = prod("a", ClusterState.RUNNING)
     cluster = mirrored(promotion(cluster), cluster, Ref.to(OPERATION, first), first)
     shown = summary_in(promotion(cluster), FleetStep(task=ClusterTask.ROLL_OUT, stage="prod"))
     assert shown.phase == Phase.FAILED and shown.message.startswith("a: worker-1: it broke.\n0 of 1 cluster done")
@@ -190,7 +191,8 @@ def test_only_a_lasting_outage_is_a_question():
 
 
 def test_only_what_changed_in_the_hub_is_passed_on():
-    ref, spec = Ref.to(FLEET_ROLLOUT, fleet([DEV])), validate(fleet([DEV]))
+    ref = Ref.to(FLEET_ROLLOUT, fleet([DEV]))
+    spec = validate(fleet([DEV]))
     resource = manifest_for(ref, "x", spec.template, {"soak": "1m", "gates": "node"}, check=False)
     changes = handing_on(resource, {"soak": "1m", "window": "Sat 01:00-02:00"}, paused=True)
     assert json.loads(changes.pop("fleet.slipway.dev/options")).keys() == {"soak", "window", "paused"}

@@ -11,7 +11,8 @@ from slipway_operator.lab.machines.binaries import binary
 from tests.support import UPSTREAM, apply_upstream_crds, wait_until
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "gardener" / "gvisor.yaml"
-NAMESPACE, NAME = "shoot--dev--shop", "gvisor-sandboxed"
+NAMESPACE = "shoot--dev--shop"
+NAME = "gvisor-sandboxed"
 
 
 def runtime(name=NAME, *, pool="sandboxed", operation="reconcile", finalizers=(), **spec):
@@ -99,7 +100,8 @@ class Seed:
 
         def done():
             obj = self.get(name)
-            last, generation = obj["status"]["lastOperation"], obj["metadata"]["generation"]
+            last = obj["status"]["lastOperation"]
+            generation = obj["metadata"]["generation"]
             ready = (last["type"], last["state"], obj["status"]["observedGeneration"]) == (
                 type_,
                 "Succeeded",

@@ -82,7 +82,8 @@ def test_a_config_that_is_not_understood_is_refused(text, words):
 
 class RealContainerd:
     def __init__(self, binary, root):
-        self.binary, self.host = binary, Host(root, self._execute)
+        self.binary = binary
+        self.host = Host(root, self._execute)
         self.major = int(re.search(r" v?(\d+)\.\d+", self._run("--version").stdout)[1])
 
     def _run(self, *args):
@@ -114,8 +115,10 @@ def real(request, tmp_path):
 async def test_a_real_containerd_gains_the_handler_and_keeps_the_rest(real, layout):
     for version in (2, 3) if real.major > 1 else (2,):
         text = config(version, layout)
-        before, after = real.dump(text), real.dump(await real.edit(text))
-        runsc, runc = runtimes(after).pop("runsc"), runtimes(after).pop("runc")
+        before = real.dump(text)
+        after = real.dump(await real.edit(text))
+        runsc = runtimes(after).pop("runsc")
+        runc = runtimes(after).pop("runc")
         assert RUNSC.items() <= runsc.items()
         assert runc["runtime_type"] == "io.containerd.runc.v2"
         assert runc.get("options", {}).get("SystemdCgroup", False) == (layout == "runc")

@@ -19,7 +19,8 @@ ROOT = Path(__file__).resolve().parents[2]
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """A package as pip would leave it, with the actuator and the entry point from the how-to."""
-    site, docs = tmp_path_factory.mktemp("site"), (ROOT / "docs" / "gardener.md").read_text()
+    site = tmp_path_factory.mktemp("site")
+    docs = (ROOT / "docs" / "gardener.md").read_text()
     (site / "slipway_kata.py").write_text(re.search(r"```python\n(.*?)```", docs, re.DOTALL)[1])
     shutil.copy(Path(__file__).with_name("gated_actuator.py"), site)
     group, entry = re.search(r'```toml\n\[project.entry-points."(.*)"\]\n(.*)', docs).groups()
@@ -62,7 +63,8 @@ def test_what_is_left_alone_held_back_and_retried(seed, gated, calls, tmp_path):
     seed.set_shoot({"status": {"lastOperation": {"state": "Error"}}})
     assert seed.error("out of quota", "a")["codes"] == ["ERR_INFRA_QUOTA_EXCEEDED"]
     wait_until(lambda: seed.summary("a").waiting_for == "a retry")
-    failing, tries = seed.get("a"), len(calls("a"))
+    failing = seed.get("a")
+    tries = len(calls("a"))
     wait_until(lambda: len(calls("a")) > tries)
     assert seed.get("a") == failing
     (tmp_path / "refuse").unlink()
@@ -114,7 +116,8 @@ def test_deletion_waits_for_an_unreachable_shoot_unless_it_sleeps_or_is_forced_a
 
 
 def test_each_operation_survives_a_killed_worker_at_each_step(seed, site, gated, calls, tmp_path):
-    lab, both = seed.lab, [FINALIZER, "example.com/other"]
+    lab = seed.lab
+    both = [FINALIZER, "example.com/other"]
     for name in ("migrate", "delete"):
         seed.create(gated(name, operation=None, finalizers=both if name == "migrate" else []))
         seed.succeeded("Create", name)

@@ -18,7 +18,8 @@ from tests.support.histories import save_history
 
 ARGUMENT = (f"containerruntime/{NAME}", "-n", NAMESPACE)
 INSTALLERS = "app.kubernetes.io/name=slipway-installer"
-CONFIG, RESTART = "etc/containerd/config.toml", "restart containerd"
+CONFIG = "etc/containerd/config.toml"
+RESTART = "restart containerd"
 
 
 @pytest.fixture

@@ -99,7 +99,8 @@ async def test_a_bad_download_changes_nothing(lab, fault, words):
 async def test_containerd_restarts_once_for_a_change_wherever_the_installer_dies(lab, restart_fails):
     await install(lab)
     for life in itertools.count():
-        options, earlier = read(lab, "/etc/containerd/runsc.toml"), len(lab.ledger(RESTART))
+        options = read(lab, "/etc/containerd/runsc.toml")
+        earlier = len(lab.ledger(RESTART))
         wanted = {"step": f"pod-{life}", "panic-signal": str(life)}
         if restart_fails:
             lab.fault("fail", step=RESTART)

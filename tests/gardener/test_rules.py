@@ -117,7 +117,8 @@ def test_a_node_is_done_only_by_a_ready_pod_of_the_current_revision():
         status = {"conditions": [{"type": "Ready", "status": ready}], "initContainerStatuses": [init]}
         return {"metadata": owner["spec"]["template"]["metadata"], "spec": {"nodeName": node}, "status": status}
 
-    old, new = daemon_set("/old"), daemon_set("/new")
+    old = daemon_set("/old")
+    new = daemon_set("/new")
     crashed = {"terminated": {"exitCode": 1, "message": "disk full\n"}}
     pods = [
         pod("done", new, "True"),

@@ -46,7 +46,8 @@ async def install(tmp_path, monkeypatch):
         action = InstallGVisor(release_url=str(mirror.make_url("")), binary_path="/opt/runtimes", flags=flags)
         return await perform_once(host, action.name, action.wire(), "pod")
 
-    host, app = Host(tmp_path, execute), web.Application()
+    host = Host(tmp_path, execute)
+    app = web.Application()
     host.write(CONFIG, b"version = 2\n")
     host.write("/proc/sys/kernel/random/boot_id", b"1")
     monkeypatch.setattr(gvisor, "reconfigure", write)

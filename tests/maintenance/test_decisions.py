@@ -33,12 +33,19 @@ FOREIGN = {"matchExpressions": [{"key": "pool", "operator": "NotIn", "values": [
 class World:
     def __init__(self, **spec):
         self.now = datetime(2026, 1, 5, tzinfo=UTC)
-        self.spec, self.generation = spec, 1
-        self.memory, self.retries, self.children, self.reports = Memory(), [], [], {}
-        self.nodes, self.sentinels, self.started = {}, set(), []
+        self.spec = spec
+        self.generation = 1
+        self.memory = Memory()
+        self.retries = []
+        self.children = []
+        self.reports = {}
+        self.nodes = {}
+        self.sentinels = set()
+        self.started = []
         self.life = timedelta(days=365)
         self.expiry = self.now + timedelta(days=100)
-        self.shown, self.needs_person = None, False
+        self.shown = None
+        self.needs_person = False
         self.join("cp", "v1.33.5", **{CONTROL_PLANE_LABEL: ""})
         self.join("worker", "v1.33.5")
         self.now += timedelta(minutes=1)
@@ -66,7 +73,8 @@ class World:
     def think(self):
         """Until the workflow would wait."""
         for _ in range(10):
-            intent, asked = self.intent, self.spec.get("kubernetesVersion", "v1.33")
+            intent = self.intent
+            asked = self.spec.get("kubernetesVersion", "v1.33")
             known = {"memory": self.memory, "children": self.children, "reports": self.reports}
             controls = Controls(paused=intent.spec.suspend, retry=self.retries)
             at = Situation(POLICY, self.generation, self.now, intent, controls=controls, **known)
@@ -83,7 +91,8 @@ class World:
         pytest.fail("it never waits")
 
     def _create(self, manifest):
-        intent, nodes = self.intent, list(self.nodes.values())
+        intent = self.intent
+        nodes = list(self.nodes.values())
         assert not (self.open_child or self.needs_person or intent.spec.suspend)
         assert window_state(intent.options.window, "UTC", self.now)[0]
         manifest["metadata"] |= {"uid": name_of(manifest), "creationTimestamp": timestamp(self.now)}

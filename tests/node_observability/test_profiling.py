@@ -74,7 +74,8 @@ def reaches(lab, name, reason, saying="", *, settled=False):
 
     def check():
         obj = lab.get(KIND, name)
-        ready, summary = condition_of(obj, "Ready"), summary_of(obj)
+        ready = condition_of(obj, "Ready")
+        summary = summary_of(obj)
         current = ready["observedGeneration"] == obj["metadata"]["generation"] and summary.message == ready["message"]
         said = saying in f"{summary.message}\nWaiting for {summary.waiting_for}"
         return current and ready["reason"] == reason and said and is_settled(obj) == settled and obj
@@ -128,7 +129,8 @@ def test_the_sample_is_enabled_disabled_and_deleted_with_the_worker_killed_in_ea
     if UPSTREAM.is_dir():
         sample = next(upstream("node-observability", "samples").glob("*.yaml"))
     else:
-        sample, example = tmp_path / "sample.yaml", (EXAMPLES / "profiling.yaml").read_text()
+        sample = tmp_path / "sample.yaml"
+        example = (EXAMPLES / "profiling.yaml").read_text()
         sample.write_text(example.replace("name: profiling", "name: sample").replace("worker-1", "worker-a"))
     during = crash_during(lambda: lab.kubectl("apply", "-f", sample))
     assert conditions(during) == {"DebugEnabled": ("True", "Enabled"), "Ready": ("False", "Progressing")}

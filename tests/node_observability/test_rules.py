@@ -27,7 +27,8 @@ from slipway_operator.core.objects import OWNER_UID
 from tests.support import upstream
 from tests.support.crds import assert_matches_upstream
 
-OURS, WORKERS = "rendered-nodeobservability-1a", "rendered-worker-2b"
+OURS = "rendered-nodeobservability-1a"
+WORKERS = "rendered-worker-2b"
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 
 
@@ -139,7 +140,8 @@ def test_a_pool_that_cannot_render_says_why():
 
 
 def test_trouble_in_the_worker_pool_holds_up_disabling_only_until_the_nodes_are_seen_back():
-    owner, broken = resource(on=False), node("n", "worker", current=WORKERS, state="Degraded", reason="disk")
+    owner = resource(on=False)
+    broken = node("n", "worker", current=WORKERS, state="Degraded", reason="disk")
     assert assess(snapshot(owner, [broken], pool(POOL_NAME))).problems == ["n is degraded in pool worker: disk"]
     assert assess(snapshot(owner, [broken])).reason == Reason.DISABLED
     owner["status"] = {"conditions": [{"type": "Ready", "reason": "Disabled"}]}
@@ -147,7 +149,8 @@ def test_trouble_in_the_worker_pool_holds_up_disabling_only_until_the_nodes_are_
 
 
 def test_the_names_belong_to_whoever_made_the_pool_and_else_to_the_first():
-    old, new = resource("b", created="2029"), resource("a")
+    old = resource("b", created="2029")
+    new = resource("a")
     assert (snapshot(old, [], others=[new]).goal, snapshot(new, [], others=[old]).goal) == (Goal.ENABLE, Goal.REFUSE)
     assert snapshot(new, [], pool(POOL_NAME), others=[old]).goal == Goal.ENABLE
     assert snapshot(resource(finalizers=[FINALIZER]), [], others=[old]).goal == Goal.ENABLE

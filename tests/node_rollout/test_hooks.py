@@ -122,7 +122,8 @@ def test_the_ceph_example_is_a_valid_hook():
 
 @pytest.mark.slow
 def test_an_eks_anywhere_upgrade_runs_the_hooks_of_the_cluster_that_holds_its_node(make_lab, second_lab):
-    management, workload = make_lab(workers=0), ready_for_workers(second_lab(workers=1, pace=0.02))
+    management = make_lab(workers=0)
+    workload = ready_for_workers(second_lab(workers=1, pace=0.02))
     management.apply(NODE_HOOK.new("other") | {"spec": {"before": [echo("management")]}})
     workload.apply(NODE_HOOK.new("storage") | {"spec": {"before": [echo("out")], "after": [echo("in")]}})
     Fleet(management, workload).upgrade_node("worker-1").until("Succeeded")

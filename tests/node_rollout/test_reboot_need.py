@@ -9,8 +9,10 @@ from slipway_operator.agent.actions.reboot import Need, need_of
 from slipway_operator.agent.host import Finished, Host
 from tests.kubeadm.scratch_node import ScratchNode, why_no_scratch_node
 
-LONG_AGO, JUST_NOW = -3600, 3600
-DEBIAN, RED_HAT = "6.1.0-9-amd64", "5.14.0-427.el9.x86_64"
+LONG_AGO = -3600
+JUST_NOW = 3600
+DEBIAN = "6.1.0-9-amd64"
+RED_HAT = "5.14.0-427.el9.x86_64"
 
 
 def boot(host, running, installed, when):
