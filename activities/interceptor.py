@@ -64,7 +64,7 @@ class _Inbound(ActivityInboundInterceptor):
             await asyncio.sleep(1)
             activity.heartbeat()
         if owner and retried:
-            # It got past what failed, and may now wait for a long time.
+            # The activity has got past its earlier failure, and may now wait for a long time.
             await self._publish_cause(owner, "")
         while True:
             activity.heartbeat()

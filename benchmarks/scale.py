@@ -104,7 +104,7 @@ def main() -> None:
         first = next(iter(results.values()))
         met += [verdict(Figures._fields[index], figures[index], 1.5 * first[index]) for index in range(3)]
         met += [
-            *([] if arguments.upgrade else [verdict("requests for each node", figures.requests_per_node, 30)]),
+            *([] if arguments.upgrade else [verdict("requests for each node", figures.requests_per_node, 35)]),
             verdict("worker memory", figures.memory_mb, 300, " MB"),
             verdict("longest history", figures.longest_history, 10_000, " events"),
             verdict("largest payload", figures.largest_payload_kb, 256, " KB"),

@@ -57,7 +57,7 @@ class Children:
             )
 
     def watch_budgets(self, at: WaveRef, allowed: dict[str, int]) -> None:
-        """It arrives in the inbox when one allows more. A watch that covers these already is kept."""
+        """`BudgetsRelaxed` arrives in the inbox when a budget allows more. A watch that covers these is kept."""
 
         async def watch() -> None:
             call = BudgetsCall(owner=at.owner, cluster=at.outline.cluster, allowed=allowed)
@@ -102,7 +102,7 @@ class Children:
         except (ChildWorkflowError, WorkflowAlreadyStartedError) as error:
             ended = self._after_failure(job.node_state, attempt, error)
         if ended.node.state in (State.WAITING, State.PAUSED) and not (state.controls.paused or state.controls.stop):
-            # It saw something on the resource that has not reached this workflow. Starting it again at once would spin.
+            # The node saw a pause that this stage has not heard of yet. Starting it again at once would spin.
             self._inbox.put(ControlsChanged())
             await workflow.sleep(timedelta(milliseconds=500), summary=f"Before {name} is tried again")
         del self._nodes[name]

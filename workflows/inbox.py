@@ -20,7 +20,7 @@ class BudgetsRelaxed: ...
 
 
 class CancelAsked:
-    """In Temporal, of the stage or of one of its nodes."""
+    """Someone cancelled the stage or one of its nodes in Temporal."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Inbox:
         return self._timers[kind][0] if kind in self._timers else None
 
     def put_at(self, event: Event, at: datetime | None, summary: str) -> None:
-        """It replaces any timer for that kind of event. None only removes that."""
+        """Replaces any timer for that kind of event. With no time, it only removes the timer."""
 
         async def ring(at: datetime) -> None:
             await workflow.sleep(max(at - workflow.now(), timedelta(seconds=1)), summary=summary)

@@ -4,7 +4,16 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_exception
 
 from slipway_operator.activities.rollout.node.lifecycle import NodeActivities
-from slipway_operator.activities.rollout.payloads import NOTE, STEP_FAILED, LockCall, NodeCall, NodeJob, Note, StepEnd
+from slipway_operator.activities.rollout.payloads import (
+    NOTE,
+    STEP_FAILED,
+    LockCall,
+    NodeCall,
+    NodeJob,
+    Note,
+    StepEnd,
+    UnlockCall,
+)
 from slipway_operator.core.progress import NodeState, Outcome, State
 from slipway_operator.core.steps import step_type
 from slipway_operator.workflows.calls import (
@@ -38,7 +47,9 @@ class MaintainNode:
         await self._lock()
         while self._node.state == State.RUNNING and self._node.step < len(job.steps):
             self._show()
-            await self._record(await self._perform())
+            outcome = await self._perform()
+            is_last = self._node.step + 1 == len(job.steps) and outcome.result == "done" and not outcome.busy
+            await (self._unlock(outcome) if is_last and not self._may_wait_to_unlock() else self._record(outcome))
         if self._node.state == State.RUNNING:
             await self._unlock()
         self._show()
@@ -77,11 +88,14 @@ class MaintainNode:
         end = StepEnd(**dict(self._call()), outcome=outcome)
         self._node = await run_local_activity(NodeActivities.record_step, end, summary)
 
-    async def _unlock(self) -> None:
-        """It may have to wait, for a control plane's health or for a command that failed to end."""
-        may_wait = self._job.control_plane or self._node.attempt > 1 or self._node.busy
-        run = run_activity if may_wait else run_local_activity
-        self._node = await run(NodeActivities.unlock_node, self._call(), f"Unlock {self._node.node}")
+    async def _unlock(self, last_step: Outcome | None = None) -> None:
+        run = run_activity if self._may_wait_to_unlock() else run_local_activity
+        call = UnlockCall(**dict(self._call()), last_step=last_step)
+        self._node = await run(NodeActivities.unlock_node, call, f"Unlock {self._node.node}")
+
+    def _may_wait_to_unlock(self) -> bool:
+        """For a control plane's health, or for a command that failed to end."""
+        return self._job.control_plane or self._node.attempt > 1 or self._node.busy
 
     def _call(self) -> NodeCall:
         return NodeCall(owner=self._job.owner, stage=self._job.stage, node_state=self._node, parent=self._job.parent)

@@ -90,7 +90,7 @@ class RolloutWorkflow(ObjectWorkflow):
         return "succeeded"
 
     async def _run_stage(self, index: int, cursor: Cursor) -> StageResult | None:
-        """None means that it was stopped. One that is terminated is run again, and then waits for a person."""
+        """None means that the stage was stopped. One that is terminated is run again, and then waits for a person."""
         while True:
             hook = self._outline.stage(index).hook
             self._show(hook.beside if hook else index)
@@ -108,7 +108,7 @@ class RolloutWorkflow(ObjectWorkflow):
                 cursor = Cursor(needs_review=True)
 
     async def _follow_stage(self, job: StageJob) -> StageResult:
-        """The watcher wakes a stage directly. Only what finds none running comes here, to be passed on."""
+        """The watcher signals a running stage directly. A signal that came here instead is passed on to it."""
         outline = job.outline.stage(job.stage)
         self.changed = False
         stage = await workflow.start_child_workflow(

@@ -18,5 +18,5 @@ def attributes(owner: Ref, node: str = "") -> TypedSearchAttributes:
 
 
 def for_child(owner: Ref, node: str = "") -> TypedSearchAttributes | None:
-    """None where the namespace lacks them, as the running workflow's own show."""
+    """None if this workflow has no search attributes, which means that the namespace lacks them."""
     return attributes(owner, node) if workflow.info().typed_search_attributes.get(KIND) is not None else None

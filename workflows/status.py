@@ -29,12 +29,12 @@ class StatusPublisher:
         self.shown: Overview | None = None
         self.milestones = milestones
         self.decisions: list[str] = []
-        """Those that get their rows with the next update, which shows what came of them."""
+        """People's decisions that await a row in the timeline. Each gets it with the update that shows its effect."""
         self._marked: Overview | None = None
         self._marked_at = workflow.time()
 
     async def show(self, state: WaveState, wait: Wait, *, hurried: bool = False) -> None:
-        """A child starts only once the write is over, so when `hurried`, a mere change of counts is put off."""
+        """When `hurried`, a mere change of counts is put off, since nodes cannot start while the status is written."""
         overview = overview_of(state, wait)
         show_in_ui(
             overview.summary.phase, (f"Waiting for {wait.reason}.\n" if wait.reason else "") + overview.summary.message
@@ -60,7 +60,7 @@ class StatusPublisher:
             await self.mark(label)
 
     def _count(self, overview: Overview) -> str:
-        """Now and then, so that the resource's details can tell how many nodes are done."""
+        """Now and then, a row that says how many nodes are done. It also updates the resource's details."""
         moved = overview.done > (self._marked.done if self._marked else 0) and overview.running
         due = workflow.time() - self._marked_at >= _BETWEEN_COUNTS * max(1, self.milestones // 10)
         return f"{count(overview.done, 'node')} done" if moved and due else ""

@@ -56,7 +56,7 @@ class Contract(ABC, Generic[Run]):
 
     @classmethod
     def pause(cls, paused: bool) -> Json:
-        """The patch behind `slipway pause` and `resume`. Only a value that is there has a manager who wrote it."""
+        """The patch behind `slipway pause` and `resume`. A resume writes false, so that its author is on record."""
         return {"metadata": {"annotations": {"slipway.dev/paused": str(paused).lower()}}}
 
     def planned_fields(self, owner: Json) -> object:

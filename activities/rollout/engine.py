@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import gzip
+import time
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -35,7 +36,7 @@ _CACHED_PLANS = 64
 
 def keep(cache: dict[Key, Value], key: Key, value: Value, *, most: int = 128) -> Value:
     """Store a value in a small cache, which forgets its oldest entry."""
-    if len(cache) >= most:
+    if key not in cache and len(cache) >= most:
         del cache[next(iter(cache))]
     cache[key] = value
     return value
@@ -108,11 +109,28 @@ class Engine:
         self.context, self.kube, self._drivers = context, context.kube, drivers
         self._plans: dict[str, Plan] = {}
         self._controls: dict[str, Controls] = {}
+        self._owners: dict[str, tuple[Json, float]] = {}
+        self.last_seen: dict[Ref, Json] = {}
+        """The Nodes in hand, as they were last read or written. Only a conditional write may rely on one."""
         self.early_checks: dict[tuple[str, str], tuple[Task, datetime]] = {}
         """By resource uid and node: the task that its locking sent to its agent, for the drain to await."""
 
     def driver(self, owner: Ref) -> AnyDriver:
         return self._drivers[owner.kind]
+
+    async def read_owner(self, ref: Ref, *, no_older_than: float = 0) -> Json | None:
+        """An earlier read stands in if it is that recent, and the watch has seen nobody ask for anything else since."""
+        owner, read_at = self._owners.get(ref.uid, (None, 0))
+        if owner and time.monotonic() - read_at < no_older_than:
+            marks = await self.context.home.waits.marks(controls_of(ref))
+            if marks.get(full_name(owner)) == controls_mark(owner):
+                return owner
+        read_at = time.monotonic()
+        if owner := await self.kube.read(ref):
+            keep(self._owners, ref.uid, (owner, read_at))
+        else:
+            self._owners.pop(ref.uid, None)
+        return owner
 
     async def plan(self, owner: Ref) -> Plan | None:
         if owner.uid not in self._plans:

@@ -52,7 +52,7 @@ class EndActivities:
             summary = await self._closing_summary(call, plan, last, await self._clean_up(call, last))
             ending = Event(reason=call.ending.capitalize(), message=summary.message)
             await self._status.show_summary(ref, last, summary, ending)
-        for hook in await open_hooks.innermost_first():  # Only now that the message has named them.
+        for hook in await open_hooks.innermost_first():  # The closing message has named them by now.
             await open_hooks.close(hook)
         # A resource that had already ended is not cancelled by its deletion.
         outcome = "removed" if before.finished and controls.deleting else call.ending

@@ -23,19 +23,30 @@ from slipway_operator.kube.waits import Subject
 BUDGETS = Subject(BUDGET, mark=Budget.of)
 _AT_ONCE = 10
 _OLD = 60.0
-"""Seconds after which every node is looked at again, before one is started that will have to wait."""
+"""Seconds after which a node's pods are read again: when it is chosen, or when the chosen one will have to wait."""
 _LONGEST_WAIT = timedelta(minutes=5)
 
 
 class _Survey:
-    """The loads of a page's nodes. They only rank the nodes: whichever is chosen is looked at afresh.
+    """What draining each of a page's nodes would cost, as of when its pods were last read.
 
     A watch on every pod would be simpler, and would not fit into the worker on a large cluster.
     """
 
     def __init__(self) -> None:
         self.loads: dict[str, Load] = {}
-        self.taken = time.monotonic()
+        self._read_at: dict[str, float] = {}
+
+    def note(self, loads: dict[str, Load]) -> None:
+        self.loads |= loads
+        self._read_at |= dict.fromkeys(loads, time.monotonic())
+
+    def keep_only(self, nodes: Collection[str]) -> None:
+        self.loads = {node: self.loads[node] for node in nodes if node in self.loads}
+        self._read_at = {node: self._read_at[node] for node in self.loads}
+
+    def outdated(self, nodes: Collection[str]) -> set[str]:
+        return {node for node in nodes if time.monotonic() - self._read_at[node] > _OLD}
 
 
 class ChoiceActivities:
@@ -48,20 +59,22 @@ class ChoiceActivities:
         plan = await self._engine.plan_in_use(call.owner)
         if plan is None:
             return Choice(nodes=call.pending[: call.room])
-        cluster, key = await self._engine.context.cluster(plan.cluster), (call.owner.uid, call.stage)
+        cluster = await self._engine.context.cluster(plan.cluster)
+        key = call.owner.uid, call.stage
         survey = self._surveys.get(key) or keep(self._surveys, key, _Survey(), most=16)
         everyone = [*call.pending, *call.in_flight]
-        loads = survey.loads = {node: survey.loads[node] for node in everyone if node in survey.loads}
+        survey.keep_only(everyone)
+        loads = survey.loads
         budgets = dict(await _budgets(cluster))
         seen = {node for node in everyone if node not in loads or (node in call.in_flight and loads[node].needs)}
-        loads |= await _read_loads(cluster, seen, call.policy, budgets)
+        survey.note(await _read_loads(cluster, seen, call.policy, budgets))
         checked: set[str] = set()
         while True:
             choice = choose(call.pending, call.in_flight, call.room, loads, budgets)
-            doubtful = set(choice.nodes)
-            if choice.reluctant and time.monotonic() - survey.taken > _OLD:
-                doubtful, survey.taken = set(call.pending), time.monotonic()
-            loads |= await _read_loads(cluster, doubtful - seen, call.policy, budgets)
+            # A budget must not be counted on from old pods. Where there is none, the pods only set the order.
+            doubtful = set(choice.nodes) if budgets else survey.outdated(choice.nodes)
+            doubtful |= survey.outdated(call.pending) if choice.reluctant else set()
+            survey.note(await _read_loads(cluster, doubtful - seen, call.policy, budgets))
             # An eviction lowers its budget before it touches its pod. Read in this order, none is missed.
             relied_on = {name for node in choice.nodes for name in loads[node].needs} & budgets.keys() - checked
             await asyncio.gather(*(_read_budget(cluster, name, budgets) for name in relied_on))

@@ -65,7 +65,7 @@ class WaveCall(ResourceInput):
     stage: int
     wave: int
     finished: int = 0
-    """As in `Cursor`. With it, no record need be read."""
+    """As in `Cursor`. When it is given, no record has to be read."""
 
 
 class Page(Model):
@@ -124,6 +124,11 @@ class NodeJob(LockCall):
 
 class StepEnd(NodeCall):
     outcome: Outcome
+
+
+class UnlockCall(NodeCall):
+    last_step: Outcome | None = None
+    """Its end goes on the record in the same write as the release."""
 
 
 class Note(Model):

@@ -15,7 +15,7 @@ from slipway_operator.activities.rollout.health.gates import (
 from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.lifecycle import explain
 from slipway_operator.activities.rollout.node.records import Record, progress_of_all
-from slipway_operator.activities.rollout.node.run import now, open_run
+from slipway_operator.activities.rollout.node.run import BY_THE_WATCH, now, open_run
 from slipway_operator.activities.rollout.payloads import ControlsCall, NodeCall, Page, Placement, WaveCall
 from slipway_operator.core import nodes
 from slipway_operator.core.controls import Controls
@@ -187,6 +187,7 @@ class WaveActivities:
         run = await open_run(self._engine, NodeCall(owner=call.owner, stage=call.stage, node_state=canary.node_state()))
         if run is None:
             return True
+        await run.refresh(no_older_than=BY_THE_WATCH)
         node = await run.read_node()
         obstacle = node_obstacle(node, "", canary.before) if node else "the node, which has left the cluster"
         obstacle = obstacle or await ask_prometheus(controls.policy, canary.node)

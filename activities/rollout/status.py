@@ -43,7 +43,7 @@ class StatusActivities:
         await events.record(self._kube, call.owner, event)
 
     async def show_summary(self, ref: Ref, last: Overview | None, summary: Summary, *news: Event) -> None:
-        """For when no node is in flight. `last` has the counts that the API's own status needs."""
+        """Publish a summary while no node is in flight. `last` has the counts that the API's own status needs."""
         overview = (last or Overview(summary=summary)).but(summary=summary, running=0, events=list(news))
         await self.show(ShowCall(owner=ref, overview=overview))
 
@@ -60,6 +60,6 @@ class StatusActivities:
 
 
 def going_on_from(last: Overview, ref: Ref, observed: str) -> Summary:
-    """The last counts, and nothing else."""
+    """A summary that keeps only the counts of the last one."""
     counts = last.summary.model_dump(include={"done", "total", "nodes", "stage", "stages"}, by_alias=False)
     return Summary(**counts, workflow_id=ref.workflow_id, observed=observed)

@@ -10,6 +10,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotations_of, dig, is_deleting
 from slipway_operator.core.policy import Check, ControlAnnotations, Policy
 from slipway_operator.core.status import PREFIX, Question, fingerprint, user_annotations
+from slipway_operator.core.steps import StepType
 from slipway_operator.core.text import split_list
 
 _TRUE = ("true", "yes", "on", "1", "t", "y")
@@ -51,6 +52,10 @@ class Controls(ControlAnnotations):
     @property
     def stop(self) -> bool:
         return self.cancel or self.deleting
+
+    def holds_back(self, step: StepType) -> bool:
+        """Whether the step may not begin. A pause lets a node be brought back into service."""
+        return self.stop or (self.paused and not step.restores)
 
     def tokens(self, verb: str) -> list[str]:
         return list(getattr(self, verb.replace("-", "_")))

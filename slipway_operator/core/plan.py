@@ -172,7 +172,7 @@ class Plan(Blueprint):
         return frozenset(() if self.dry_run else (node for nodes in (hosts, *busy) for node in nodes))
 
     def taints(self, stage: Stage) -> bool:
-        """Whether the stage's nodes that are still to come get the soft taint. A lone node has none after it."""
+        """Whether the stage's nodes that are still to come get the soft taint. A stage of one node needs none."""
         return (
             self.policy.soft_taint and stage.drains and not self.dry_run and (len(stage.nodes) > 1 or self.format == 1)
         )

@@ -42,9 +42,12 @@ _PHASES = {
 
 
 class Outcome(Model):
-    """How a step ended. `needless` and `gone` end the node's whole stage; `stopped` leaves the step to do again."""
+    """How a step ended. `needless` and `gone` end the node's whole stage.
 
-    result: Literal["done", "skipped", "dry run", "failed", "stopped", "needless", "gone"] = "done"
+    `stopped` leaves the step to do again, and so does `held`, which means that it was not even begun.
+    """
+
+    result: Literal["done", "skipped", "dry run", "failed", "stopped", "held", "needless", "gone"] = "done"
     message: str = ""
     exit_code: int | None = None
     output: str = ""
@@ -158,6 +161,8 @@ class NodeProgress(NodeState):
         match outcome.result:
             case "failed":
                 return logged.failed(outcome.message, now)
+            case "held":
+                return self.but(state=State.PAUSED)
             case "stopped":
                 return logged.but(state=State.PAUSED)
             case "done" | "dry run":

@@ -41,7 +41,7 @@ class WaveRef:
         return replace(self, stage_index=hook.beside) if hook and hook.side == "before" else self
 
     def approval(self, subject: str) -> str:
-        """It holds for one gate of one plan of one resource."""
+        """The token that approves one gate of one plan of one resource. Plans of 0.1.0 keep their shorter seal."""
         gate = f"{self.stage.name}/{subject}"
         seal = self.outline.id if self.outline.format == 1 else digest([self.owner.uid, self.outline.id, gate], 8)
         return f"{gate}@{seal}"
@@ -63,7 +63,7 @@ class WaveRef:
         return 1 if self.wave.serial else min(policy.limit(self.stage.size) or 1, WIDEST)
 
     def goes_by_workloads(self, policy: Policy) -> bool:
-        """Otherwise nodes go in the plan's order, which a role, a person's choice or an approval may rely on."""
+        """Whether pods and budgets order the nodes. Control planes, canaries and gated nodes keep the plan's order."""
         return self.stage.by_workloads and not self.wave.serial and "node" not in policy.gates
 
     def failures_allowed(self, policy: Policy) -> int:
@@ -195,7 +195,7 @@ def decide(state: WaveState) -> Action:
 
 
 def failure_token(owner: Ref, stage: str, node: NodeState) -> str:
-    """A failure that format 1 recorded has no time, and keeps the token that it was shown with."""
+    """A failure that 0.1.0 recorded has no time, and keeps the token that it was shown with."""
     seal = f"@{digest([owner.uid, node.failed_at.timestamp()], 8)}" if node.failed_at else ""
     return f"{stage}/{node.node}/{node.attempt}{seal}"
 

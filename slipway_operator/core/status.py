@@ -69,7 +69,7 @@ class Summary(Model):
     """A one-shot resource has ended, and no edit starts it again."""
     generation: int = 0
     signature: str = ""
-    """These two are of the spec that it ended with."""
+    """The generation and the signature of the spec that it ended with."""
     edited: bool = False
     """Its spec now asks for something other than what was done."""
     left_out: list[str] = []
@@ -121,7 +121,7 @@ def is_settled(obj: Json) -> bool:
 
 
 def changed_since_the_end(obj: Json) -> bool:
-    """Whether a finished resource's spec has changed since it was last reported on. Format 1 kept no generation."""
+    """Whether a finished resource's spec has changed since it was last reported on. 0.1.0 kept no generation."""
     summary = summary_of(obj)
     same = (
         summary.generation == obj["metadata"].get("generation")

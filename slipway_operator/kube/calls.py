@@ -175,15 +175,18 @@ class Calls(ABC):
             paths = (path_of(ref.kind, ref.namespace, ref.name) for ref in refs[start : start + _AT_ONCE])
             await asyncio.gather(*(self._merge(path, patch) for path in paths))
 
-    async def delete(self, ref: Ref, *, if_version: str = "") -> None:
-        """Something that is gone or replaced counts as deleted. With `if_version`, a changed object raises a 409."""
+    async def delete(self, ref: Ref, *, if_version: str = "") -> bool:
+        """False means that it was gone or replaced already. With `if_version`, a changed object raises a 409."""
         guards = {key: value for key, value in (("uid", ref.uid), ("resourceVersion", if_version)) if value}
         options = {"propagationPolicy": "Background", "preconditions": guards}
         try:
-            await self._unless_gone("DELETE", path_of(ref.kind, ref.namespace, ref.name), body=options)
+            return (
+                await self._unless_gone("DELETE", path_of(ref.kind, ref.namespace, ref.name), body=options) is not None
+            )
         except KubeError as error:
             if error.code != 409 or await self.read(ref):
                 raise
+            return False
 
     async def withdraw(self, kind: Kind, obj: Json) -> bool:
         """Delete exactly the version that was read. False means that it has changed since."""

@@ -25,6 +25,7 @@ from slipway_operator.activities.rollout.payloads import (
     RolloutResult,
     ShowCall,
     StepEnd,
+    UnlockCall,
     WaveCall,
 )
 from slipway_operator.core.controls import Controls
@@ -193,7 +194,9 @@ class StandIns:
         return self._update(call, lambda progress: progress.after(call.outcome, now()))
 
     @activity.defn(name="unlock-node")
-    async def stand_in_unlock(self, call: NodeCall) -> NodeState:
+    async def stand_in_unlock(self, call: UnlockCall) -> NodeState:
+        if call.last_step:
+            self._update(call, lambda progress: progress.after(call.last_step, now()))
         return self._update(call, lambda progress: progress.released(now()))
 
     @activity.defn(name="soak-canaries")

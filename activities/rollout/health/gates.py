@@ -1,7 +1,7 @@
 """Health gates: the node before it is uncordoned, and its workloads, the Prometheus query and HealthChecks after."""
 
 from datetime import datetime, timedelta
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 import aiohttp
 
@@ -12,13 +12,15 @@ from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, no
 from slipway_operator.core import health, nodes
 from slipway_operator.core.health import WORKLOAD_KINDS, Baseline, NodeBaseline, Workload
 from slipway_operator.core.health_checks import PlannedCheck
-from slipway_operator.core.kinds import POD
+from slipway_operator.core.kinds import NODE, POD
 from slipway_operator.core.model import Json
+from slipway_operator.core.objects import merged
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import Outcome, progress_of
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.steps import HealthGate, OnNode
 from slipway_operator.core.text import format_duration
+from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject, changes_to
 
 QUERY_INTERVAL = 5.0
@@ -47,10 +49,8 @@ async def wait_until_healthy(run: NodeRun, gate: HealthGate) -> Outcome:
 async def uncordon(run: NodeRun) -> Outcome:
     if (outcome := await await_idle(run)).result != "done":
         return outcome
-    if _changed_since_the_gate(run) and (outcome := await wait_until_healthy(run, HealthGate())).result != "done":
+    if (outcome := await _return_to_service(run)).result != "done":
         return outcome
-    if await run.edit_node(nodes.back_in_service) is None:
-        return run.gone()
     baseline, _ = await _baselines(run)
     workloads = baseline.workloads
 
@@ -69,8 +69,34 @@ async def uncordon(run: NodeRun) -> Outcome:
     return await run.wait(observe, *subjects, limit=lambda policy: policy.ready_timeout, poll=poll)
 
 
+async def _return_to_service(run: NodeRun) -> Outcome:
+    """The write names the version of the Node that was judged. If that is outdated, it is judged again."""
+    uid = run.plan.owner.uid
+    while run.node_object:
+        if _changed_since_the_gate(run) and (outcome := await wait_until_healthy(run, HealthGate())).result != "done":
+            return outcome
+        patch = nodes.back_in_service(run.node_object, uid)
+        if run.node in run.plan.agent_nodes and _is_done_with_its_agent(run):
+            patch = merged(patch, nodes.set_agent(uid, False))
+        try:
+            return Outcome() if run.saw(await run.cluster.kube.patch(NODE, run.node_object, patch)) else run.gone()
+        except KubeError as error:
+            if error.code != 409:
+                raise
+        await run.read_node()
+    return run.gone()
+
+
+def _is_done_with_its_agent(run: NodeRun) -> bool:
+    """A control plane's agent may still be asked about etcd. One that is needed after all is started again."""
+    later_stages = list(dropwhile(lambda stage: stage is not run.stage, run.plan.stages))[1:]
+    has_commands = any(step.runs_commands for step in run.stage.steps[run.node_state.step :])
+    has_stages = any(run.node in stage.nodes for stage in (*later_stages, *run.plan.hook_stages))
+    return not (has_commands or has_stages or run.plan.nodes[run.node].control_plane)
+
+
 async def _down_for_other_nodes(run: NodeRun, workload: Workload, current: Json, baseline: Baseline) -> int:
-    """Each of those nodes waits for its own. Waiting here as well could last as long as nodes keep being drained."""
+    """How many of the workload's pods later drains took down. Those nodes wait for them, so this one need not."""
     if (run.policy.limit(len(run.stage.nodes)) or 1) == 1:
         return 0
     progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
@@ -83,7 +109,7 @@ async def _down_for_other_nodes(run: NodeRun, workload: Workload, current: Json,
 
 
 def health_checks_of(run: NodeRun, *, returned: bool) -> list[PlannedCheck]:
-    """None applies while the plan itself keeps the node drained, since that may be the very reason why one fails."""
+    """No check applies while the plan keeps the node drained, since the drain may be why it fails."""
     checks = [check for check in run.plan.health_checks if check.guards(run.node)]
     if not checks or run.stage.non_disruptive:
         return []
@@ -150,7 +176,7 @@ def _changed_since_the_gate(run: NodeRun) -> bool:
 
 
 async def _baselines(run: NodeRun) -> tuple[Baseline, NodeBaseline | None]:
-    """Only earlier steps write them."""
+    """The workloads before the drain, and the node before its lock. Only earlier steps write these."""
     progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
     return (progress.baseline or Baseline(), progress.before) if progress else (Baseline(), None)
 

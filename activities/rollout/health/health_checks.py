@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 
 
 async def add_health_checks(kube: Kube, plan: Plan) -> Plan:
-    """After the hooks, so that a check is judged once they have put the node back."""
+    """Call it after the hooks are added, so that a check is judged once they have put the node back."""
     objects = await kube.list(HEALTH_CHECK) if await kube.serves(HEALTH_CHECK) else []
     disturbed = {node for stage in plan.stages if not stage.non_disruptive for node in stage.nodes}
     if not objects or not disturbed:

@@ -28,7 +28,7 @@ async def run_job(run: NodeRun, step: RunJob) -> Outcome:
 
 
 async def undo_skipped(run: NodeRun, progress: NodeProgress) -> Outcome:
-    """Before a node is unlocked. What cannot be undone stays open, for the rollout's closing message to name."""
+    """Undo the node's open hooks. One that cannot be undone stays open, for the closing message to name."""
     marks = [step.hook for step in run.stage.steps if isinstance(step, OnNode | RunJob) and step.hook]
     hooks = OpenHooks(run.engine.context, run.plan.owner)
     given_up = bool(progress.log) and (progress.log[-1].title, progress.log[-1].result) == (progress.title, "skipped")

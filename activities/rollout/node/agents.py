@@ -90,7 +90,7 @@ class Agents:
         return await self.cluster.kube.list(NODE_TASK, self.context.namespace, labels=self._labels(node))
 
     async def remove_tasks(self, node: str = "") -> None:
-        """For a node that is known to be idle. Deleting a task does not stop its command."""
+        """Call it only for nodes that are known to be idle, since deleting a task does not stop its command."""
         selector = {"labelSelector": self._labels(node)}
         await self.cluster.kube.request("DELETE", path_of(NODE_TASK, self.context.namespace), params=selector)
 
@@ -101,7 +101,7 @@ class Agents:
         return cast(dict[str, Presence], await self.cluster.waits.marks(NODE_PRESENCE))
 
     async def start(self, nodes: Iterable[str] = ()) -> bool:
-        """Whether a node lacked its agent. If none did there is no request, so every wait for a task can call this."""
+        """Returns whether any of the nodes lacked its agent. If none did, it makes no request."""
         await self._ensure_daemon_set()
         return await self._label(nodes, wanted=True)
 
@@ -149,7 +149,7 @@ class Agents:
         await kube.overwrite_each(refs, set_agent(self.owner.uid, False))
 
     async def mend(self, node: str, absence: Absence) -> None:
-        """Remove what is wrong, for the wait on the node's task to put back. No command ends with its agent."""
+        """Remove the broken DaemonSet or label, which the next `start` puts back. Commands outlive their agent."""
         if absence.outdated:
             await self.cluster.kube.delete(absence.outdated)
         elif absence.cause == "no pod":

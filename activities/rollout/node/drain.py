@@ -62,7 +62,7 @@ async def keep_pods(run: NodeRun) -> Outcome:
 
 
 def needs_proof_of_agent(run: NodeRun) -> bool:
-    """It is needed before the node returns, and has not just done the step before this one."""
+    """Whether a step before the uncordon needs the agent, and the step just done has not shown that it runs."""
     steps, index = run.stage.steps, run.node_state.step
 
     def uses_agent(step: Step) -> bool:
@@ -177,7 +177,7 @@ async def _evict(run: NodeRun, pod: Json) -> str:
 
 
 async def _note_baseline(run: NodeRun, pods: list[Json], leaving: list[Json]) -> Baseline:
-    """Once, before the first eviction. A retry must not take the half-drained state for how things were."""
+    """Notes what is healthy, before the first eviction only, so that a retry does not note a half-drained node."""
     progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
     if progress and progress.baseline:
         return progress.baseline

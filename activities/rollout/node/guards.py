@@ -24,7 +24,7 @@ from slipway_operator.kube.waits import Subject
 
 _POLL = 5.0
 POLL = 2.0
-"""For what a driver says is running, which has no watch here."""
+"""Seconds between two questions to a driver about what it still runs. There is no watch on that."""
 MAY_STILL_RUN = "a command may still run there"
 
 
@@ -65,7 +65,7 @@ async def _ask(run: NodeRun) -> list[Member] | Outcome:
         task = Task(run.agents, spec)
         outcome = await TaskRun(run, task, CheckEtcd().describe(), starts_nothing=True).perform()
     run.unanswered = ""
-    run.waits = waits  # An answer is not something in the way, which would have every check made again.
+    run.waits = waits  # Waiting for this answer is no obstacle, and must not make every check start over.
     if not task.status.ended:
         return outcome
     await run.cluster.kube.delete(task.ref)
@@ -106,7 +106,7 @@ async def await_idle(run: NodeRun) -> Outcome:
 
 
 async def _ask_journal(run: NodeRun) -> Outcome:
-    if not run.node_state.busy:  # A record of format 1 does not say.
+    if not run.node_state.busy:  # A record that 0.1.0 wrote does not say whether its node is busy.
         run.set_busy(any(task_status(task).phase == "Running" for task in await run.agents.list_tasks(run.node)))
     while (
         run.node_state.busy and await run.read_node() and not await run.overridden("command", run.node, MAY_STILL_RUN)
@@ -133,7 +133,7 @@ async def await_quorum(run: NodeRun) -> Outcome:
         return outcome
     if (outcome := await await_members(run, planes)).result != "done":
         return outcome
-    # The agent may have been long in coming.
+    # The agent may have taken long to answer, so the control planes are looked at again.
     return (await _await_planes(run, partial(_ailing_others, run)))[0]
 
 

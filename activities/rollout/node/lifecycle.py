@@ -10,9 +10,9 @@ from slipway_operator.activities.rollout.hooks.steps import undo_skipped
 from slipway_operator.activities.rollout.node import guards
 from slipway_operator.activities.rollout.node.drain import needs_proof_of_agent
 from slipway_operator.activities.rollout.node.locks import DOWN_NODES
-from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now, open_run
+from slipway_operator.activities.rollout.node.run import BY_THE_WATCH, NodeRun, WaitReason, now, open_run
 from slipway_operator.activities.rollout.node.tasks import check_idle_early
-from slipway_operator.activities.rollout.payloads import LockCall, NodeCall, StepEnd
+from slipway_operator.activities.rollout.payloads import LockCall, StepEnd, UnlockCall
 from slipway_operator.activities.rollout.plan.warnings import read_control_planes
 from slipway_operator.core import nodes
 from slipway_operator.core.errors import BadInput
@@ -37,12 +37,15 @@ class NodeActivities:
         As a local activity it does not wait, and gives None where it would have to.
         """
         await asyncio.sleep(call.delay.total_seconds())
-        run, decision = await open_run(self._engine, call, refresh=False), call.decision
-        if run is None:
+        if (run := await open_run(self._engine, call)) is None:
             return call.node_state
-        record, *_ = await asyncio.gather(run.record.read(), run.read_node(), run.refresh())
+        decision = call.decision
+        await asyncio.gather(run.read_node(), run.refresh())
         if run.owner_object is None or run.controls.stop or run.controls.paused:
             return call.node_state
+        # Creating a record finds one that exists, so only a node that is likely to have one looks for it first.
+        is_fresh = call.node_state == NodeState(node=run.node)
+        record = None if is_fresh and not _held_back(run) else await run.record.read()
         if record is None and call.node_state.state == State.WAITING and _held_back(run):
             return call.node_state
         try:
@@ -72,44 +75,57 @@ class NodeActivities:
 
     @activity.defn(name="record-step")
     async def record_step(self, end: StepEnd) -> NodeState:
-        """Returns where the node now stands. A pause takes effect here, from a fresh read."""
-        run = await open_run(self._engine, end, refresh=False)
+        """Returns where the node now stands. A pause that the watch has missed is found by the next step."""
+        run = await open_run(self._engine, end)
         stopped = end.node_state.but(state=State.PAUSED)
         if run is None:
             return stopped
-        if end.outcome.result != "done" or end.node_state.step + 1 < len(run.stage.steps):
-            await run.refresh()
+        await run.refresh(no_older_than=BY_THE_WATCH)
         outcome = await explain(run, end.outcome, run.stage.steps[end.node_state.step].title)
 
         def advance(progress: NodeProgress) -> NodeProgress:
-            same_step = (progress.step, progress.attempt) == (end.node_state.step, end.node_state.attempt)
-            if progress.state != State.RUNNING or not same_step:
-                return progress
-            after = progress.after(outcome, now())
+            after = _after_step(progress, end.node_state, outcome)
             ahead = run.stage.steps[after.step :]
-            held = ahead and (run.controls.stop or (run.controls.paused and not ahead[0].restores))
-            return after.but(state=State.PAUSED) if held and after.state == State.RUNNING else after
+            held = (
+                after is not progress and after.state == State.RUNNING and ahead and run.controls.holds_back(ahead[0])
+            )
+            return after.but(state=State.PAUSED) if held else after
 
         progress = await run.record.update(advance, known=run.record.as_last_written(end.node_state))
         return progress.node_state() if progress else stopped
 
     @activity.defn(name="unlock-node")
-    async def unlock_node(self, call: NodeCall) -> NodeState:
+    async def unlock_node(self, call: UnlockCall) -> NodeState:
         run = await open_run(self._engine, call)
         record = await run.record.as_it_stands(call.node_state) if run else None
         if run is None or record is None or (progress := progress_of(record)) is None:
             return call.node_state.but(state=State.PAUSED)
+
+        def with_last_step(current: NodeProgress) -> NodeProgress:
+            return _after_step(current, call.node_state, call.last_step) if call.last_step else current
+
+        def released(current: NodeProgress) -> NodeProgress:
+            return current if current.over else with_last_step(current).released(now())
+
+        progress = with_last_step(progress)
+        run.node_state = progress.node_state() if call.last_step else call.node_state
         if not run.plan.dry_run and not progress.over:
+            await run.refresh(no_older_than=BY_THE_WATCH)
             outcome = await explain(run, await _await_return(run, progress), "release")
             if outcome.result == "done":
                 await _uncordon_if_skipped(run, progress)
                 outcome = await explain(run, await undo_skipped(run, progress), "release")
             if outcome.result != "done":
-                ended = await run.record.update(lambda current: current.after(outcome, now()))
+                ended = await run.record.update(lambda current: with_last_step(current).after(outcome, now()))
                 return (ended or progress.but(state=State.PAUSED)).node_state()
             await _release(run, progress)
-        released = await run.record.update(lambda p: p if p.over else p.released(now()), known=record)
-        return (released or progress.released(now())).node_state()
+        return (await run.record.update(released, known=record) or released(progress)).node_state()
+
+
+def _after_step(progress: NodeProgress, during: NodeState, outcome: Outcome) -> NodeProgress:
+    """An activity that runs twice finds the step's end on the record already."""
+    same_step = (progress.step, progress.attempt) == (during.step, during.attempt)
+    return progress.after(outcome, now()) if progress.state == State.RUNNING and same_step else progress
 
 
 async def _create_record(run: NodeRun, owner: Json, position: str) -> Json:
@@ -124,7 +140,7 @@ async def _create_record(run: NodeRun, owner: Json, position: str) -> Json:
 
 
 def _opens_with_a_drain(run: NodeRun, progress: NodeProgress) -> bool:
-    """One that will first ask its agent to answer."""
+    """Whether the node's first step is a drain that will wait for its agent to answer."""
     if run.plan.dry_run or progress.holding or progress.attempt > 1 or f"agent/{run.node}" in run.policy.override:
         return False
     return progress.step == 0 and isinstance(run.stage.steps[0], Drain) and needs_proof_of_agent(run)
@@ -166,7 +182,7 @@ async def _lock(run: NodeRun, progress: NodeProgress) -> Outcome:
 
 
 def _is_undisturbed(stage: Stage, progress: NodeProgress) -> bool:
-    """It has not begun, or was paused after only the checks that open its stage. Any other must be let finish."""
+    """Whether the node has not begun, or was paused after only the checks that open its stage."""
     behind, ahead = stage.steps[: progress.step], stage.steps[progress.step]
     paused_in_time = progress.state == State.PAUSED and progress.attempt == 1 and isinstance(ahead, Disturbing)
     return not progress.holding or (paused_in_time and all(isinstance(step, ApiStep) for step in behind))
@@ -199,11 +215,12 @@ async def _uncordon_if_skipped(run: NodeRun, progress: NodeProgress) -> None:
 
 
 async def _release(run: NodeRun, progress: NodeProgress) -> None:
-    uid, kube = run.plan.owner.uid, run.cluster.kube
+    uid = run.plan.owner.uid
+    run.engine.last_seen.pop(run.node_ref, None)
     await run.engine.driver(run.plan.owner).let_go(run)
     uncordoned = run.stage.ends_cordoned is False and not (progress.skipped or progress.leaving)
     if run.plan.taints(run.stage) and not uncordoned:
-        await kube.edit(run.node_ref, lambda node: nodes.set_pending(node, uid, False))
+        await run.cluster.kube.edit(run.node_ref, lambda node: nodes.set_pending(node, uid, False))
     removals = [run.agents.remove_tasks(run.node)] if run.node in run.plan.agent_nodes else []
     if not run.stage.non_disruptive:
         removals.append(run.locks.release(run.node, control_plane=run.plan.nodes[run.node].control_plane))
@@ -211,7 +228,7 @@ async def _release(run: NodeRun, progress: NodeProgress) -> None:
 
 
 def _held_back(run: NodeRun) -> bool:
-    """Whether a node that has not begun must not, by the resource as it is this moment."""
+    """Whether the resource, as it was just read, forbids a node to begin."""
     halted = run.owner_object is None or summary_of(run.owner_object).phase == Phase.FAILED
     opens_hook = run.stage.hook is not None and run.stage.hook.side == "before"
     closed = not run.controls.window_open and (not run.stage.non_disruptive or opens_hook)

@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slipway_operator.activities.context import Cluster, Context
 from slipway_operator.core.kinds import LEASE, NAMESPACE, NODE, Ref
@@ -30,6 +31,15 @@ def _node_lock(node: str) -> str:
     return fit(f"slipway-node-{node}")
 
 
+class _Identity(NamedTuple):
+    uid: str
+    holder: str
+
+
+def _identity(lease: Json | None) -> _Identity:
+    return _Identity(dig(lease, "metadata", "uid"), dig(lease, "spec", "holderIdentity"))
+
+
 @dataclass(frozen=True)
 class Locks:
     context: Context
@@ -38,10 +48,18 @@ class Locks:
 
     @property
     def subject(self) -> Subject:
-        return Subject(LEASE, self.context.namespace, labels=_LOCK)
+        return Subject(LEASE, self.context.namespace, labels=_LOCK, mark=_identity)
 
-    async def holds(self, node: str) -> bool:
-        return self._is_mine(await self.cluster.kube.get(LEASE, _node_lock(node), self.context.namespace))
+    async def holds(self, node: str, *, trust_watch: bool = False) -> bool:
+        return await self._own_lease(_node_lock(node), trust_watch=trust_watch) is not None
+
+    async def _own_lease(self, name: str, *, trust_watch: bool) -> Ref | None:
+        """The watch may lag, so it is believed only when it says yes."""
+        namespace = self.context.namespace
+        seen = (await self.cluster.waits.marks(self.subject)).get(f"{namespace}/{name}") if trust_watch else None
+        if not (isinstance(seen, _Identity) and seen.holder == self.owner.uid):
+            seen = _identity(await self.cluster.kube.get(LEASE, name, namespace))
+        return Ref(kind=LEASE, name=name, namespace=namespace, uid=seen.uid) if seen.holder == self.owner.uid else None
 
     async def acquire(self, node: str, *, control_plane: bool, limit: int | None, again: bool = True) -> str:
         """Take the node, or say what stands in the way. With a limit, at most that many nodes are down or held.
@@ -111,10 +129,12 @@ class Locks:
                 return str(_holder(lease) or dig(lease, "spec", "holderIdentity"))
 
     async def _drop(self, name: str) -> bool:
-        lease = await self.cluster.kube.get(LEASE, name, self.context.namespace)
-        if lease is None or not self._is_mine(lease):
+        """A Lease never changes its holder, and the deletion names its uid, so it cannot remove another's lock."""
+        if (lease := await self._own_lease(name, trust_watch=True)) is None:
             return False
-        await self.cluster.kube.delete(Ref.to(LEASE, lease))
+        # The watch may have shown an earlier Lease of ours, and then nothing is deleted.
+        if not await self.cluster.kube.delete(lease) and (lease := await self._own_lease(name, trust_watch=False)):
+            await self.cluster.kube.delete(lease)
         return True
 
     async def _reap(self, lease: Json) -> bool:

@@ -54,7 +54,7 @@ class Record:
         self._is_owner = (self.ref.kind, self.ref.namespace, self.ref.name) == (owner.kind, owner.namespace, owner.name)
 
     async def read(self) -> Json | None:
-        """A leftover of the same name says nothing about this rollout."""
+        """None also for a record of the same name that an earlier rollout left."""
         record = await self._kube.read(self.ref)
         return record if record and self._is_ours(record) else None
 
@@ -62,7 +62,10 @@ class Record:
         return progress_of(await self.read() or {})
 
     async def create(self, owner: Json, position: str, progress: NodeProgress) -> Json:
+        """One that exists already is returned as it is."""
         labels = {OWNER_UID: self._plan.owner.uid, POSITION: position}
+        if self._is_owner and self._is_ours(owner) and progress_of(owner):
+            return owner
         if self._is_owner:
             marks = self._marks(progress)["metadata"]["annotations"]
             return (
@@ -122,7 +125,7 @@ class Record:
         return after
 
     def as_last_written(self, node_state: NodeState) -> Json | None:
-        """Saves a read before a conditional write that moves the node on from there, which fails if this is stale."""
+        """The record as this worker last wrote it. It saves the read before a write, which fails if it is stale."""
         record = self._driver.last_written.get(self.ref)
         progress = progress_of(record) if record and self._is_ours(record) else None
         return record if progress and progress.node_state() == node_state else None

@@ -12,7 +12,7 @@ from temporalio import activity
 from temporalio.service import RPCError
 
 from slipway_operator.activities.context import Cluster
-from slipway_operator.activities.rollout.engine import Engine, controls_mark, controls_of
+from slipway_operator.activities.rollout.engine import Engine, controls_of, keep
 from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.locks import Locks
 from slipway_operator.activities.rollout.node.records import Record
@@ -30,6 +30,8 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject
 
 _CHANCE_AFTER_AN_OUTAGE = timedelta(minutes=3)
+BY_THE_WATCH = 60.0
+"""For how many seconds a read of the resource serves, while its watch agrees, where nothing is about to be started."""
 _BETWEEN_NOTES = 2.0
 _SIGNAL_TIMEOUT = timedelta(seconds=3)
 
@@ -109,34 +111,34 @@ class NodeRun:
     def agents(self) -> Agents:
         return Agents(self.engine.context, self.cluster, self.plan.owner)
 
-    async def refresh(self) -> None:
-        self.owner_object = await self.engine.kube.read(self.plan.owner)
+    async def refresh(self, *, no_older_than: float = 0) -> None:
+        self.owner_object = await self.engine.read_owner(self.plan.owner, no_older_than=no_older_than)
         self.controls = self.engine.controls(self.plan, self.owner_object)
         self.stale = False
 
-    async def _looks_unchanged(self) -> bool:
-        """By the watch, which may lag."""
-        owner = self.plan.owner
-        marks = await self.engine.context.home.waits.marks(controls_of(owner))
-        read = self.owner_object and controls_mark(self.owner_object)
-        return bool(read) and marks.get(f"{owner.namespace}/{owner.name}".lstrip("/")) == read
-
     async def read_node(self) -> Json | None:
         """None when it has left the cluster, or another machine has taken its name."""
-        self.node_object = await self.cluster.kube.read(self.node_ref)
-        return self.node_object
+        return self.saw(await self.cluster.kube.read(self.node_ref))
 
     async def edit_node(self, change: Callable[[Json, str], Json]) -> Json | None:
-        """For the start of a step, when the node has just been read. `change` also gets the resource's uid."""
+        """`change` also gets the resource's uid."""
         uid = self.plan.owner.uid
-        return await self.cluster.kube.edit(self.node_ref, lambda node: change(node, uid), known=self.node_object)
+        return self.saw(
+            await self.cluster.kube.edit(self.node_ref, lambda node: change(node, uid), known=self.node_object)
+        )
 
-    async def lost_node(self) -> Outcome | None:
-        """How the step ends if the node is no longer the one planned, or no longer ours."""
-        node, locked = await asyncio.gather(self.read_node(), self.locks.holds(self.node))
-        if node is None:
+    def saw(self, node: Json | None) -> Json | None:
+        self.node_object = node and keep(self.engine.last_seen, self.node_ref, node)
+        return node
+
+    async def lost_node(self, *, known: Json | None = None, trust_watch: bool = False) -> Outcome | None:
+        """How the step ends if the node is no longer the one planned, or no longer ours.
+
+        `known` spares the read of a Node that the step is about to write, on condition that it is unchanged.
+        """
+        if not (self.saw(known) if known else await self.read_node()):
             return self.gone()
-        if locked or self.stage.non_disruptive:
+        if self.stage.non_disruptive or await self.locks.holds(self.node, trust_watch=trust_watch):
             return None
         return Outcome.failure("the node's lock was deleted or taken. Make sure that nothing else works on the node")
 
@@ -174,14 +176,15 @@ class NodeRun:
         The resource is read before each call, so nothing that `observe` does can follow a reported cancellation.
         That read is saved when `only_watches` says that the coming call will do nothing.
         """
-        reporter, first = _ProgressReporter(self, tell_after), True
+        reporter = _ProgressReporter(self, tell_after)
+        first = True
 
         async def check() -> Outcome | None:
             nonlocal first
             self.stale = self.stale or not first
             first = False
-            if self.stale and not (only_watches and await only_watches() and await self._looks_unchanged()):
-                await self.refresh()
+            if self.stale:
+                await self.refresh(no_older_than=BY_THE_WATCH if only_watches and await only_watches() else 0)
             if interruptible and self.controls.stop:
                 return Outcome(result="stopped")
             if (hook := self.stage.hook) and await self.overridden("hook", hook.name, f"{self.stage.name} is not done"):
@@ -199,14 +202,14 @@ class NodeRun:
             ends = max(self.since + allowed, resumed + min(allowed, _CHANCE_AFTER_AN_OUTAGE))
             return None if allowed >= NO_LIMIT else ends
 
-        home, resumed = self.engine.context.home.waits, now()
+        resumed = now()
         try:
             outcome = await self.cluster.waits.until(
                 check,
                 *subjects,
                 deadline=deadline,
                 poll=poll,
-                elsewhere=[(home, controls_of(self.plan.owner))],
+                elsewhere=[(self.engine.context.home.waits, controls_of(self.plan.owner))],
                 changed=prompt,
             )
         finally:
@@ -219,7 +222,8 @@ class _ProgressReporter:
     """Tells the record, the node's workflow and the stage's what a wait is for, sparingly."""
 
     def __init__(self, run: NodeRun, tell_after: float) -> None:
-        self._run, self._tell_after = run, tell_after
+        self._run = run
+        self._tell_after = tell_after
         self.reason = WaitReason("the API server to answer")
         self._deadline: datetime | None = None
         self._told = False
@@ -271,16 +275,13 @@ class _ProgressReporter:
             await activity.client().get_workflow_handle(workflow_id).signal(NOTE, note, rpc_timeout=_SIGNAL_TIMEOUT)
 
 
-async def open_run(engine: Engine, call: NodeCall, *, refresh: bool = True) -> NodeRun | None:
-    """None when the plan is gone and the rollout is ending. A caller may refresh it beside its own reads instead."""
+async def open_run(engine: Engine, call: NodeCall) -> NodeRun | None:
+    """None when the plan is gone and the rollout is ending. The caller refreshes it, beside its own reads."""
     plan = await engine.plan_in_use(call.owner)
     if plan is None:
         return None
     cluster = await engine.context.cluster(plan.cluster)
-    run = NodeRun(engine, plan, plan.stage(call.stage), call.node_state, cluster, parent=call.parent)
-    if refresh:
-        await run.refresh()
-    return run
+    return NodeRun(engine, plan, plan.stage(call.stage), call.node_state, cluster, parent=call.parent)
 
 
 async def record_override(engine: Engine, owner: Ref, check: Check, node: str, despite: str) -> None:

@@ -13,10 +13,11 @@ from slipway_operator.activities.rollout.engine import Engine
 from slipway_operator.activities.rollout.health import gates
 from slipway_operator.activities.rollout.hooks.steps import run_job, within_hook
 from slipway_operator.activities.rollout.node import drain
-from slipway_operator.activities.rollout.node.run import NodeRun, open_run
+from slipway_operator.activities.rollout.node.run import BY_THE_WATCH, NodeRun, now, open_run
 from slipway_operator.activities.rollout.node.safety import before_disruption
 from slipway_operator.activities.rollout.node.tasks import UNCLAIMED, TaskRun, check_idle, task_for
 from slipway_operator.activities.rollout.payloads import STEP_FAILED, NodeCall
+from slipway_operator.core import nodes
 from slipway_operator.core.commands import on_node
 from slipway_operator.core.node_task import REBOOT
 from slipway_operator.core.progress import Outcome
@@ -28,12 +29,14 @@ from slipway_operator.core.steps import (
     KeepPods,
     OnNode,
     RunJob,
+    Step,
     Uncordon,
 )
 from slipway_operator.core.text import printable
 
 _CHECKS_HOLD_FOR = timedelta(seconds=5)
 _LONGEST_MESSAGE = 4000
+_LOCKING_SERVES = timedelta(seconds=2)
 
 
 async def run_on_node(run: NodeRun, step: OnNode) -> Outcome:
@@ -93,15 +96,18 @@ class StepActivities:
 
     async def _perform(self, call: NodeCall, perform: Callable[[NodeRun, Any], Awaitable[Outcome]]) -> Outcome:
         """A failure is raised, so that the Temporal UI shows the step in red."""
-        run = await open_run(self._engine, call, refresh=False)
+        run = await open_run(self._engine, call)
         if run is None:
             return Outcome(result="stopped", busy=True)
         step = run.stage.steps[call.node_state.step]
-        if step.runs_commands and activity.info().attempt > 1:
+        is_repeat = activity.info().attempt > 1
+        if step.runs_commands and is_repeat:
             run.set_busy(True)
-        _, lost = await asyncio.gather(run.refresh(), run.lost_node())
-        if run.controls.stop and not step.runs_commands:
-            return Outcome(result="stopped")
+        lost = await _look_before(run, step)
+        follows_command = step.runs_commands and run.node_state.busy
+        # A pause lets a step that has begun finish.
+        if not follows_command and (run.controls.stop if is_repeat else run.controls.holds_back(step)):
+            return Outcome(result="held")
         needs_no_node = run.stage.hook and isinstance(step, RunJob)
         outcome = lost if lost and not needs_no_node else await perform(run, step)
         outcome = outcome.but(
@@ -113,3 +119,19 @@ class StepActivities:
         if outcome.result == "failed":
             raise ApplicationError(outcome.message, outcome, type=STEP_FAILED, non_retryable=True)
         return outcome
+
+
+async def _look_before(run: NodeRun, step: Step) -> Outcome | None:
+    """Read the resource, and make sure of the node and its lock.
+
+    A command gets fresh reads of all three. A drain that opens its stage shares the reads that locking has just made,
+    and a step that only restores the node goes by the watches. Both write the Node on condition that it is unchanged.
+    """
+    just_locked = isinstance(step, Drain) and run.node_state.step == 0 and now() - run.since < _LOCKING_SERVES
+    age = BY_THE_WATCH if step.restores else _LOCKING_SERVES.total_seconds() if just_locked else 0
+    node = run.engine.last_seen.get(run.node_ref, {})
+    cordons = just_locked and not nodes.is_cordoned(node)
+    uncordons = isinstance(step, Uncordon) and nodes.uncordon(node, run.plan.owner.uid)
+    checking = run.lost_node(known=node if cordons or uncordons else None, trust_watch=bool(age))
+    _, lost = await asyncio.gather(run.refresh(no_older_than=age), checking)
+    return lost

@@ -92,7 +92,7 @@ class PlanActivities:
         return max(((int(stage), int(wave)) for stage, _, wave in positions), default=None)
 
     def _default_options(self, ref: Ref, owner: Json) -> Json:
-        """They are written onto the resource, so that everyone sees them and a change of default edits no plan."""
+        """The worker's defaults go onto the resource, where everyone sees them and a new default edits no plan."""
         driver = self._engine.driver(ref)
         unset = driver.options_model.names() - driver.options_given(owner)
         wanted: dict[str, str | None] = {PREFIX + k: v for k, v in self._context.default_options.items() if k in unset}
