@@ -3,8 +3,9 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Literal
+from typing import Annotated, Literal
 
+import typer
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -23,8 +24,18 @@ from slipway_operator.core.text import count, first_line, some
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import from_environment
 from slipway_operator.kube.errors import KubeError
+from slipway_operator.starter.flags import (
+    Apis,
+    Format,
+    Kubeconfig,
+    KubeContext,
+    Output,
+    SystemNamespace,
+    TemporalAddress,
+    TemporalNamespace,
+)
 from slipway_operator.starter.resources import everything
-from slipway_operator.starter.views.text import roughly
+from slipway_operator.starter.views.text import roughly, say, say_json
 from slipway_operator.worker import cluster_lease, install
 from slipway_operator.worker.built_in_worker import built_in_apis
 from slipway_operator.worker.command_install import Footprint
@@ -38,6 +49,29 @@ from slipway_operator.workflows import search
 _GRANT_ACCESS = "slipway rbac | kubectl apply -f -"
 _AS_ADMINISTRATOR = "run this as an administrator"
 _RPC_TIMEOUT = timedelta(seconds=10)
+
+
+async def doctor(
+    kubeconfig: Kubeconfig = None,
+    context: KubeContext = None,
+    system_namespace: SystemNamespace = None,
+    apis: Apis = None,
+    temporal_address: TemporalAddress = None,
+    temporal_namespace: TemporalNamespace = None,
+    task_queue: Annotated[str | None, typer.Option(help="The worker's. Default: slipway.")] = None,
+    worker_user: Annotated[str | None, typer.Option(help="Who the worker is. Default: its service account.")] = None,
+    output: Output = Format.TEXT,
+) -> None:
+    flags = {name: value for name, value in locals().items() if name not in ("worker_user", "output")}
+    findings = []
+    async for finding in Doctor(Settings.load(**flags).with_profile(), worker_user).examine():
+        findings.append(finding)
+        if output == Format.TEXT:
+            say(finding.text())
+    if output == Format.JSON:
+        say_json([finding.model_dump() for finding in findings])
+    if any(finding.result == "failed" for finding in findings):
+        raise typer.Exit(1)
 
 
 class Finding(Model):

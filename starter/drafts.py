@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from slipway_operator.activities.api import Served
 from slipway_operator.activities.context import Context
+from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.health_checks import HEALTH_CHECK
@@ -119,10 +120,15 @@ class Draft:
     served: Served | None
     """None for a companion: a Namespace, a Secret or whatever else shares a file with Slipway's resources."""
     manifest: Json
+    flags: Mapping[str, str]
+    """The annotations that came from flags."""
 
     @property
     def ref(self) -> Ref:
         return Ref.to(self.kind, self.manifest)
+
+    def driver(self, context: Context) -> RolloutDriver | None:
+        return self.served.rollout(context) if self.served and self.served.rollout else None
 
     async def write(self, kube: Kube) -> Json:
         return await kube.apply(self.kind, self.manifest, manager=_MANAGER)
@@ -153,7 +159,7 @@ async def drafts_of(
             served = served_for(body)
             kind = served.kind if served else await _discover(context.kube, str(body["apiVersion"]), str(body["kind"]))
             manifest = cleaned(body, kind, namespace, fallback)
-            draft = Draft(origin, kind, served, checked(manifest, served, flags) if served else manifest)
+            draft = Draft(origin, kind, served, checked(manifest, served, flags) if served else manifest, flags)
             if draft.ref in drafts:
                 raise BadInput(f"{draft.ref} is also in {drafts[draft.ref].origin}. Remove or rename one.")
             drafts[draft.ref] = draft

@@ -1,8 +1,10 @@
-"""Adding, listing and removing a hub's members."""
+"""`slipway fleet`: adds, lists and removes a hub's members."""
 
 import asyncio
 import re
-from dataclasses import dataclass
+from typing import Annotated
+
+import typer
 
 from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.fleet.members import context_of, list_members, reach
@@ -15,98 +17,128 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import kubelet_version
 from slipway_operator.core.objects import annotate, dig, is_true, replacing
 from slipway_operator.core.policy import Options
-from slipway_operator.core.status import PREFIX, is_in_hand
+from slipway_operator.core.status import is_in_hand
 from slipway_operator.core.text import first_line, some
 from slipway_operator.kube.credentials import Credentials
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.drafts import as_flags
-from slipway_operator.starter.flags import Format
+from slipway_operator.starter.flags import (
+    FlagGroup,
+    Format,
+    Output,
+    Scope,
+    as_annotations,
+)
+from slipway_operator.starter.resources import MEMBER_PATIENCE, connected
 from slipway_operator.starter.views.text import say, say_json, table, warn
 from slipway_operator.worker import enrolment
 from slipway_operator.worker.built_in_worker import standing_worker
 from slipway_operator.worker.cluster_lease import cluster_id
-from slipway_operator.worker.connections import open_context
 from slipway_operator.worker.settings import Settings
 
-PATIENCE = 15
-"""Seconds that a command waits for a member that it only reads."""
 _WORD = "[A-Za-z0-9]([\\w.-]{0,61}[A-Za-z0-9])?"
 _LABEL = re.compile(f"([a-z0-9.-]+/)?{_WORD}(=({_WORD})?|-)", re.ASCII)
+_HUB = {
+    "hub_kubeconfig": Annotated[str | None, typer.Option(help="The hub's kubeconfig. Default: KUBECONFIG.")],
+    "hub_context": Annotated[str | None, typer.Option(help="The hub's context. Default: the current one.")],
+}
+HubFlags = Annotated[
+    Scope, FlagGroup(_HUB, lambda hub_kubeconfig=None, hub_context=None: Scope(hub_kubeconfig, hub_context))
+]
+MemberName = Annotated[str, typer.Argument(metavar="NAME", help="The member's name in the fleet.")]
 
 
-@dataclass(frozen=True)
-class Request:
-    """None leaves a member's setting as it is."""
-
-    name: str
-    labels: list[str]
-    window: str | None
-    time_zone: str | None
-    own_worker: bool | None
-    server: str | None
-    agent_api_server: str | None
-
-    def check(self) -> None:
-        if not re.fullmatch(NAME_PATTERN, self.name):
-            raise BadInput(f"{self.name!r} cannot name a member. Use up to 40 lower-case letters, digits and dashes.")
-        for label in self.labels:
-            if not _LABEL.fullmatch(label):
-                raise BadInput(f"--label: {label!r} is not a label. Write KEY=VALUE, as in env=prod.")
-        for flag, url in (("--server", self.server), ("--agent-api-server", self.agent_api_server)):
-            if url and not re.fullmatch(r"https://[^\s@/]+:\d+(/\S*)?", url):
-                raise BadInput(f"{flag}: should be an address such as https://host:6443.")
-        options: dict[str, str | None] = {
-            PREFIX + "window": self.window or "",
-            PREFIX + "time-zone": self.time_zone or "",
-        }
-        with as_flags(dict.fromkeys(options, "")):
-            Options.of(annotate(options))
-
-    def applied_to(self, member: Member) -> Member:
-        labels = dict(member.labels)
-        for key, equals, value in (label.partition("=") for label in self.labels):
-            if equals:
-                labels[key] = value
-            else:
-                labels.pop(key.removesuffix("-"), None)
-        given = {name: getattr(self, name) for name in ("window", "time_zone", "own_worker", "agent_api_server")}
-        return member.but(labels=labels, **{name: value for name, value in given.items() if value is not None})
+async def add(
+    name: MemberName,
+    *,
+    context: Annotated[str | None, typer.Option(help="The context of the cluster to add.")] = None,
+    kubeconfig: Annotated[str | None, typer.Option(help="The kubeconfig that has it. Default: KUBECONFIG.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For a clusterSelector. KEY- removes one. Repeatable.")
+    ] = None,
+    window: Annotated[
+        list[str] | None,
+        typer.Option(metavar="WINDOW", help="Change it only then, such as 'Sat 01:00-05:00'. Repeatable."),
+    ] = None,
+    time_zone: Annotated[str | None, typer.Option(metavar="ZONE", help="The windows' time zone.")] = None,
+    own_worker: Annotated[
+        bool | None, typer.Option(help="Leave it to a worker of its own. Default: if there is any sign of one.")
+    ] = None,
+    server: Annotated[str | None, typer.Option(help="Its address as the hub sees it. Default: the context's.")] = None,
+    agent_api_server: Annotated[str | None, typer.Option(help="https://host:port for its agents to use.")] = None,
+    scope: HubFlags,
+) -> None:
+    """Give the hub an account in a cluster. Run it again to change a member; what you leave out stays."""
+    if not (context or kubeconfig):
+        raise BadInput(f"Say which cluster to add, as in: slipway fleet add {name} --context CONTEXT")
+    given = {
+        "window": None if window is None else ";".join(window),
+        "time_zone": time_zone,
+        "own_worker": own_worker,
+        "server": server or None,
+        "agent_api_server": agent_api_server,
+    }
+    changes = {setting: value for setting, value in given.items() if value is not None}
+    _check(name, label or [], changes)
+    async with connected(scope) as hub:
+        await _add(hub, Scope(kubeconfig, context), name, label or [], changes)
 
 
-async def add(hub: Context, request: Request, kubeconfig: str | None, context: str | None) -> None:
+def _check(name: str, labels: list[str], changes: Json) -> None:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise BadInput(f"{name!r} cannot name a member. Use up to 40 lower-case letters, digits and dashes.")
+    for label in labels:
+        if not _LABEL.fullmatch(label):
+            raise BadInput(f"--label: {label!r} is not a label. Write KEY=VALUE, as in env=prod.")
+    for flag, url in (("--server", changes.get("server")), ("--agent-api-server", changes.get("agent_api_server"))):
+        if url and not re.fullmatch(r"https://[^\s@/]+:\d+(/\S*)?", url):
+            raise BadInput(f"{flag}: should be an address such as https://host:6443.")
+    options = as_annotations(window=changes.get("window", ""), time_zone=changes.get("time_zone", ""))
+    with as_flags(options):
+        Options.of(annotate({**options}))
+
+
+def _relabelled(member: Member, labels: list[str]) -> Member:
+    kept = dict(member.labels)
+    for key, equals, value in (label.partition("=") for label in labels):
+        if equals:
+            kept[key] = value
+        else:
+            kept.pop(key.removesuffix("-"), None)
+    return member.but(labels=kept)
+
+
+async def _add(hub: Context, where: Scope, name: str, labels: list[str], changes: Json) -> None:
     if not await hub.kube.serves(FLEET_ROLLOUT):
         raise BadInput("This cluster is not a hub. Install Slipway there with apis.fleet=true, or pass --hub-context.")
-    there = open_context(Settings.load(kubeconfig=kubeconfig, context=context))
-    try:
+    async with connected(where, announce=False) as there:
         warn(f"Member {there.kube.credentials.choice}")
-        member = request.applied_to(await _as_known(hub, request, there))
+        member = await _as_known(hub, name, there, look_for_worker="own_worker" not in changes)
+        member = _relabelled(member, labels).but(**changes)
         ref = Ref(kind=SECRET, name=secret_name(member.name), namespace=hub.namespace)
         stored = await hub.kube.read(ref)
-        server = request.server or member.server or there.kube.credentials.choice.cluster.server
-        member = member.but(server=request.server or member.server)
+        server = member.server or there.kube.credentials.choice.cluster.server
         context_of(hub, member, there.home)
         await hub.kube.apply(SECRET, member.secret(hub.namespace, {}), dry_run=True)
         token = await enrolment.enrol(there.home, hub.namespace, member.account, own_worker=member.own_worker)
-        if request.own_worker is False:
+        if changes.get("own_worker") is False:
             await enrolment.drop_claims(there.kube, member.name, own=False)
         secret = member.secret(hub.namespace, _kubeconfig(there.kube.credentials, server, token))
         if stored:
-            labels = replacing(dig(stored, "metadata", "labels"), secret["metadata"]["labels"])
-            marks = Member.cleared() | secret["metadata"]["annotations"]
-            await hub.kube.edit(
-                ref, lambda _: {"metadata": {"labels": labels, "annotations": marks}, "data": secret["data"]}
-            )
+            metadata = {
+                "labels": replacing(dig(stored, "metadata", "labels"), secret["metadata"]["labels"]),
+                "annotations": Member.cleared() | secret["metadata"]["annotations"],
+            }
+            await hub.kube.edit(ref, lambda _: {"metadata": metadata, "data": secret["data"]})
         else:
             await hub.kube.create(SECRET, secret)
-    finally:
-        await there.close()
     served = "Its own worker serves it." if member.own_worker else "The hub serves it."
     say(f"{member.name} {'updated' if stored else 'added'}. {served}")
 
 
-async def _as_known(hub: Context, request: Request, there: Context) -> Member:
+async def _as_known(hub: Context, name: str, there: Context, *, look_for_worker: bool) -> Member:
     """The member as it is stored, or as it would be with no flags."""
-    name, cluster = request.name, await cluster_id(there.kube)
+    cluster = await cluster_id(there.kube)
     if not cluster:
         raise BadInput("You may not read kube-system in that cluster. Adding a member takes its administrator.")
     for other in await list_members(hub):
@@ -116,7 +148,7 @@ async def _as_known(hub: Context, request: Request, there: Context) -> Member:
             raise BadInput(f"That cluster is a member already, as {other.name}.")
         if other.name == name:
             raise BadInput(f"{name} is another cluster. Choose a new name, or first run: slipway fleet remove {name}")
-    sign = await standing_worker(there.kube) if request.own_worker is None else ""
+    sign = await standing_worker(there.kube) if look_for_worker else ""
     if sign:
         warn(f"It seems to have a worker, since {sign}. If that is gone for good, run this with --no-own-worker.")
     account = enrolment.account_for(await cluster_id(hub.kube))
@@ -137,9 +169,11 @@ def _kubeconfig(credentials: Credentials, server: str, token: str) -> Json:
     }
 
 
-async def show(hub: Context, output: Format) -> None:
-    members = await list_members(hub)
-    states = await asyncio.gather(*(_state_of(hub, member) for member in members))
+async def show(output: Output = Format.TEXT, *, scope: HubFlags) -> None:
+    """Show the members, and whether each answers."""
+    async with connected(scope, announce=False) as hub:
+        members = await list_members(hub)
+        states = await asyncio.gather(*(_state_of(hub, member) for member in members))
     if output == Format.JSON:
         say_json([member.model_dump() | {"state": state} for member, state in zip(members, states, strict=True)])
     elif members:
@@ -160,23 +194,34 @@ async def show(hub: Context, output: Format) -> None:
 
 async def _state_of(hub: Context, member: Member) -> str:
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(MEMBER_PATIENCE):
             kube = (await reach(hub, member)).kube
             nodes = [(is_true(node, "Ready"), str(kubelet_version(node))) async for node in kube.each(NODE)]
     except (KubeError, BadInput, NotYet, TimeoutError) as error:
-        return f"unreachable from here: {why(error)}"
+        return f"unreachable from here: {_why(error)}"
     return f"{sum(ready for ready, _ in nodes)}/{len(nodes)} nodes Ready, {some({version for _, version in nodes})}"
 
 
-def why(error: Exception) -> str:
+def _why(error: Exception) -> str:
     return first_line(str(error)) or "it did not answer in time"
 
 
-async def remove(hub: Context, name: str, *, force: bool) -> None:
+async def remove(
+    name: MemberName,
+    force: Annotated[bool, typer.Option("--force", help="Even if it does not answer, or has unfinished work.")] = False,
+    *,
+    scope: HubFlags,
+) -> None:
+    """Forget a member, and revoke the hub's token there."""
+    async with connected(scope) as hub:
+        await _remove(hub, name, force=force)
+
+
+async def _remove(hub: Context, name: str, *, force: bool) -> None:
     members = {member.name: member for member in await list_members(hub)}
     if name not in members:
         raise BadInput(f"{name} is not a member of this fleet.{did_you_mean(name, members)}")
-    member, there = members[name], None
+    member = members[name]
     busy = [
         f"fleetrollout/{promotion.ref.name}"
         for fleet in await hub.kube.list_if_served(FLEET_ROLLOUT)
@@ -184,7 +229,7 @@ async def remove(hub: Context, name: str, *, force: bool) -> None:
         if any(cluster.name == name and promotion.task_of(cluster) for cluster in promotion.status.clusters)
     ]
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(MEMBER_PATIENCE):
             there = await reach(hub, member)
             for kind in () if member.own_worker else KINDS.values():
                 busy += [
@@ -192,7 +237,7 @@ async def remove(hub: Context, name: str, *, force: bool) -> None:
                 ]
     except (KubeError, BadInput, NotYet, TimeoutError) as error:
         if not force:
-            raise BadInput(f"{name} is unreachable: {why(error)}\nTo forget it anyway, add --force.") from None
+            raise BadInput(f"{name} is unreachable: {_why(error)}\nTo forget it anyway, add --force.") from None
         there = None
     if busy and not force:
         raise BadInput(f"{name} has unfinished work: {some(busy)}. Let that end or cancel it, or add --force.")
@@ -212,5 +257,8 @@ async def _leave(there: Context | None, member: Member) -> str:
             await enrolment.revoke(there.kube, namespace, member.account)
             return "The hub's token there is revoked."
     except KubeError as error:
-        warn(f"warning: {why(error)}")
+        warn(f"warning: {_why(error)}")
     return f"To revoke the hub's token, run in that cluster: kubectl delete secret {member.account} -n {namespace}"
+
+
+COMMANDS = {"add": add, "list": show, "remove": remove}

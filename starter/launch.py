@@ -2,67 +2,44 @@
 
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 
-from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.context import Context
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
-from slipway_operator.activities.rollout.engine import make_plan, signature_of
+from slipway_operator.activities.rollout.engine import signature_of
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import NAMESPACE, Kind
+from slipway_operator.core.kinds import NAMESPACE, Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import finalizers_of, is_deleting
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.status import summary_of
-from slipway_operator.core.text import first_line, some
+from slipway_operator.core.text import first_line
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter import plans as fleet_plans
 from slipway_operator.starter.built_in import Host, host_for
-from slipway_operator.starter.drafts import Draft, as_flags, blaming, drafts_of, request_of
-from slipway_operator.starter.flags import Format, Launch
+from slipway_operator.starter.drafts import Draft, blaming, drafts_of, request_of
+from slipway_operator.starter.flags import Format, Launch, Scope
 from slipway_operator.starter.helm_releases import with_helm_warnings
 from slipway_operator.starter.manifests import Document
-from slipway_operator.starter.resources import Target
-from slipway_operator.starter.views import plan as plan_view
+from slipway_operator.starter.plans import fleet_warnings, plan_of, show_plans
+from slipway_operator.starter.resources import Target, connected
 from slipway_operator.starter.views.progress import follow_all
 from slipway_operator.starter.views.text import say, warn
 from slipway_operator.worker.connections import connect_temporal
 from slipway_operator.worker.settings import Settings
 
+_FRESH_FOR = timedelta(minutes=5)
+"""A plan that took longer to be confirmed is made again, since the cluster may have changed."""
 First = Callable[[], Awaitable[None]] | None
 """What to do once nothing more can refuse the work, just before it is written."""
 
 
-async def preview(
-    context: Context, documents: Sequence[Document], flags: Mapping[str, str], namespace: str | None, output: Format
-) -> None:
-    await _show_plans(context, await drafts_of(context, documents, flags, namespace), flags, output)
-
-
-async def _show_plans(context: Context, drafts: Sequence[Draft], flags: Mapping[str, str], output: Format) -> None:
-    plans = []
-    companions = [draft for draft in drafts if not draft.served]
-    for draft in drafts[len(companions) :]:
-        with blaming(draft.origin):
-            if draft.kind == FLEET_ROLLOUT:
-                await fleet_plans.show(context, draft.manifest, output)
-            else:
-                plan = await _plan(context, draft, draft.manifest, flags, companions)
-                plans.append((draft.ref, plan and await with_helm_warnings(context, plan)))
-    if plans:
-        plan_view.show(plans, output)
-
-
-async def apply(
-    context: Context,
-    documents: Sequence[Document],
-    flags: Mapping[str, str],
-    namespace: str | None,
-    *,
-    wait: bool,
-    yes: bool = False,
-) -> None:
-    drafts = await drafts_of(context, documents, flags, namespace)
-    host = await host_for(context, [draft.kind for draft in drafts])
-    await _start(context, host, drafts, flags, Launch(wait=wait, yes=yes))
+async def apply(scope: Scope, documents: Sequence[Document], flags: Mapping[str, str], how: Launch) -> None:
+    async with connected(scope) as context:
+        drafts = await drafts_of(context, documents, flags, scope.namespace)
+        if how.plan:
+            await show_plans(context, drafts, how.output)
+        else:
+            await _start(context, await host_for(context, [draft.kind for draft in drafts]), drafts, how)
 
 
 async def launch(
@@ -70,16 +47,17 @@ async def launch(
 ) -> None:
     """Start a cluster-scoped resource that a command built. Its name is `stem`, numbered if that one has ended."""
     manifest = kind.new(how.name or stem) | {"spec": spec}
-    documents, meta = [Document("", manifest)], manifest["metadata"]
+    documents = [Document("", manifest)]
     if how.plan:
-        return await preview(context, documents, flags, None, how.output)
+        await show_plans(context, await drafts_of(context, documents, flags, None), how.output)
+        return
     host = await host_for(context, [kind])
     for number in itertools.count(2):
         (draft,) = await drafts_of(context, documents, flags, None)
         existing = await _stored(context, draft)
         if how.name or not existing or not (summary_of(existing).finished or is_deleting(existing)):
             break
-        meta["name"] = f"{stem}-{number}"
+        manifest["metadata"]["name"] = f"{stem}-{number}"
     # Repeating a command with fewer flags must not lift the limits on a rollout that is under way.
     under_way = existing and not summary_of(existing).finished
     if existing and under_way and request_of(await draft.dry_run(context.kube)) != request_of(existing):
@@ -87,7 +65,7 @@ async def launch(
             f"{draft.ref} is under way with other options. Follow it with `slipway watch {draft.ref}`, "
             f"change its pacing with `slipway set {draft.ref}`, cancel it, or start another with --name."
         )
-    return await _start(context, host, [draft], flags, how, first)
+    await _start(context, host, [draft], how, first)
 
 
 async def _stored(context: Context, draft: Draft) -> Json | None:
@@ -95,40 +73,40 @@ async def _stored(context: Context, draft: Draft) -> Json | None:
 
 
 async def _start(
-    context: Context,
-    host: Host | None,
-    drafts: Sequence[Draft],
-    flags: Mapping[str, str],
-    how: Launch,
-    first: First = None,
+    context: Context, host: Host | None, drafts: Sequence[Draft], how: Launch, first: First = None
 ) -> None:
     if not host:
-        targets = await _write(context, drafts, flags, first, warns=True)
+        targets = await _write(context, drafts, first, shown={})
         if how.wait:
             await follow_all(targets)
         elif len(targets) == 1:
             say(f"To follow it, run: slipway watch {targets[0].ref.argument}")
         return
     new = [draft for draft in drafts if draft.served and not await _stored(context, draft)]
-    if new:
-        await _show_plans(context, [*(draft for draft in drafts if not draft.served), *new], flags, Format.TEXT)
+    shown = await show_plans(context, [*(draft for draft in drafts if not draft.served), *new], Format.TEXT)
+    stale_at = datetime.now(UTC) + _FRESH_FOR
     for draft in new:
         if draft.served and draft.served.standing:
             warn(f"warning: {draft.ref} will act only while a slipway command runs. It wants the Helm chart.")
     async with host.starting([draft.ref for draft in drafts], is_new=bool(new), yes=how.yes):
-        await follow_all(await _write(context, drafts, flags, first, warns=not new), attended=True)
+        targets = await _write(context, drafts, first, shown if datetime.now(UTC) < stale_at else {})
+        await follow_all(targets, attended=True)
 
 
 async def _write(
-    context: Context, drafts: Sequence[Draft], flags: Mapping[str, str], first: First, *, warns: bool
+    context: Context, drafts: Sequence[Draft], first: First, shown: Mapping[Ref, Plan | None]
 ) -> list[Target]:
+    """`shown` has the plans that a person has just confirmed, when this command is the worker."""
     changing: list[Draft] = []
     rehearsed = []
     for draft in drafts:
         with blaming(draft.origin):
-            outcome = await _rehearse(context, draft, flags, changing, warns=warns)
+            outcome = await _rehearse(context, draft, changing, is_planned=draft.ref in shown)
         rehearsed.append((draft, outcome))
         changing += [draft] if outcome != "unchanged" and not draft.served else []
+        # Companions come first. One that changes, such as a NodeHook, may change the plan, so then the worker plans.
+        if not changing and (plan := shown.get(draft.ref)) and (driver := draft.driver(context)):
+            context.confirmed_plans[draft.ref] = plan, driver.options(draft.manifest)
     await _require_temporal()
     if first:
         await first()
@@ -141,52 +119,41 @@ async def _write(
     return targets
 
 
-async def _rehearse(
-    context: Context, draft: Draft, flags: Mapping[str, str], changing: Sequence[Draft], *, warns: bool
-) -> str:
+async def _rehearse(context: Context, draft: Draft, changing: Sequence[Draft], *, is_planned: bool) -> str:
     """What a write would do: created, configured or unchanged. `changing` are companions that will be written first."""
-    kube, ref = context.kube, draft.ref
-    before = await kube.read(ref)
+    ref = draft.ref
+    before = await context.kube.read(ref)
     homeless = not before and any((each.kind, each.ref.name) == (NAMESPACE, ref.namespace) for each in changing)
-    after = await draft.dry_run(kube, stand_in="default" if homeless else "")
+    after = await draft.dry_run(context.kube, stand_in="default" if homeless else "")
     if before and is_deleting(before):
         raise BadInput(f"{ref} is being deleted. Wait until it is gone, or use another name.")
     if before and request_of(before) == request_of(after):
         return "unchanged"
-    driver = draft.served.rollout(context) if draft.served and draft.served.rollout else None
+    driver = draft.driver(context)
     if before and driver and (summary_of(before).finished or driver.finalizer in finalizers_of(before)):
         if signature_of(driver, before) != signature_of(driver, after):
             raise BadInput(f"{ref} already has its plan, and this would change it. Use another name, or delete it.")
         return "configured"
     if not before:
         del after["metadata"]["uid"]
-    try:
-        plan = await _plan(context, draft, after, flags, changing)
-        of_members = await fleet_plans.warnings_for(context, after) if draft.kind == FLEET_ROLLOUT else []
-    except KubeError as error:
-        if error.code != 403:
-            raise
-        warn(f"warning: only the worker can plan {ref}: {first_line(str(error))}")
-    else:
-        if warns:
-            for warning in (await with_helm_warnings(context, plan)).warnings if plan else of_members:
-                warn(f"warning: {warning}")
+    if not is_planned:
+        await _warn_of_plan(context, draft, after, changing)
     return "configured" if before else "created"
 
 
-async def _plan(
-    context: Context, draft: Draft, obj: Json, flags: Mapping[str, str], unwritten: Sequence[Draft]
-) -> Plan | None:
-    """None for a kind that is not a rollout."""
-    if not (draft.served and draft.served.rollout):
-        return None
+async def _warn_of_plan(context: Context, draft: Draft, obj: Json, changing: Sequence[Draft]) -> None:
+    """It also raises whatever refusal the worker's planning would."""
     try:
-        with as_flags(flags):
-            return await make_plan(draft.served.rollout(context), draft.kind, obj)
-    except (BadInput, NotYet) as error:
-        names = some(str(each.ref) for each in unwritten)
-        advice = f"\nPlanning sees only the cluster. If it needs {names}, apply that with kubectl first."
-        raise BadInput(f"{error}{advice if unwritten else ''}") from None
+        if plan := await plan_of(context, draft, obj, changing):
+            warnings = (await with_helm_warnings(context, plan)).warnings
+        else:
+            warnings = await fleet_warnings(context, obj) if draft.kind == FLEET_ROLLOUT else []
+    except KubeError as error:
+        if error.code != 403:
+            raise
+        warnings = [f"only the worker can plan {draft.ref}: {first_line(str(error))}"]
+    for warning in warnings:
+        warn(f"warning: {warning}")
 
 
 async def _require_temporal() -> None:

@@ -3,6 +3,9 @@
 import gc
 import os
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,44 +14,119 @@ import typer
 from typer.core import TyperGroup
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.starter.commands import (
-    agent,
-    demo,
-    fleet,
-    kubeadm,
-    lab,
-    operate,
-    read,
-    reboot,
-    recovery,
-    start,
-    steer,
-    worker,
-)
 
-_COMMANDS = (start, kubeadm, reboot, read, steer, recovery, fleet, operate, worker, agent)
-_LAB_COMMANDS = (demo, lab)
-"""The image has no lab."""
+# For each command: the module and the function (or the dict of subcommands) behind it, and its help.
+# A module is imported only when one of its commands is named, so that `slipway --help` is quick.
 _JOBS = {
-    "Start work": ("upgrade", "reboot", "renew-certs", "apply", "plan"),
-    "Follow it": ("list", "status", "watch", "logs", "report"),
-    "Steer it": ("pause", "resume", "approve", "retry", "skip", "set", "cancel", "delete"),
-    "Check and repair a cluster": ("certs", "rollback"),
-    "Work on many clusters": ("fleet",),
-    "Look after Slipway": ("doctor", "uninstall", "crds", "rbac", "replay", "worker", "agent"),
-    "Try it without a cluster": ("demo", "lab"),
+    "Start work": {
+        "upgrade": ("start.upgrade", "Upgrade a kubeadm cluster."),
+        "reboot": ("start.reboot", "Reboot nodes, one at a time unless told otherwise."),
+        "renew-certs": ("start.renew_certs", "Renew the control planes' certificates."),
+        "apply": ("start.apply", "Check, plan and start the resources in a file."),
+        "plan": ("start.plan", "Show what a file would do, and change nothing."),
+    },
+    "Follow it": {
+        "list": ("read.list_resources", "List resources, oldest first. Without -n, those of every namespace."),
+        "status": ("read.status", "Show how a resource and its nodes stand."),
+        "watch": (
+            "read.watch",
+            "Show progress until it ends. Exit 1 if it fails, is cancelled or deleted, or ignores an edit.",
+        ),
+        "logs": (
+            "read.logs",
+            "Show each step that ran on the nodes, with its output. A resource without any shows its Events.",
+        ),
+        "report": ("read.report", "Write one HTML page with a timeline of the nodes."),
+    },
+    "Steer it": {
+        "pause": ("steer.pause", "Stop after the steps in hand."),
+        "resume": ("steer.resume", "Go on after a pause."),
+        "approve": ("steer.approve", "Let through what is waiting for approval."),
+        "retry": ("steer.retry", "Run what failed once more."),
+        "skip": ("steer.skip", "Pass over the step that failed."),
+        "set": ("steer.set_pacing", "Change a rollout's pacing while it runs. An empty value restores the default."),
+        "cancel": ("steer.cancel", "End it for good, and uncordon and unlock its nodes."),
+        "delete": ("steer.delete", "Delete it with its records, and wait until its nodes are released."),
+    },
+    "Check and repair a cluster": {
+        "certs": ("recover.certs", "Show when the control planes' certificates expire."),
+        "rollback": ("recover.rollback", "Drain nodes, and put back the kubelets that they ran before an upgrade."),
+    },
+    "Work on many clusters": {"fleet": ("fleet.COMMANDS", "Manage the clusters that a FleetRollout can reach.")},
+    "Look after Slipway": {
+        "doctor": ("doctor.doctor", "Check the installation, and say how to fix it. Exit 1 if a check fails."),
+        "uninstall": ("operate.uninstall", "Remove what commands installed on a cluster without a worker."),
+        "crds": ("operate.crds", "Print Slipway's CRDs, or install them."),
+        "rbac": ("operate.rbac", "Print Slipway's namespace, accounts, roles and admission policies."),
+        "replay": ("replay.check_histories", "Check that this version can take over workflows. Exit 1 if it cannot."),
+        "worker": (
+            "operate.worker",
+            "Run the Temporal worker and the watcher. Each option is also a variable, such as SLIPWAY_AGENT_IMAGE.",
+        ),
+        "agent": ("main.agent", "Run one node's tasks."),
+    },
 }
+if find_spec("slipway_operator.lab"):  # The image has no lab.
+    _JOBS["Try it without a cluster"] = {
+        "demo": ("lab.run_demo", "Watch an upgrade survive a crash, in a local lab."),
+        "lab": ("lab.COMMANDS", "Run a local cluster with simulated machines."),
+    }
+_COMMANDS = {name: entry for commands in _JOBS.values() for name, entry in commands.items()}
 
 
-class _ByJob(TyperGroup):
+def load(name: str) -> Any:
+    """Import a command, with its flags and subcommands."""
+    place, meaning = _COMMANDS[name]
+    module, _, attribute = place.partition(".")
+    found = getattr(import_module(f"slipway_operator.starter.{module}"), attribute)
+    app = typer.Typer(name=name, add_completion=False, rich_markup_mode=None)
+    if found is agent:
+        unparsed = {"ignore_unknown_options": True, "allow_extra_args": True}
+        app.command(name, add_help_option=False, context_settings=unparsed)(agent)
+        return typer.main.get_command(app)
+
+    from slipway_operator.starter.flags import for_typer
+
+    if isinstance(found, dict):
+        app.callback(help=meaning, no_args_is_help=True)(lambda: None)
+        for subcommand, function in found.items():
+            app.command(subcommand)(for_typer(function))
+    else:
+        app.command(name, help=meaning)(for_typer(found))
+    return typer.main.get_command(app)
+
+
+class _OnDemand(TyperGroup):
+    """It holds only the commands' names and help, until one of them is chosen."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, load(name) if name else None, rest
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         for job, names in _JOBS.items():
-            commands = {name: self.commands[name] for name in names if name in self.commands}
-            rows = [(name.ljust(width), each.get_short_help_str(formatter.width)) for name, each in commands.items()]
-            if rows:
-                with formatter.section(job):
-                    formatter.write_dl(rows)
+            with formatter.section(job):
+                formatter.write_dl(
+                    [(name.ljust(width), self.commands[name].get_short_help_str(formatter.width)) for name in names]
+                )
+
+
+def agent(invocation: typer.Context) -> None:
+    """The agent parses its own arguments, as in its bundle. Only this installation can lend it a kubeconfig."""
+    from slipway_operator.agent.main import SILENCE
+    from slipway_operator.agent.main import main as run_agent
+
+    @asynccontextmanager
+    async def connect(kubeconfig: str | None) -> AsyncIterator[Any]:
+        from slipway_operator.kube.client import Kube
+        from slipway_operator.kube.credentials import from_environment
+
+        async with Kube(from_environment(kubeconfig), silence=SILENCE) as kube:
+            await kube.credentials.current()
+            yield kube
+
+    raise typer.Exit(run_agent(invocation.args, connect))
 
 
 def _show_version(asked: bool) -> None:
@@ -73,15 +151,15 @@ def _root(
 def build() -> typer.Typer:
     app = typer.Typer(
         name="slipway",
-        cls=_ByJob,
+        cls=_OnDemand,
         callback=_root,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for module in (*_COMMANDS, *(_LAB_COMMANDS if find_spec("slipway_operator.lab") else ())):
-        module.register(app)
+    for name, (_, meaning) in _COMMANDS.items():
+        app.command(name, help=meaning)(lambda: None)
     return app
 
 

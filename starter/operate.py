@@ -1,7 +1,11 @@
-"""Removes what commands have installed in a cluster that has no standing worker."""
+"""`worker`, `crds`, `rbac` and `uninstall`."""
 
 import shutil
 from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from slipway_operator.activities.context import Context
 from slipway_operator.core.errors import BadInput
@@ -10,17 +14,87 @@ from slipway_operator.core.objects import finalizers_of
 from slipway_operator.core.status import Phase
 from slipway_operator.core.text import some
 from slipway_operator.starter.built_in import confirm, listing, second_copy, ungrouped
-from slipway_operator.starter.resources import Target, everything
-from slipway_operator.starter.views.text import say, warn
+from slipway_operator.starter.flags import (
+    Apis,
+    Kubeconfig,
+    KubeContext,
+    Scope,
+    SystemNamespace,
+    TemporalAddress,
+    TemporalNamespace,
+    Yes,
+)
+from slipway_operator.starter.resources import Target, connected, everything, without_traceback
+from slipway_operator.starter.views.json_logs import log_as_json
+from slipway_operator.starter.views.text import say, say_yaml, table, warn
 from slipway_operator.worker import command_install
+from slipway_operator.worker import install as installer
 from slipway_operator.worker.built_in_worker import standing_worker
 from slipway_operator.worker.cluster_lease import CLAIMS, all_claims
 from slipway_operator.worker.command_lease import Displaced, Hold, Superseded
-from slipway_operator.worker.registry import all_apis
-from slipway_operator.worker.settings import BuiltInSettings, state_folder
+from slipway_operator.worker.registry import all_apis, select_apis
+from slipway_operator.worker.serve import run_worker
+from slipway_operator.worker.settings import BuiltInSettings, Settings, state_folder
 
 
-async def uninstall(context: Context, *, yes: bool) -> None:
+async def worker(
+    kubeconfig: Kubeconfig = None,
+    context: KubeContext = None,
+    wait_for_cluster: Annotated[bool | None, typer.Option(help="Start even while the API server is away.")] = None,
+    apis: Apis = None,
+    queues: Annotated[str | None, typer.Option(help="Task queues to serve: main, ansible. Default: main.")] = None,
+    temporal_address: TemporalAddress = None,
+    temporal_namespace: TemporalNamespace = None,
+    temporal_api_key: Annotated[str | None, typer.Option(help="Prefer TEMPORAL_API_KEY: flags show in ps.")] = None,
+    temporal_tls: Annotated[bool | None, typer.Option(help="Implied by an API key or a TLS file.")] = None,
+    temporal_tls_ca: Annotated[Path | None, typer.Option(help="The CA that signed Temporal's certificate.")] = None,
+    temporal_tls_cert: Annotated[Path | None, typer.Option(help="A client certificate.")] = None,
+    temporal_tls_key: Annotated[Path | None, typer.Option(help="The client certificate's key.")] = None,
+    temporal_tls_server_name: Annotated[str | None, typer.Option(help="The name to expect of Temporal.")] = None,
+    task_queue: Annotated[str | None, typer.Option(help="One for each cluster. Default: slipway.")] = None,
+    system_namespace: Annotated[str | None, typer.Option(help="For plans, locks and agents.")] = None,
+    agent_image: Annotated[str | None, typer.Option(help="An image with Slipway in it, for agents.")] = None,
+    python_image: Annotated[str | None, typer.Option(help="Without that, the Python image for agents.")] = None,
+    agent_api_server: Annotated[str | None, typer.Option(help="https://host:port for agents to use.")] = None,
+    release_url: Annotated[str | None, typer.Option(help="Where Kubernetes binaries come from.")] = None,
+    health_address: Annotated[str | None, typer.Option(help="host:port for /healthz and /readyz.")] = None,
+    metrics_address: Annotated[str | None, typer.Option(help="ip:port for Prometheus metrics.")] = None,
+    resync: Annotated[float | None, typer.Option(help="Seconds between looks for lost workflows.")] = None,
+    watch_silence: Annotated[float | None, typer.Option(help="Seconds until a silent connection is dropped.")] = None,
+    workflow_cache: Annotated[int | None, typer.Option(help="Workflows kept in memory.")] = None,
+) -> None:
+    flags = dict(locals())
+    log_as_json()
+    with without_traceback():
+        await run_worker(Settings.load(**flags).with_profile())
+
+
+async def crds(
+    install: Annotated[bool, typer.Option("--install", help="Install them. Others' CRDs are left alone.")] = False,
+    apis: Apis = None,
+    kubeconfig: Kubeconfig = None,
+    context: KubeContext = None,
+) -> None:
+    chosen = select_apis(Settings.load(apis=apis).apis)
+    if install:
+        async with connected(Scope(kubeconfig, context)) as opened:
+            outcomes = await installer.install_crds(opened.kube, chosen)
+        say(*table(list(outcomes.items())))
+    else:
+        say_yaml(installer.crds(chosen))
+
+
+def rbac(apis: Apis = None, system_namespace: SystemNamespace = None) -> None:
+    settings = Settings.load(apis=apis, system_namespace=system_namespace)
+    say_yaml(installer.manifests(settings.system_namespace, select_apis(settings.apis)))
+
+
+async def uninstall(yes: Yes = False, kubeconfig: Kubeconfig = None, context: KubeContext = None) -> None:
+    async with connected(Scope(kubeconfig, context)) as opened:
+        await _uninstall(opened, yes=yes)
+
+
+async def _uninstall(context: Context, *, yes: bool) -> None:
     kube = context.kube
     if sign := await standing_worker(kube):
         raise _not_ours(sign)

@@ -1,6 +1,7 @@
-"""Planning every cluster of a FleetRollout from here, before the hub is asked."""
+"""Computes the plans of what is about to be written, reads those that are frozen, and shows either."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from slipway_operator.activities.context import Context, NotYet
@@ -8,20 +9,79 @@ from slipway_operator.activities.fleet.members import list_members, reach
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetSpec, Member
 from slipway_operator.activities.fleet.plan import choose_clusters, kind_of, manifest_for, options_for, spec_of
 from slipway_operator.activities.fleet.status import in_brief
-from slipway_operator.activities.rollout.engine import make_plan
+from slipway_operator.activities.rollout.engine import make_plan, read_plan
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
 from slipway_operator.core.plan import Plan
-from slipway_operator.core.text import first_line
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.text import first_line, some
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.flags import Format
+from slipway_operator.starter.drafts import Draft, as_flags, blaming
+from slipway_operator.starter.flags import Format, Scope
 from slipway_operator.starter.helm_releases import with_helm_warnings
-from slipway_operator.starter.views.fleet_view import outline_lines
-from slipway_operator.starter.views.plan import plan_lines
+from slipway_operator.starter.resources import named
+from slipway_operator.starter.views.plan import checked_lines, outline_lines, plan_lines
+from slipway_operator.starter.views.status import clusters_json
 from slipway_operator.starter.views.text import say, say_json
 from slipway_operator.worker.enrolment import DRIVERS
+
+
+async def plan_of(context: Context, draft: Draft, obj: Json, unwritten: Sequence[Draft]) -> Plan | None:
+    """None for a kind that is not a rollout. `unwritten` are the companions that planning cannot see yet."""
+    if not (driver := draft.driver(context)):
+        return None
+    try:
+        with as_flags(draft.flags):
+            return await make_plan(driver, draft.kind, obj)
+    except (BadInput, NotYet) as error:
+        names = some(str(each.ref) for each in unwritten)
+        advice = f"\nPlanning sees only the cluster. If it needs {names}, apply that with kubectl first."
+        raise BadInput(f"{error}{advice if unwritten else ''}") from None
+
+
+async def show_plans(context: Context, drafts: Sequence[Draft], output: Format) -> dict[Ref, Plan | None]:
+    """The plans that it returns lack the warnings about Helm releases, which only this user may see."""
+    plans = {}
+    companions = [draft for draft in drafts if not draft.served]
+    for draft in drafts[len(companions) :]:
+        with blaming(draft.origin):
+            if draft.kind == FLEET_ROLLOUT:
+                await _show_fleet(context, draft.manifest, output)
+            else:
+                plans[draft.ref] = await plan_of(context, draft, draft.manifest, companions)
+    if plans:
+        await _show(context, plans, output)
+    return plans
+
+
+async def show_frozen(scope: Scope, name: str, output: Format) -> None:
+    """With the pacing that the resource has now."""
+    async with named(scope, name) as target:
+        if target.ref.kind == FLEET_ROLLOUT:
+            _show_checked(target.obj, output)
+            return
+        plan = await read_plan(target.context, target.ref)
+        if not plan or not (driver := target.driver):
+            raise BadInput(f"{target.ref} has no stored plan. See: slipway status {target.ref.argument}")
+        options = driver.options(target.obj)
+        pacing = {name: getattr(options, name) for name in Policy.model_fields.keys() - Policy.PLANNED}
+        await _show(target.context, {target.ref: plan.but(policy=plan.policy.but(**pacing))}, output)
+
+
+async def _show(context: Context, plans: Mapping[Ref, Plan | None], output: Format) -> None:
+    plans = {ref: plan and await with_helm_warnings(context, plan) for ref, plan in plans.items()}
+    if output == Format.JSON:
+        found = [_as_json(plan) if plan else {"owner": ref.model_dump(mode="json")} for ref, plan in plans.items()]
+        say_json(found[0] if len(found) == 1 else found)
+    else:
+        valid = "is valid. It is not a rollout over nodes, so it has no plan."
+        say("\n\n".join("\n".join(plan_lines(plan)) if plan else f"{ref} {valid}" for ref, plan in plans.items()))
+
+
+def _as_json(plan: Plan) -> Json:
+    return {"id": plan.id, **plan.model_dump(mode="json")}
 
 
 @dataclass(frozen=True)
@@ -37,18 +97,22 @@ class ClusterPlan:
         return [f"{self.cluster.name}: {each}" for each in (self.plan.warnings if self.plan else unseen)]
 
 
-async def plan_fleet(hub: Context, fleet: Json) -> list[ClusterPlan]:
+async def _plan_fleet(hub: Context, fleet: Json) -> list[ClusterPlan]:
     """Each member is read with the hub's account there, so this takes the right to read the members' Secrets."""
-    spec, members = spec_of(fleet), {member.name: member for member in await list_members(hub)}
+    spec = spec_of(fleet)
+    members = {member.name: member for member in await list_members(hub)}
     clusters = choose_clusters(spec, list(members.values()))
-    plans = await asyncio.gather(*(_plan(hub, fleet, spec, members[each.name], each) for each in clusters))
+    plans = await asyncio.gather(*(_plan_member(hub, fleet, spec, members[each.name], each) for each in clusters))
     if refusals := [f"{each.cluster.name}: {each.refusal}" for each in plans if each.refusal]:
         raise BadInput("\n".join(refusals))
     return plans
 
 
-async def _plan(hub: Context, fleet: Json, spec: FleetSpec, member: Member, cluster: ClusterStatus) -> ClusterPlan:
-    ref, kind = Ref.to(FLEET_ROLLOUT, fleet), kind_of(fleet)
+async def _plan_member(
+    hub: Context, fleet: Json, spec: FleetSpec, member: Member, cluster: ClusterStatus
+) -> ClusterPlan:
+    ref = Ref.to(FLEET_ROLLOUT, fleet)
+    kind = kind_of(fleet)
     options = options_for(spec.template, member, check=False)
     manifest = manifest_for(ref, ref.name, spec.template, options, check=False)
     try:
@@ -64,19 +128,19 @@ async def _plan(hub: Context, fleet: Json, spec: FleetSpec, member: Member, clus
         return ClusterPlan(cluster, outage=first_line(str(error)))
 
 
-async def warnings_for(hub: Context, fleet: Json) -> list[str]:
-    """Of one that has begun, the members are no longer as the template expects to find them."""
+async def fleet_warnings(hub: Context, fleet: Json) -> list[str]:
+    """A FleetRollout that has begun is not planned again, since it has changed its members."""
     if dig(fleet, "status", "clusters"):
         return []
-    return [warning for each in await plan_fleet(hub, fleet) for warning in each.warnings]
+    return [warning for each in await _plan_fleet(hub, fleet) for warning in each.warnings]
 
 
-async def show(hub: Context, fleet: Json, output: Format) -> None:
-    plans = await plan_fleet(hub, fleet)
+async def _show_fleet(hub: Context, fleet: Json, output: Format) -> None:
+    plans = await _plan_fleet(hub, fleet)
     if output == Format.JSON:
         clusters = [
             {"name": each.cluster.name, "stage": each.cluster.stage, "outage": each.outage}
-            | {"plan": each.plan and {"id": each.plan.id, **each.plan.model_dump(mode="json")}}
+            | {"plan": each.plan and _as_json(each.plan)}
             for each in plans
         ]
         return say_json({"owner": Ref.to(FLEET_ROLLOUT, fleet).model_dump(mode="json"), "clusters": clusters})
@@ -89,3 +153,13 @@ async def show(hub: Context, fleet: Json, output: Format) -> None:
         if each.plan:
             lines += ["", f"In {each.cluster.name}:", *(f"  {line}".rstrip() for line in plan_lines(each.plan)[1:])]
     return say(*lines)
+
+
+def _show_checked(fleet: Json, output: Format) -> None:
+    ref = Ref.to(FLEET_ROLLOUT, fleet)
+    if not (lines := checked_lines(fleet)):
+        raise BadInput(f"It has no plan yet. See: slipway status {ref}")
+    if output == Format.JSON:
+        say_json({"owner": ref.model_dump(mode="json"), "clusters": clusters_json(fleet)})
+    else:
+        say(*lines)

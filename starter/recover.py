@@ -1,10 +1,11 @@
-"""`slipway rollback`. It is a custom Operation, so RBAC, locks and audit apply."""
+"""`rollback` and `certs`. Each is a custom Operation, so RBAC, locks and audit apply."""
 
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from typing import Annotated
 
 import typer
 
@@ -26,11 +27,11 @@ from slipway_operator.core.status import PREFIX, Phase
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
 from slipway_operator.kube.waits import changes_to
-from slipway_operator.starter import steer
 from slipway_operator.starter.built_in import host_for
-from slipway_operator.starter.flags import Format, Launch
+from slipway_operator.starter.flags import Format, Launch, OnlyPlan, Output, PacingFlags, ScopeFlags, Wait, Yes
 from slipway_operator.starter.launch import launch
-from slipway_operator.starter.resources import Target, find
+from slipway_operator.starter.resources import Target, connected, find
+from slipway_operator.starter.steer import request_cancel
 from slipway_operator.starter.views.text import say, say_json, table, warn
 
 _INHERITED = (
@@ -41,18 +42,47 @@ _WITHOUT_IT = "If the upgrade has been deleted, leave out its name, and give the
 _REPORT_PATIENCE = timedelta(minutes=5)
 
 
-async def roll_back(
+async def rollback(
+    name: Annotated[str, typer.Argument(metavar="[NAME]", help="The upgrade. Without it, give --to.")] = "",
+    node: Annotated[list[str] | None, typer.Option("--node", metavar="NODE", help="This node. Repeatable.")] = None,
+    selector: Annotated[
+        str, typer.Option("--selector", "-l", metavar="SELECTOR", help="The nodes with these labels.")
+    ] = "",
+    to: Annotated[str, typer.Option("--to", metavar="VERSION", help="A kubelet that the nodes have kept.")] = "",
+    cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the upgrade if it still holds a node.")] = False,
+    plan: OnlyPlan = False,
+    output: Output = Format.TEXT,
+    wait: Wait = False,
+    yes: Yes = False,
+    *,
+    scope: ScopeFlags,
+    pacing: PacingFlags,
+) -> None:
+    if not (name or to):
+        raise BadInput("Give the NAME of the upgrade, or the kubelet's version with --to.")
+    if bool(node) == bool(selector):
+        raise BadInput("Say which nodes to roll back, with either --node or --selector.")
+    try:
+        version = Version.parse(to) if to else None
+    except ValueError as error:
+        raise BadInput(f"--to: {error}.") from None
+    how = Launch(plan=plan, output=output, wait=wait, yes=yes)
+    async with connected(scope) as context:
+        await _roll_back(context, name, node or [], selector, version, pacing, how, cancel=cancel)
+
+
+async def _roll_back(
     context: Context,
     name: str,
-    *,
     names: Sequence[str],
     selector: str,
     to: Version | None,
-    cancel: bool,
     pacing: Mapping[str, str],
     how: Launch,
+    *,
+    cancel: bool,
 ) -> None:
-    """Of a pool, only the nodes that need it are taken. One that is named is taken in any case."""
+    """A selector takes only the nodes that need a rollback. A node that is named is taken in any case."""
     everyone = [essentials(node) async for node in context.kube.each(NODE)]
     asked = {name_of(node): node for node in nodes_asked_for(everyone, names, selector)}
     upgrade = await _find_upgrade(context, name) if name else None
@@ -68,14 +98,15 @@ async def roll_back(
     }
     if not wanted:
         raise BadInput(f"--selector: no kubelet is newer than the one to put back, on {some(asked)}.")
-    if upgrade and held & wanted.keys() and not (cancel or how.plan):
-        raise BadInput(f"{upgrade.ref} still holds {some(held)}. Add --cancel to end it, or first let it finish there.")
+    holder = upgrade if held & wanted.keys() else None
+    if holder and not (cancel or how.plan):
+        raise BadInput(f"{holder.ref} still holds {some(held)}. Add --cancel to end it, or first let it finish there.")
     spec = rollback_spec(wanted, everyone, (await read_control_plane(context.kube)).versions())
     given = annotations_of(upgrade.obj) if upgrade else {}
     options = {PREFIX + key: given[PREFIX + key] for key in _INHERITED if PREFIX + key in given}
     options |= {**pacing, f"{PREFIX}purpose": ROLL_BACK}
     stem = fit(f"rollback-{min(wanted)}" + (f"-and-{len(wanted) - 1}-more" if len(wanted) > 1 else ""), 60)
-    first = partial(steer.cancel, upgrade, wait=False, needs_worker=False) if upgrade and held & wanted.keys() else None
+    first = partial(request_cancel, holder, wait=False, needs_worker=False) if holder else None
     await launch(context, OPERATION, stem, spec, options, how, first)
 
 
@@ -88,7 +119,9 @@ async def _find_upgrade(context: Context, name: str) -> Target:
 
 async def _ask_records(upgrade: Target, nodes: Mapping[str, Json]) -> tuple[dict[str, Version], set[str]]:
     """The kubelet that each node ran before it was last upgraded, and the nodes that the upgrade still holds."""
-    plan, before, held = await read_plan(upgrade.context, upgrade.ref), dict[str, Version](), set()
+    plan = await read_plan(upgrade.context, upgrade.ref)
+    before: dict[str, Version] = {}
+    held = set()
     async for progress in upgrade.records():
         node = progress.node
         if not plan or node not in nodes or nodes[node]["metadata"]["uid"] != plan.nodes[node].uid:
@@ -105,14 +138,15 @@ def _custom(selector: Json, *commands: Json) -> Json:
     return {"custom": {"workflow": [{"spec": group}]}}
 
 
-async def report_certificates(context: Context, output: Format, *, yes: bool) -> None:
-    """Exit 1 when a control plane could not be read. The others are still shown."""
-    host = await host_for(context, [OPERATION])
-    async with host.starting([], is_new=False, yes=yes) if host else nullcontext():
-        await _report_certificates(context, output)
+async def certs(output: Output = Format.TEXT, yes: Yes = False, *, scope: ScopeFlags) -> None:
+    async with connected(scope) as context:
+        host = await host_for(context, [OPERATION])
+        async with host.starting([], is_new=False, yes=yes) if host else nullcontext():
+            await _report_certificates(context, output)
 
 
 async def _report_certificates(context: Context, output: Format) -> None:
+    """Exit 1 when a control plane could not be read. The others are still shown."""
     selector = {"matchExpressions": [{"key": CONTROL_PLANE_LABEL, "operator": "Exists"}]}
     options = {f"{PREFIX}purpose": REPORT_CERTIFICATES, f"{PREFIX}agent-timeout": "3m"}
     manifest = OPERATION.new(f"certs-{secrets.token_hex(3)}", annotations=options)

@@ -4,7 +4,9 @@ import json
 import logging
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
+from typing import Annotated
 
+import typer
 from temporalio.client import Client, WorkflowHistory
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.runtime import Runtime, TelemetryConfig
@@ -13,6 +15,7 @@ from temporalio.worker import Replayer
 
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.text import count
+from slipway_operator.starter.flags import TemporalAddress, TemporalNamespace
 from slipway_operator.starter.views.text import say
 from slipway_operator.worker.connections import connect_temporal
 from slipway_operator.worker.registry import all_apis, workflows_of
@@ -72,8 +75,14 @@ def is_of_this_generation(history: WorkflowHistory) -> bool:
     return GENERATION_MEMO in memo and memo[GENERATION_MEMO].data == str(GENERATION).encode()
 
 
-async def replay_sources(sources: Sequence[str], settings: Settings) -> bool:
-    """Say how each history fared, and return whether a worker of this version can take over all of them."""
+async def check_histories(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="FILE|WORKFLOW_ID...", help="A history as JSON, a folder of them, or an id.")
+    ],
+    temporal_address: TemporalAddress = None,
+    temporal_namespace: TemporalNamespace = None,
+) -> None:
+    settings = Settings.load(temporal_address=temporal_address, temporal_namespace=temporal_namespace).with_profile()
     named = [pair for source in sources for pair in await _load(source, settings)]
     logging.getLogger("temporalio").setLevel(logging.CRITICAL)
     failures = await replay([history for _, history in named if is_of_this_generation(history)])
@@ -85,11 +94,12 @@ async def replay_sources(sources: Sequence[str], settings: Settings) -> bool:
             say(f"FAILED  {name}: {failure}")
         else:
             say(f"ok      {name} ({count(len(history.events), 'event')})")
-    return not any(failures)
+    if any(failures):
+        raise typer.Exit(1)
 
 
 def _files(source: str) -> list[Path]:
-    """None for a source that must be a workflow id."""
+    """Empty for a source that must be a workflow id."""
     path = Path(source)
     if not path.is_dir():
         return [path] if source.endswith(".json") or path.exists() else []

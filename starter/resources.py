@@ -1,30 +1,41 @@
-"""The resources that commands work on, whatever their kind, and how a NAME argument finds one."""
+"""How a command reaches its cluster, and the resources that it works on there, whatever their kind."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated
+
+import typer
 
 from slipway_operator.activities.api import Served
 from slipway_operator.activities.context import Context, NotYet
-from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.fleet.members import reach, read_member
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus
+from slipway_operator.activities.fleet.plan import kind_of
+from slipway_operator.activities.fleet.promotion import Promotion
 from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.core.errors import BadInput, did_you_mean
-from slipway_operator.core.kinds import Ref
+from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig, is_deleting, name_of
 from slipway_operator.core.progress import NodeProgress, progress_of
 from slipway_operator.core.status import Phase, Summary, changed_since_the_end, fingerprint, summary_of
+from slipway_operator.core.text import first_line
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.views.fleet_view import records_in_members
+from slipway_operator.starter.flags import (
+    Scope,
+)
 from slipway_operator.starter.views.text import warn
 from slipway_operator.worker.connections import open_context
+from slipway_operator.worker.enrolment import DRIVERS
 from slipway_operator.worker.registry import all_apis, served_by
 from slipway_operator.worker.settings import Settings
 
+MEMBER_PATIENCE = 15
+"""Seconds that a command waits for a fleet's member that it only reads."""
 _ENDS = (Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED)
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -84,8 +95,60 @@ class Target:
             async for _, progress in progress_of_all(self.context.kube, driver.record_kind, self.ref):
                 yield progress
         elif self.served.kind == FLEET_ROLLOUT:
-            for progress in await records_in_members(self.context, self.obj):
+            for progress in await _records_in_members(self.context, self.obj):
                 yield progress
+
+
+@contextmanager
+def without_traceback() -> Iterator[None]:
+    """Turn a cluster's refusal or absence into a message."""
+    try:
+        yield
+    except KubeError as error:
+        advice = "\nCheck that the cluster is up, and --kubeconfig, --context or KUBECONFIG." if not error.code else ""
+        raise BadInput(f"{error}{advice}") from None
+    except NotYet as error:
+        raise BadInput(str(error)) from None
+
+
+@asynccontextmanager
+async def connected(scope: Scope, *, announce: bool = True) -> AsyncIterator[Context]:
+    """Every plan and every change first announces which cluster it is for."""
+    with without_traceback():
+        context = open_context(Settings.load(kubeconfig=scope.kubeconfig, context=scope.context))
+        if announce:
+            warn(f"Cluster {context.kube.credentials.choice}")
+        try:
+            yield context
+        finally:
+            await context.close()
+
+
+@asynccontextmanager
+async def named(scope: Scope, name: str, *, announce: bool = True) -> AsyncIterator[Target]:
+    """The resource that a NAME argument stands for."""
+    async with connected(scope, announce=announce) as context:
+        yield await find(context, name, scope.namespace)
+
+
+def _complete_name(invocation: typer.Context, incomplete: str) -> list[str]:
+    flags = invocation.params
+
+    async def listed() -> list[Target]:
+        async with connected(Scope(flags.get("kubeconfig"), flags.get("context")), announce=False) as context:
+            return await everything(context, flags.get("namespace"))
+
+    try:
+        found = asyncio.run(listed())
+    except BadInput:
+        return []
+    names = {name for target in found for name in (target.ref.name, str(target.ref)) if incomplete or "/" in name}
+    return sorted(name for name in names if name.startswith(incomplete))
+
+
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="A resource, as name or kind/name.", autocompletion=_complete_name)
+]
 
 
 def served_kinds() -> list[Served]:
@@ -159,26 +222,20 @@ def kind_named(word: str) -> Served:
     raise BadInput(f"Slipway serves no kind {word}.{did_you_mean(word, names)} It serves {', '.join(names)}.")
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
+async def _records_in_members(hub: Context, fleet: Json) -> list[NodeProgress]:
+    """Nodes are named CLUSTER/NODE. A member that cannot be read from here is named in a warning."""
+    begun = [cluster for cluster in Promotion.of(fleet).status.clusters if cluster.uid]
+    found = await asyncio.gather(*(_records_in(hub, kind_of(fleet), cluster) for cluster in begun))
+    return [progress for records in found for progress in records]
+
+
+async def _records_in(hub: Context, kind: Kind, cluster: ClusterStatus) -> list[NodeProgress]:
+    owner = Ref(kind=kind, name=cluster.resource, uid=cluster.uid)
     try:
-        return asyncio.run(work)
-    except KubeError as error:
-        advice = "\nCheck that the cluster is up, and --kubeconfig, --context or KUBECONFIG." if not error.code else ""
-        raise BadInput(f"{error}{advice}") from None
-    except NotYet as error:
-        raise BadInput(str(error)) from None
-
-
-def with_cluster(
-    kubeconfig: str | None, context: str | None, work: Callable[[Context], Awaitable[T]], *, announce: bool
-) -> T:
-    async def connected() -> T:
-        opened = open_context(Settings.load(kubeconfig=kubeconfig, context=context))
-        if announce:
-            warn(f"Cluster {opened.kube.credentials.choice}")
-        try:
-            return await work(opened)
-        finally:
-            await opened.close()
-
-    return run(connected())
+        async with asyncio.timeout(MEMBER_PATIENCE):
+            there = await reach(hub, await read_member(hub, cluster.name))
+            records = progress_of_all(there.kube, DRIVERS[kind].record_kind, owner)
+            return [each.but(node=f"{cluster.name}/{each.node}") async for _, each in records]
+    except (KubeError, BadInput, NotYet, TimeoutError) as error:
+        warn(f"warning: the nodes of {cluster.name} are left out: {first_line(str(error)) or 'it did not answer'}")
+        return []

@@ -1,8 +1,11 @@
-"""Pause, answers, cancel and pacing. Each is one write to the resource, which kubectl could make as well."""
+"""The commands that steer work which has begun. Each is one write to the resource, as kubectl could make it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Annotated
+
+import typer
 
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.rollout.driver import RolloutDriver
@@ -18,7 +21,8 @@ from slipway_operator.kube.client import FIELD_MANAGER, Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.built_in import see_through
 from slipway_operator.starter.drafts import as_flags
-from slipway_operator.starter.resources import Target
+from slipway_operator.starter.flags import PacingFlags, ScopeFlags, Wait
+from slipway_operator.starter.resources import Name, Target, named
 from slipway_operator.starter.views.text import say
 
 _WHO_AM_I = Kind(
@@ -27,19 +31,91 @@ _WHO_AM_I = Kind(
 _ANSWERS = ("approve", "retry", "skip", "skip-node", "skip-cluster")
 _KEPT_TOKENS = 2 * WIDEST
 """An answer matters until its node starts. Should one be dropped before that, its question is only asked again."""
+Subjects = Annotated[
+    list[str] | None,
+    typer.Option("--node", "--cluster", metavar="NAME", help="Only this node, or this cluster of a fleet. Repeatable."),
+]
 
 
-async def pause(target: Target, paused: bool, *, wait: bool = False) -> None:
+async def pause(name: Name, *, scope: ScopeFlags) -> None:
+    async with named(scope, name) as target:
+        await _set_paused(target, True)
+
+
+async def resume(name: Name, wait: Wait = False, *, scope: ScopeFlags) -> None:
+    async with named(scope, name) as target:
+        await _set_paused(target, False, wait=wait)
+
+
+async def approve(name: Name, nodes: Subjects = None, wait: Wait = False, *, scope: ScopeFlags) -> None:
+    async with named(scope, name) as target:
+        await _answer(target, "approve", nodes or [], wait=wait)
+
+
+async def retry(name: Name, nodes: Subjects = None, wait: Wait = False, *, scope: ScopeFlags) -> None:
+    async with named(scope, name) as target:
+        await _answer(target, "retry", nodes or [], wait=wait)
+
+
+async def skip(
+    name: Name,
+    nodes: Subjects = None,
+    whole_node: Annotated[bool, typer.Option("--whole-node", help="Skip the node's remaining steps too.")] = False,
+    whole_cluster: Annotated[bool, typer.Option("--whole-cluster", help="In a fleet, leave the cluster out.")] = False,
+    wait: Wait = False,
+    *,
+    scope: ScopeFlags,
+) -> None:
+    verb = "skip-cluster" if whole_cluster else "skip-node" if whole_node else "skip"
+    async with named(scope, name) as target:
+        await _answer(target, verb, nodes or [], wait=wait)
+
+
+async def cancel(
+    name: Name,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when its nodes are released.")] = False,
+    *,
+    scope: ScopeFlags,
+) -> None:
+    async with named(scope, name) as target:
+        await request_cancel(target, wait=wait)
+
+
+async def delete(name: Name, *, scope: ScopeFlags) -> None:
+    async with named(scope, name) as target:
+        await target.context.kube.delete(target.ref)
+        if remains := await target.context.kube.read(target.ref):
+            await see_through(replace(target, obj=remains), wait=True, hoped=None)
+        else:
+            say(f"{target.ref} was deleted.")
+
+
+async def set_pacing(name: Name, *, flags: PacingFlags, scope: ScopeFlags) -> None:
+    if not flags:
+        raise BadInput("Say what to change, as in: slipway set NAME --max-unavailable 3")
+    async with named(scope, name) as target:
+        # An override is how a deletion that waits for a command is let through.
+        driver = target.driver if flags.keys() == {PREFIX + "override"} and is_deleting(target.obj) else None
+        driver = driver or _rollout(target, "set")
+        with as_flags(flags):
+            driver.options(target.obj | annotate({**annotations_of(target.obj), **flags}))
+        done = ", ".join(f"{key.removeprefix(PREFIX)}={value or '(default)'}" for key, value in flags.items())
+        patch = annotate({key: value or None for key, value in flags.items()})
+        await _write(target, lambda _: patch, f"now has {done}", needs_worker=False)
+
+
+async def _set_paused(target: Target, paused: bool, *, wait: bool = False) -> None:
     verb = "pause" if paused else "resume"
     _require_live(target, verb)
     patch = (target.served.rollout or RolloutDriver).pause(paused)
     done = "paused; steps in hand will finish first" if paused else "resumed"
     if Controls.of(target.obj).paused == paused:
-        patch, done = {}, "is already paused" if paused else "is not paused"
+        patch = {}
+        done = "is already paused" if paused else "is not paused"
     await _write(target, lambda _: patch, done, wait=wait, needs_worker=not paused)
 
 
-async def cancel(target: Target, *, wait: bool, needs_worker: bool = True) -> None:
+async def request_cancel(target: Target, *, wait: bool, needs_worker: bool = True) -> None:
     if target.has_stopped and target.summary.phase == Phase.CANCELLED:
         return say(f"{target.ref} is already cancelled")
     _require_live(target, "cancel")
@@ -50,27 +126,7 @@ async def cancel(target: Target, *, wait: bool, needs_worker: bool = True) -> No
     return await _write(target, lambda _: patch, done, wait=wait, hoped=Phase.CANCELLED, needs_worker=needs_worker)
 
 
-async def delete(target: Target) -> None:
-    kube = target.context.kube
-    await kube.delete(target.ref)
-    if remains := await kube.read(target.ref):
-        return await see_through(replace(target, obj=remains), wait=True, hoped=None)
-    return say(f"{target.ref} was deleted.")
-
-
-async def set_pacing(target: Target, flags: Mapping[str, str]) -> None:
-    """An empty value removes the option."""
-    # An override is how a deletion that waits for a command is let through.
-    driver = target.driver if flags.keys() == {PREFIX + "override"} and is_deleting(target.obj) else None
-    driver = driver or _rollout(target, "set")
-    with as_flags(flags):
-        driver.options(target.obj | annotate({**annotations_of(target.obj), **flags}))
-    done = ", ".join(f"{key.removeprefix(PREFIX)}={value or '(default)'}" for key, value in flags.items())
-    patch = annotate({key: value or None for key, value in flags.items()})
-    await _write(target, lambda _: patch, f"now has {done}", needs_worker=False)
-
-
-async def answer(target: Target, verb: str, nodes: Sequence[str], *, wait: bool) -> None:
+async def _answer(target: Target, verb: str, nodes: Sequence[str], *, wait: bool) -> None:
     """Answer the open questions, or those about `nodes`. `verb` names the annotation."""
     is_fleet = target.ref.kind == FLEET_ROLLOUT
     if verb == "skip-cluster" and not is_fleet:
@@ -99,7 +155,8 @@ async def answer(target: Target, verb: str, nodes: Sequence[str], *, wait: bool)
 
 
 def _questions(target: Target, verb: str, nodes: Sequence[str]) -> list[Question]:
-    summary, command = target.summary, verb.partition("-")[0]
+    summary = target.summary
+    command = verb.partition("-")[0]
     wanted = "approve" if verb == "approve" else "retry"
     questions = [each for each in summary.questions if each.answer == wanted and (command != "skip" or each.node)]
     if not questions:
@@ -129,15 +186,15 @@ def _does_not_apply(target: Target, command: str) -> BadInput:
 
 
 def _require_live(target: Target, command: str) -> None:
-    ref, summary = target.ref, target.summary
+    ref = target.ref
     if not (target.served.rollout or target.served.steerable):
         raise _does_not_apply(target, command)
     if is_deleting(target.obj):
         raise BadInput(f"{ref} is being deleted, so {command} would have no effect.")
     if target.has_no_workflow and (owner := controller_of(target.obj)):
         raise BadInput(f"{ref} is part of {owner['kind'].lower()}/{owner['name']}. Run {command} on that.")
-    if summary.finished or target.has_no_workflow:
-        raise BadInput(f"{ref} has ended ({summary.phase}), so {command} would have no effect.")
+    if target.summary.finished or target.has_no_workflow:
+        raise BadInput(f"{ref} has ended ({target.summary.phase}), so {command} would have no effect.")
 
 
 async def _write(
@@ -150,7 +207,7 @@ async def _write(
     needs_worker: bool = True,
 ) -> None:
     kube = target.context.kube
-    written = await kube.edit(target.ref, change, known=target.obj, manager=await _signature(kube))
+    written = await kube.edit(target.ref, change, known=target.obj, manager=await _field_manager(kube))
     if written is None:
         raise BadInput(f"{target.ref} has just been deleted.")
     say(f"{target.ref} {done}")
@@ -158,7 +215,7 @@ async def _write(
         await see_through(replace(target, obj=written), wait=wait, hoped=hoped)
 
 
-async def _signature(kube: Kube) -> str:
+async def _field_manager(kube: Kube) -> str:
     """The field manager's name is all that Kubernetes keeps of who wrote a field, so it carries the user's."""
     with suppress(KubeError):
         user = dig(await kube.create(_WHO_AM_I, _WHO_AM_I.new("")), "status", "userInfo", "username")

@@ -8,7 +8,7 @@ from slipway_operator.activities.kubeadm.etcd import check_tags
 from slipway_operator.activities.kubeadm.findings import CHECKS
 from slipway_operator.activities.kubeadm.models import one_of
 from slipway_operator.core.errors import did_you_mean
-from slipway_operator.core.policy import Options, Url
+from slipway_operator.core.policy import Flag, Options, Url
 from slipway_operator.core.selectors import SelectorText
 from slipway_operator.core.text import Names
 
@@ -36,29 +36,33 @@ class KubeadmOptions(Options):
     }
     ONCE_PLANNED: ClassVar[frozenset[str]] = frozenset({"kubeadm_config", "kubeadm_patches", "ignore_preflight_errors"})
 
-    via: Names = []
-    """The patch releases to use for the minors in between."""
-    drain_once: bool = False
-    """Workers keep their kubelets through the minors in between, for as long as the skew policy allows."""
-    control_plane_only: bool = False
-    selector: SelectorText = ""
-    """Only the nodes with these labels."""
-    release_url: Url = ""
-    binary_dir: str = Field(default="/usr/bin", pattern=r"^(/[\w.-]+)+$")
-    package_repository: Url = ""
-    """A mirror of pkgs.k8s.io, in which {minor} stands for v1.34 or the like, and {format} for deb or rpm."""
-    kubeadm_config: str = ""
-    """A ConfigMap in Slipway's namespace, whose one key holds an UpgradeConfiguration."""
-    kubeadm_patches: str = ""
-    """A ConfigMap in Slipway's namespace, whose keys are the files of a patches folder."""
-    ignore_preflight_errors: Names = []
-    release_ca: str = ""
-    """A ConfigMap in Slipway's namespace, holding the certificates of the CA that signed the mirror's."""
-    backup_copy_dir: str = Field(default="", pattern=r"^(/[\w.-]+)*$")
-    """A folder on the control planes, such as a mounted share, that gets a copy of each backup."""
-    etcd_tag: Annotated[Names, AfterValidator(check_tags)] = []
-    """The image tags of the patches that etcd needs before its next minors."""
-    ignore_findings: Annotated[Names, AfterValidator(_findings)] = []
+    drain_once: Annotated[
+        bool, Flag("Across several minors, drain each worker as seldom as the skew policy allows.")
+    ] = False
+    control_plane_only: Annotated[bool, Flag("Leave the workers for later.")] = False
+    selector: Annotated[SelectorText, Flag("Only the nodes with these labels.", "SELECTOR", "-l")] = ""
+    via: Annotated[Names, Flag("The releases for the minors in between. Default: the latest.", "VERSION,...")] = []
+    release_url: Annotated[Url, Flag("Where binaries come from. Default: the worker's setting.", "URL")] = ""
+    package_repository: Annotated[Url, Flag("A mirror of pkgs.k8s.io, with {minor} and {format} in it.", "URL")] = ""
+    binary_dir: Annotated[
+        str, Flag("Where nodes keep the binaries. Default: where systemd runs the kubelet.", "PATH")
+    ] = Field(default="/usr/bin", pattern=r"^(/[\w.-]+)+$")
+    kubeadm_config: Annotated[str, Flag("Holds an UpgradeConfiguration; in Slipway's namespace.", "CONFIGMAP")] = ""
+    kubeadm_patches: Annotated[str, Flag("Holds kubeadm's patch files; in Slipway's namespace.", "CONFIGMAP")] = ""
+    etcd_tag: Annotated[
+        Names,
+        AfterValidator(check_tags),
+        Flag("The patch of etcd to use before its next minor, such as 3.5.32-0.", "TAG,..."),
+    ] = []
+    ignore_preflight_errors: Annotated[Names, Flag("Passed to kubeadm.", "CHECK,...")] = []
+    ignore_findings: Annotated[
+        Names, AfterValidator(_findings), Flag("Findings of Slipway's preflight to accept.", "NAME,...")
+    ] = []
+    release_ca: Annotated[str, Flag("Holds the mirror's CA; in Slipway's namespace.", "CONFIGMAP")] = ""
+    backup_copy_dir: Annotated[str, Flag("A folder on the control planes that gets a copy of each backup.", "PATH")] = (
+        Field(default="", pattern=r"^(/[\w.-]+)*$")
+    )
+
     taking_snapshot: str = ""
     restored: bool = False
     """These two are Slipway's own marks, by which it tells that etcd was restored."""

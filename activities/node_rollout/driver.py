@@ -43,12 +43,14 @@ class NodeRolloutDriver(RolloutDriver):
         return spec_of(owner).model_dump(exclude={"policy"}, exclude_defaults=True)
 
     async def plan(self, owner: Json) -> Blueprint:
-        spec = spec_of(owner)
-        if spec.steps and dig(owner, "metadata", "uid"):
+        nodes = [essentials(node) async for node in self.kube.each(NODE)]
+        return plan_rollout(spec_of(owner), self.options(owner), nodes)
+
+    async def admit(self, owner: Json) -> None:
+        if spec_of(owner).steps:
             await require_admission_policy(
                 self.kube, COMMANDS_POLICY, NODE_ROLLOUT, "spec.steps", "who may run commands"
             )
-        return plan_rollout(spec, self.options(owner), [essentials(node) async for node in self.kube.each(NODE)])
 
     def record_ref(self, plan: Plan, stage: Stage, node: str) -> Ref:
         return Ref(kind=RECORD, name=fit(f"{plan.owner.name}-{node}-{digest([plan.owner.uid, node], 5)}"))

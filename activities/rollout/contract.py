@@ -67,6 +67,9 @@ class Contract(ABC, Generic[Run]):
         """Why no further node may start, now that the resource reads as it does."""
         return ""
 
+    async def admit(self, owner: Json) -> None:
+        """Raises BadInput if a stored resource must not run, whoever has planned it."""
+
     @abstractmethod
     async def plan(self, owner: Json) -> Blueprint:
         """It must change nothing: `slipway plan` calls it too, for a resource that does not exist and has no uid."""

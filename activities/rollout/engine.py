@@ -61,6 +61,8 @@ def is_edited(driver: AnyDriver, owner: Json, plan: Plan) -> bool:
 async def make_plan(driver: AnyDriver, kind: Kind, owner: Json) -> Plan:
     """Reads the cluster and changes nothing."""
     options = driver.options(owner)
+    if owner["metadata"].get("uid"):
+        await driver.admit(owner)
     blueprint = await driver.plan(owner)
     plan = Plan(
         **dict(blueprint),

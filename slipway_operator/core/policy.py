@@ -1,6 +1,7 @@
 """How a rollout is paced and steered: `slipway.dev/*` annotations, named after these fields."""
 
 import re
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, ClassVar, Literal, Self, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -74,6 +75,16 @@ def share(amount: int | str, of: int) -> int:
     return amount if isinstance(amount, int) else int(amount.rstrip("%")) * of // 100
 
 
+@dataclass(frozen=True)
+class Flag:
+    """For `Annotated`: the option is also a flag of the `slipway` command. CRDs show nothing of this."""
+
+    help: str
+    value: str | None = None
+    """What stands for its value in `--help`. A switch has none."""
+    short: str = ""
+
+
 class Policy(Model):
     """Which nodes go when, how many at once, and how long each wait may last."""
 
@@ -82,39 +93,67 @@ class Policy(Model):
     )
     """Frozen with the plan. Every other field may change while the rollout runs."""
 
-    canary: Amount = 0
-    canary_nodes: Names = []
-    exclude: Names = []
-    exclude_selector: SelectorText = ""
-    one_zone_at_a_time: bool = False
-    zone_label: str = "topology.kubernetes.io/zone"
-    soft_taint: bool = True
+    canary: Annotated[Amount, Flag("Do this many workers first, one at a time.", "N|N%")] = 0
+    canary_nodes: Annotated[Names, Flag("Use these nodes as the canaries.", "NODE,...")] = []
+    exclude: Annotated[Names, Flag("Leave these nodes out.", "NODE,...")] = []
+    exclude_selector: Annotated[SelectorText, Flag("Leave out the nodes with these labels.", "SELECTOR")] = ""
+    one_zone_at_a_time: Annotated[bool, Flag("Finish each zone before the next begins.")] = False
+    zone_label: Annotated[str, Flag("The label that names a node's zone.", "LABEL")] = "topology.kubernetes.io/zone"
+    soft_taint: Annotated[bool, Flag("Steer evicted pods away from the nodes still to come. Default: on.")] = True
 
-    max_unavailable: Annotated[Amount, AfterValidator(_positive)] | None = None
-    failure_budget: Amount = 0
-    soak: Duration = timedelta()
-    gates: Annotated[list[Gate], BeforeValidator(lambda value: split_list(value))] = []
-    window: Annotated[
-        list[Annotated[str, AfterValidator(_window)]], BeforeValidator(lambda value: split_list(value, ";"))
+    max_unavailable: Annotated[
+        Annotated[Amount, AfterValidator(_positive)] | None,
+        Flag("How many nodes may be down at once. Default: work on one.", "N|N%"),
+    ] = None
+    failure_budget: Annotated[Amount, Flag("How many workers may fail before it stops.", "N|N%")] = 0
+    soak: Annotated[Duration, Flag("How long the canaries must stay healthy, such as 10m.", "DURATION")] = timedelta()
+    gates: Annotated[
+        list[Gate],
+        BeforeValidator(lambda value: split_list(value)),
+        Flag("Wait for approval at: start, canary, zone, stage, node.", "GATE,..."),
     ] = []
-    time_zone: Annotated[str, AfterValidator(_time_zone)] = "UTC"
+    window: Annotated[
+        list[Annotated[str, AfterValidator(_window)]],
+        BeforeValidator(lambda value: split_list(value, ";")),
+        Flag("Start nodes only then, such as 'Mon-Fri 22:00-04:00'. Repeatable.", "WINDOW"),
+    ] = []
+    time_zone: Annotated[
+        str, AfterValidator(_time_zone), Flag("The windows' time zone, such as Europe/Berlin.", "ZONE")
+    ] = "UTC"
 
-    drain_force: bool = False
-    drain_delete_emptydir_data: bool = False
-    drain_grace_period: Duration | None = None
-    ignore_do_not_evict: bool = False
-    wait_for_pods: SelectorText = ""
-    prometheus_url: Url = ""
-    prometheus_query: str = Field(default="", max_length=4000)
+    drain_force: Annotated[bool, Flag("Also evict pods that no controller manages.")] = False
+    drain_delete_emptydir_data: Annotated[bool, Flag("Also evict pods with emptyDir volumes.")] = False
+    drain_grace_period: Annotated[Duration | None, Flag("Replaces each pod's own grace period.", "DURATION")] = None
+    ignore_do_not_evict: Annotated[
+        bool, Flag("Also evict pods that are annotated against an autoscaler's evictions.")
+    ] = False
+    wait_for_pods: Annotated[SelectorText, Flag("Let these pods finish rather than evict them.", "SELECTOR")] = ""
+    prometheus_url: Annotated[Url, Flag("Where to send --prometheus-query.", "URL")] = ""
+    prometheus_query: Annotated[
+        str, Field(max_length=4000), Flag("A node is healthy only when this returns something.", "QUERY")
+    ] = ""
 
-    lock_timeout: Timeout = timedelta(hours=2)
-    agent_timeout: Timeout = timedelta(minutes=15)
-    command_timeout: Timeout = timedelta(hours=1)
-    drain_timeout: Timeout = timedelta(minutes=15)
-    ready_timeout: Timeout = timedelta(minutes=15)
-    detach_timeout: Timeout = timedelta(minutes=5)
+    lock_timeout: Annotated[Timeout, Flag("How long to wait for a node's turn.", "DURATION")] = timedelta(hours=2)
+    agent_timeout: Annotated[Timeout, Flag("How long to wait for a node's agent.", "DURATION")] = timedelta(minutes=15)
+    command_timeout: Annotated[Timeout, Flag("How long to wait for a command on a node.", "DURATION")] = timedelta(
+        hours=1
+    )
+    drain_timeout: Annotated[Timeout, Flag("How long a drain may take.", "DURATION")] = timedelta(minutes=15)
+    ready_timeout: Annotated[Timeout, Flag("How long a node may take to become healthy.", "DURATION")] = timedelta(
+        minutes=15
+    )
+    detach_timeout: Annotated[
+        Timeout, Flag("How long a reboot waits for the drained node's volumes to detach.", "DURATION")
+    ] = timedelta(minutes=5)
 
-    override: Annotated[Names, AfterValidator(_overrides)] = []
+    override: Annotated[
+        Names,
+        AfterValidator(_overrides),
+        Flag(
+            "Go on despite a safety check: control-plane, agent, command, volumes, hook/NAME or health/NAME.",
+            "CHECK/NODE,...",
+        ),
+    ] = []
 
     @model_validator(mode="after")
     def _query_is_usable(self) -> Self:

@@ -1,51 +1,18 @@
-"""A plan as a person reviews it, and as JSON."""
+"""A rollout's plan, and a FleetRollout's, as a person reviews them."""
 
 from collections.abc import Sequence
 
-from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
-from slipway_operator.activities.rollout.engine import read_plan
-from slipway_operator.core.errors import BadInput
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetStage
+from slipway_operator.activities.fleet.plan import spec_of
+from slipway_operator.activities.fleet.promotion import Promotion
 from slipway_operator.core.kinds import Ref
+from slipway_operator.core.model import Json
 from slipway_operator.core.plan import Outline, Plan, Stage, Wave
 from slipway_operator.core.policy import WIDEST, Policy
-from slipway_operator.core.text import count
-from slipway_operator.starter.flags import Format
-from slipway_operator.starter.helm_releases import with_helm_warnings
-from slipway_operator.starter.resources import Target
-from slipway_operator.starter.views import fleet_view
-from slipway_operator.starter.views.text import say, say_json
+from slipway_operator.core.text import count, format_duration
+from slipway_operator.starter.views.text import table
 
 _MOST_NAMES = 12
-
-
-async def show_frozen(target: Target, output: Format) -> None:
-    if target.ref.kind == FLEET_ROLLOUT:
-        fleet_view.show_checked(target.obj, as_json=output == Format.JSON)
-    else:
-        show([(target.ref, await with_helm_warnings(target.context, await frozen_plan(target)))], output)
-
-
-async def frozen_plan(target: Target) -> Plan:
-    """With the pacing that the resource has now."""
-    plan = await read_plan(target.context, target.ref)
-    if not plan or not (driver := target.driver):
-        raise BadInput(f"{target.ref} has no stored plan. See: slipway status {target.ref.argument}")
-    options = driver.options(target.obj)
-    pacing = {name: getattr(options, name) for name in Policy.model_fields.keys() - Policy.PLANNED}
-    return plan.but(policy=plan.policy.but(**pacing))
-
-
-def show(plans: Sequence[tuple[Ref, Plan | None]], output: Format) -> None:
-    """A resource without a plan is of a kind that is not a rollout. JSON is one object, or a list of several."""
-    if output == Format.JSON:
-        found = [
-            {"id": plan.id, **plan.model_dump(mode="json")} if plan else {"owner": ref.model_dump(mode="json")}
-            for ref, plan in plans
-        ]
-        say_json(found[0] if len(found) == 1 else found)
-    else:
-        valid = "is valid. It is not a rollout over nodes, so it has no plan."
-        say("\n\n".join("\n".join(plan_lines(plan)) if plan else f"{ref} {valid}" for ref, plan in plans))
 
 
 def plan_lines(plan: Plan) -> list[str]:
@@ -78,13 +45,9 @@ def policy_lines(policy: Policy) -> list[str]:
     """Each option that differs from its default."""
 
     def spell(value: object) -> str:
-        return (
-            "; ".join(value)
-            if isinstance(value, list)
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value)
-        )
+        if isinstance(value, list):
+            return "; ".join(value)
+        return str(value).lower() if isinstance(value, bool) else str(value)
 
     chosen = policy.model_dump(mode="json", by_alias=False, exclude_defaults=True)
     lines = [f"{name.replace('_', '-')}: {spell(value)}" for name, value in chosen.items()]
@@ -103,3 +66,34 @@ def _names(wave: Wave) -> str:
     """In the plan's order. Where workers are drained, their pods and budgets may change it."""
     rest = len(wave.nodes) - _MOST_NAMES
     return ", ".join(wave.nodes[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def outline_lines(fleet: Json, clusters: Sequence[tuple[ClusterStatus, str]]) -> list[str]:
+    """Each cluster comes with its plan in a line."""
+    spec = spec_of(fleet)
+    size = f"{count(len(clusters), 'cluster')} in {count(len(spec.stages), 'stage')}"
+    lines = [f"{Ref.to(FLEET_ROLLOUT, fleet)}: {size}. Each is planned and checked before the first changes."]
+    for number, stage in enumerate(spec.stages, 1):
+        lines += ["", f"{number}. {stage.name} ({_fleet_pace(stage)})"]
+        lines += [
+            f"   {row}" for row in table([(each.name, plan) for each, plan in clusters if each.stage == stage.name])
+        ]
+    return lines
+
+
+def _fleet_pace(stage: FleetStage) -> str:
+    parts = ["after an approval"] if stage.approval else []
+    parts.append("one at a time" if stage.max_concurrent == 1 else f"up to {stage.max_concurrent} at a time")
+    parts += [f"a failure budget of {stage.failure_budget}"] if stage.failure_budget else []
+    parts += [f"then a soak of {format_duration(stage.soak)}"] if stage.soak else []
+    return ", ".join(parts)
+
+
+def checked_lines(fleet: Json) -> list[str]:
+    """The plan of one that has begun, as its checks found it."""
+    clusters = Promotion.of(fleet).status.clusters
+    if not clusters:
+        return []
+    warnings = [f"  {each.name}: {warning}" for each in clusters for warning in each.warnings]
+    lines = outline_lines(fleet, [(each, each.plan or "not checked") for each in clusters])
+    return [*lines, *(["", "Warnings:", *warnings] if warnings else [])]

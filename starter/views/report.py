@@ -16,9 +16,8 @@ from slipway_operator.core.progress import NodeProgress, State
 from slipway_operator.core.text import count, printable
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.resources import Target
-from slipway_operator.starter.views.fleet_view import checked_lines, cluster_lines
-from slipway_operator.starter.views.plan import plan_lines
-from slipway_operator.starter.views.status import awaited, explanation, headline
+from slipway_operator.starter.views.plan import checked_lines, plan_lines
+from slipway_operator.starter.views.status import awaited, cluster_lines, explanation, headline
 from slipway_operator.starter.views.text import clock, roughly
 
 _STYLE = """

@@ -8,12 +8,13 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import to_jsonable_python
 
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.fleet.promotion import Promotion
+from slipway_operator.activities.fleet.status import in_a_line, in_a_word
 from slipway_operator.core.model import Json
 from slipway_operator.core.progress import NodeProgress, State, progress_of
 from slipway_operator.core.status import Phase
 from slipway_operator.core.text import count, first_line
 from slipway_operator.starter.resources import Target
-from slipway_operator.starter.views.fleet_view import cluster_lines, clusters_json
 from slipway_operator.starter.views.text import clock, roughly, table
 
 _URGENCY = (State.FAILED, State.RUNNING, State.PAUSED, State.WAITING)
@@ -174,3 +175,22 @@ def status_lines(target: Target, rows: list[NodeRow], most: int) -> list[str]:
 
 def _age(target: Target) -> str:
     return roughly(datetime.now(UTC) - datetime.fromisoformat(target.obj["metadata"]["creationTimestamp"]))
+
+
+def clusters_json(fleet: Json) -> list[Json]:
+    return [cluster.model_dump(mode="json") for cluster in Promotion.of(fleet).status.clusters]
+
+
+def cluster_lines(fleet: Json) -> list[str]:
+    rows = [
+        (
+            each.name,
+            each.stage,
+            in_a_word(each),
+            each.resource,
+            f"{each.done}/{each.total}" * bool(each.total),
+            in_a_line(each),
+        )
+        for each in Promotion.of(fleet).status.clusters
+    ]
+    return table([("CLUSTER", "STAGE", "STATE", "RESOURCE", "DONE", "DETAIL"), *rows]) if rows else []

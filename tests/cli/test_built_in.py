@@ -14,6 +14,10 @@ from pathlib import Path
 import pytest
 import urllib3
 
+from slipway_operator.activities.node_rollout import driver as node_rollout_driver
+from slipway_operator.activities.node_rollout.driver import NodeRolloutDriver
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
 from slipway_operator.core.agent_pods import PYTHON_IMAGE
 from slipway_operator.core.kinds import CONFIG_MAP, NAMESPACE
 from slipway_operator.core.objects import labels_of
@@ -28,6 +32,7 @@ from slipway_operator.worker.cluster_lease import CLAIMS
 from slipway_operator.worker.command_lease import Displaced, FencedKube, Hold, Superseded
 from tests.support import stays, wait_until
 from tests.support.bare import only_a_kubeconfig, strip, traces
+from tests.support.node_rollouts import echo
 from tests.support.rollouts import TARGET, Rollout, agents, assert_nothing_left, cordoned, kubelets, locks, repeats
 
 ROOT = Path(__file__).parents[2]
@@ -115,6 +120,40 @@ def test_one_command_upgrades_through_kill_9_and_a_database_that_is_rolled_back(
     assert [(node, times) for (node, _), times in repeats(lab).items()] == [("worker-2", 2)]
     assert len(lab.timeline("cordon", node="worker-1")) == 1
     assert_nothing_left(lab)
+
+
+def test_the_confirmed_plan_is_frozen_unless_something_may_have_changed_it(bare, monkeypatch, tmp_path):
+    lab, slipway, _ = bare()
+    plannings = []
+    plan = NodeRolloutDriver.plan
+    monkeypatch.setattr(NodeRolloutDriver, "plan", lambda *args: plannings.append(args) or plan(*args))
+
+    def apply(name, *companions, code=0, **env):
+        """How often it was planned, and whether the frozen plan is the one that was shown."""
+        spec = {
+            "drain": False,
+            "nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "worker-1"}},
+            "steps": [echo(name)],
+        }
+        (tmp_path / "work.yaml").write_text(json.dumps([*companions, NODE_ROLLOUT.new(name) | {"spec": spec}]))
+        plannings.clear()
+        shown = slipway("apply", "-f", tmp_path / "work.yaml", "--yes", code=code, **env).stdout
+        if code:
+            return shown
+        frozen = json.loads(slipway("plan", name, "-o", "json").stdout)
+        assert frozen["owner"]["uid"] == lab.get("NodeRollout", name)["metadata"]["uid"]
+        return len(plannings), f"Plan {frozen['id']}:" in shown
+
+    hook = NODE_HOOK.new("guard") | {"spec": {"before": [echo("hook")]}}
+    assert apply("plain") == (1, True)
+    assert apply("defaults", SLIPWAY_DEFAULT_OPTIONS="canary=1") == (2, False)
+    assert apply("hooked", hook) == (2, False)
+    assert apply("same-hook", hook) == (1, True)
+
+    # The command installs the admission policy, so only another name can make it missing.
+    monkeypatch.setattr(node_rollout_driver, "COMMANDS_POLICY", "absent")
+    assert "absent is missing" in apply("unchecked", code=1)
+    assert len(plannings) == 1 and not lab.ledger("unchecked")
 
 
 async def test_any_sign_of_a_standing_worker_leaves_the_work_to_it(make_lab, cli, monkeypatch, tmp_path):

@@ -6,15 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 from slipway_operator.activities.kubeadm.options import KubeadmOptions
 from slipway_operator.core.policy import ControlAnnotations, Policy
 from slipway_operator.lab.processes import environment
 from slipway_operator.starter import flags
-from slipway_operator.starter.main import build
+from tests.support.command_line import whole_command_line
 
-COMMANDS = typer.main.get_command(build()).commands
+COMMANDS = whole_command_line().commands
 MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
 HELP = """
 import sys
@@ -34,13 +33,32 @@ def spelt(fields):
     return {f"--{name.replace('_', '-')}" for name in fields}
 
 
+def help_of(*args):
+    """What it printed, and the top-level packages that it imported."""
+    argv = [sys.executable, "-c", HELP, *args, "--help"]
+    done = subprocess.run(argv, env=environment(), capture_output=True, text=True, check=True)
+    return done.stdout, {name.partition(".")[0] for name in done.stderr.split()}
+
+
 def test_help_imports_nothing_slow():
-    done = subprocess.run([sys.executable, "-c", HELP, "--help"], env=environment(), capture_output=True, text=True)
-    assert set(re.findall(r"^  ([a-z][a-z-]+)  ", done.stdout, re.MULTILINE)) == set(COMMANDS)
-    assert re.search(r"^Start work:\n  upgrade ", done.stdout, re.MULTILINE)
-    loaded = {name.partition(".")[0] for name in done.stderr.split()}
+    text, loaded = help_of()
+    assert set(re.findall(r"^  ([a-z][a-z-]+)  ", text, re.MULTILINE)) == set(COMMANDS)
+    assert re.search(r"^Start work:\n  upgrade ", text, re.MULTILINE)
     assert "typer" in loaded
-    assert not loaded & {"aiohttp", "asyncio", "lab", "pydantic", "rich", "structlog", "temporalio", "yaml"}
+    assert not loaded & {"aiohttp", "asyncio", "pydantic", "rich", "structlog", "temporalio", "yaml"}
+
+
+@pytest.mark.parametrize(("command", "flag"), [("upgrade", "--drain-once"), ("agent", "--host-root")])
+def test_the_longest_help_and_the_agent_load_no_worker(command, flag):
+    text, loaded = help_of(command)
+    assert flag in text
+    assert not loaded & {"aiohttp", "kubernetes", "temporalio"}
+
+
+def test_without_the_lab_it_offers_neither_lab_nor_demo():
+    script = f"import sys; sys.modules['slipway_operator.lab'] = None{HELP}"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], env=environment(), capture_output=True, text=True)
+    assert set(re.findall(r"^  ([a-z][a-z-]+)  ", done.stdout, re.MULTILINE)) == set(COMMANDS) - {"demo", "lab"}
 
 
 def test_every_option_of_a_rollout_has_its_flag():
@@ -50,8 +68,7 @@ def test_every_option_of_a_rollout_has_its_flag():
     assert spelt(KubeadmOptions.model_fields.keys() - {*ControlAnnotations.model_fields, *internal}) <= flags_of(
         "upgrade"
     )
-    assert flags.PLANNED.keys() == Policy.PLANNED
-    assert flags.PACING.keys() == Policy.model_fields.keys() - Policy.PLANNED
+    assert spelt(Policy.model_fields) - flags_of("set") == spelt(Policy.PLANNED)
 
 
 def test_flags_become_annotations_that_read_back_as_given():
@@ -94,6 +111,9 @@ def test_as_a_kubectl_plugin_it_says_so(cli, monkeypatch):
         (["report", "up", "-o", "json"], "a report is HTML"),
         (["crds", "--apis", "kubadm"], "Did you mean kubeadm?"),
         (["list"], "No kubeconfig at"),
+        (["agent"], "needs --node and --owner"),
+        (["agent", "perform", "--action=a", "--step=s", "--arguments={"], "--arguments: not JSON"),
+        (["fleet", "add", "dev", "--context", "dev", "--window", "soon"], "--window: "),
     ],
 )
 def test_bad_arguments_exit_2_with_the_fix(cli, args, words):

@@ -4,17 +4,17 @@ import re
 import shlex
 
 import pytest
-import typer.main
+import typer
 
-from slipway_operator.starter.main import build
 from tests.docs.pages import PAGES, lines_of
+from tests.support.command_line import whole_command_line
 
 each_page = pytest.mark.parametrize("page", PAGES)
 
 
 @each_page
 def test_every_slipway_command_line_parses(page):
-    program = typer.main.get_command(build())
+    program = whole_command_line()
     for line in lines_of(page):
         if match := re.match(r"\s*(?:sudo )?slipway (.*?)(?: \|.*| >.*| &.*)?$", line):
             command, words = program, shlex.split(match[1], comments=True)

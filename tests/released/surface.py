@@ -10,23 +10,23 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-import typer
 import yaml
 from pydantic import BaseModel, TypeAdapter
 from temporalio import workflow
 
 import slipway_operator
 from slipway_operator.agent.journal import Entry
+from slipway_operator.agent.main import command_line as agent_command_line
 from slipway_operator.core.node_task import Action
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.policy import Options
 from slipway_operator.core.progress import NodeProgress
 from slipway_operator.core.status import Summary
-from slipway_operator.starter.main import build
 from slipway_operator.worker import install
 from slipway_operator.worker.registry import all_apis, workflows_of
 from slipway_operator.worker.settings import Settings
 from slipway_operator.workflows import search
+from tests.support.command_line import whole_command_line
 
 ROOT = Path(__file__).parents[2]
 _PRODUCT = ("activities", "agent", "core", "kube", "starter", "worker", "workflows")
@@ -90,7 +90,15 @@ def _command_line():
         for name, child in getattr(command, "commands", {}).items():
             yield from walk(child, [*path, name])
 
-    yield from walk(typer.main.get_command(build()), ["slipway"])
+    def walk_agent(parser, path):
+        yield "commands", ["/".join(path)]
+        for action in parser._actions:
+            yield f"flags of {' '.join(path)}", set(action.option_strings) - {"-h", "--help"}
+            for name, child in action.choices.items() if action.dest == "command" else ():
+                yield from walk_agent(child, [*path, name])
+
+    yield from walk(whole_command_line(), ["slipway"])
+    yield from walk_agent(agent_command_line(), ["slipway", "agent"])
 
 
 def _settings():

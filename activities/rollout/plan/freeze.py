@@ -100,7 +100,12 @@ class PlanActivities:
 
     async def _freeze(self, ref: Ref, owner: Json) -> Plan:
         driver = self._engine.driver(ref)
-        draft = await make_plan(driver, ref.kind, owner)
+        draft, options = self._context.confirmed_plans.get(ref.but(uid=""), (None, None))
+        if draft and (draft.signature, options) == (signature_of(driver, owner), driver.options(owner)):
+            await driver.admit(owner)
+            draft = draft.but(owner=ref)
+        else:
+            draft = await make_plan(driver, ref.kind, owner)
 
         def claim(current: Json) -> Json:
             marks = new_log(current, draft.id, draft.policy).patch()["metadata"]
@@ -109,6 +114,7 @@ class PlanActivities:
 
         await self._kube.edit(ref, claim, known=owner)
         plan = await self._engine.freeze(draft)
+        self._context.confirmed_plans.pop(ref.but(uid=""), None)
         for warning in plan.warnings[:10]:
             await events.record(self._kube, ref, Event(reason="PlanWarning", message=warning, warning=True))
         return plan

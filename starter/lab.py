@@ -1,6 +1,8 @@
-"""`slipway lab`: a real control plane and Temporal on loopback, with simulated machines."""
+"""`demo` and `lab`: a real control plane and Temporal on loopback, with simulated machines. The image has no lab."""
 
+import asyncio
 import json
+import os
 import re
 import shlex
 import signal
@@ -8,36 +10,36 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
+from urllib.parse import quote
 
 import typer
 
 from slipway_operator.core.errors import BadInput
+from slipway_operator.core.model import parse
+from slipway_operator.core.status import Phase
+from slipway_operator.lab import demo
+from slipway_operator.lab.errors import LabError
+from slipway_operator.lab.handle import Lab
+from slipway_operator.lab.install import cache_dir
+from slipway_operator.lab.processes import environment
+from slipway_operator.lab.settings import Fleet
+from slipway_operator.lab.ssh_hosts import ANSIBLE_WORKER, KEY_SECRET, SshHosts
+from slipway_operator.starter.flags import (
+    Scope,
+)
+from slipway_operator.starter.views.text import say, table
 
-if TYPE_CHECKING:
-    from slipway_operator.lab.handle import Lab
-
+_DEMO = "demo"
+_UPGRADE = ("upgrade", "--to", demo.TARGET, "--name", _DEMO, "--canary", "1", "--max-unavailable", "2")
 Directory = Annotated[
     Path | None,
     typer.Option("--dir", envvar="SLIPWAY_LAB_DIR", help="The lab's directory. Default: lab, in Slipway's cache."),
 ]
 
 
-def register(app: typer.Typer) -> None:
-    group = typer.Typer(
-        help="Run a local cluster with simulated machines.", no_args_is_help=True, rich_markup_mode=None
-    )
-    for command in (up, env, hosts, ledger, fault, down):
-        group.command()(command)
-    app.add_typer(group, name="lab")
-
-
 @contextmanager
-def _lab(directory: Path | None, *, existing: bool = True) -> Iterator["Lab"]:
-    from slipway_operator.lab.errors import LabError
-    from slipway_operator.lab.handle import Lab
-    from slipway_operator.lab.install import cache_dir
-
+def _lab(directory: Path | None, *, existing: bool = True) -> Iterator[Lab]:
     lab = Lab(directory or cache_dir() / "lab")
     try:
         if existing:
@@ -61,9 +63,6 @@ def up(
     audit: Annotated[bool, typer.Option(help="Log each API request by the worker and agents.")] = False,
 ) -> None:
     """Start a lab, and return when it is ready."""
-    from slipway_operator.core.model import parse
-    from slipway_operator.lab.settings import Fleet
-
     shape = {"control_planes": control_planes, "workers": nodes, "version": node_version, "pace": pace}
     fleet = parse(Fleet, shape | {"agents": agents, "proxy": proxy})
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that a half-started lab is taken down.
@@ -88,8 +87,6 @@ def hosts(
     directory: Directory = None,
 ) -> None:
     """Start an sshd on loopback for each name, and an Ansible worker that connects only to them."""
-    from slipway_operator.lab.ssh_hosts import ANSIBLE_WORKER, KEY_SECRET, SshHosts
-
     for name in names:
         if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,62}", name):
             raise BadInput(f"{name!r} is not a host name. Use lower-case letters, digits, hyphens and dots.")
@@ -141,3 +138,73 @@ def down(directory: Directory = None) -> None:
     """End every process of the lab. Its logs and ledger stay."""
     with _lab(directory) as lab:
         lab.down()
+
+
+COMMANDS = {command.__name__: command for command in (up, env, hosts, ledger, fault, down)}
+
+
+def run_demo(
+    keep: Annotated[bool, typer.Option("--keep", help="Leave the lab up afterwards.")] = False,
+    directory: Annotated[Path | None, typer.Option("--dir", help="Default: demo, in Slipway's cache.")] = None,
+) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the lab is taken down.
+    path = (directory or cache_dir() / "demo").absolute()
+    fleet = demo.FLEET
+    say(
+        "Starting a real Kubernetes control plane and Temporal on loopback, with simulated machines:",
+        f"{fleet.control_planes} control planes and {fleet.workers} workers at {fleet.version}, and a shop of "
+        f"{demo.REPLICAS} pods whose disruption budget needs {demo.NEEDED}.",
+    )
+    try:
+        lab = demo.set_stage(path, keep=keep)
+        try:
+            _perform(lab)
+        finally:
+            _end_demo(lab, path, keep=keep)
+    except (LabError, PermissionError, NotADirectoryError) as error:
+        raise BadInput(str(error)) from None
+
+
+def _end_demo(lab: Lab, path: Path, *, keep: bool) -> None:
+    if keep:
+        where = f"--dir {shlex.quote(str(path))}"
+        say("", f"The lab is still up. Temporal UI: {lab.temporal_ui}")
+        say(f'Use it:  eval "$(slipway lab env {where})"; slipway status {_DEMO}', f"End it:  slipway lab down {where}")
+    else:
+        lab.down()
+        say("", "The lab is down again. To look around in it and in the Temporal UI, run: slipway demo --keep")
+
+
+def _perform(lab: Lab) -> None:
+    """Start and follow the upgrade as a user would. Exit 1 unless all that the demo claims comes true."""
+    # From here on, nothing in the user's environment may point this process at another cluster or a proxy.
+    own = environment(lab.env())
+    os.environ.clear()
+    os.environ.update(own)
+    say("", f"$ slipway {' '.join(_UPGRADE)}")
+    if (started := lab.slipway(*_UPGRADE)).exit_code:
+        raise LabError(started.output)
+    phase = asyncio.run(_follow(lab))
+    checks = demo.verdict(lab)
+    say("", "How often each command ran, from the ledger that the machines keep:", "")
+    say(*table(demo.commands_by_node(lab)), "")
+    say(*(f"{'ok    ' if check.holds else 'FAILED'}  {check.text}" for check in checks))
+    if phase != Phase.SUCCEEDED or not all(check.holds for check in checks):
+        raise typer.Exit(1)
+
+
+async def _follow(lab: Lab) -> Phase | None:
+    # These load the whole worker, which the commands of `lab` do without.
+    from slipway_operator.starter.resources import named
+    from slipway_operator.starter.views.progress import Follower, display_for
+
+    display = display_for()
+    async with named(Scope(), _DEMO, announce=False) as target:
+        workflow = quote(target.ref.workflow_id, safe="")
+        say(f"Temporal UI: {lab.temporal_ui}/namespaces/default/workflows/{workflow}", "")
+        following = asyncio.create_task(Follower(target, display).run())
+        crash = asyncio.create_task(demo.crash_the_worker(lab, lambda text: display.note(f">>> {text}")))
+        await asyncio.wait([following, crash], return_when=asyncio.FIRST_COMPLETED)
+        if crash.done():
+            crash.result()
+        return await following
