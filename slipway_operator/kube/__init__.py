@@ -1,1 +1,1 @@
-"""The Kubernetes client that the worker, the agent and the command share: raw JSON, and watches that heal."""
+"""How the worker, the agent and the command talk to Kubernetes: calls on raw JSON, and watches that never end."""

@@ -28,7 +28,7 @@ def selectors(labels: str, fields: str) -> dict[str, str]:
 
 
 class Calls(ABC):
-    """A subclass brings the connection, and raises KubeError for whatever goes wrong with it."""
+    """What Kube and the agent's PodKube share. Each brings a connection, and raises KubeError when that fails."""
 
     silence: float
     """No connection may stay silent for more seconds than this."""
@@ -88,7 +88,7 @@ class Calls(ABC):
                 yield item
 
     async def list_if_served(self, kind: Kind, namespace: str = "", *, metadata_only: bool = False) -> list[Json]:
-        """There are none of a kind whose CRD is not installed."""
+        """Like `list`, but empty when the kind's CRD is not installed."""
         try:
             return [item async for item in self.each(kind, namespace, metadata_only=metadata_only)]
         except KubeError as error:
@@ -165,7 +165,7 @@ class Calls(ABC):
         return None
 
     async def edit_each(self, refs: Sequence[Ref], change: Callable[[Json], Json]) -> None:
-        """In order, a few at a time, so that other requests still get a connection."""
+        """Edits the objects in order, a few at a time, so that other requests still get a connection."""
         for start in range(0, len(refs), _AT_ONCE):
             await asyncio.gather(*(self.edit(ref, change) for ref in refs[start : start + _AT_ONCE]))
 

@@ -21,18 +21,20 @@ from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json, Model
 from slipway_operator.kube import kubeconfig
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.kube.kubeconfig import Choice, Cluster, Exec, User
+from slipway_operator.kube.kubeconfig import ChosenContext, ClusterEntry, ExecPlugin, UserEntry
 
-_EXTENSION = "client.authentication.k8s.io/exec"
-_PATIENCE = 120
-"""Seconds for a plugin that has no terminal on which to ask for anything."""
 log = structlog.get_logger()
 
+_EXTENSION = "client.authentication.k8s.io/exec"
+_PLUGIN_SECONDS = 120
+"""How long an exec plugin may take when it has no terminal, and so cannot be waiting for a person."""
 _RELOAD_SECONDS = 60
 _RETRY_SECONDS = 5
 
 
-class Issued(Model):
+class _Issued(Model):
+    """A token or a client certificate, from an exec plugin or from the kubeconfig itself."""
+
     token: str = Field(default="", repr=False)
     client_certificate_data: str = ""
     client_key_data: str = Field(default="", repr=False)
@@ -43,13 +45,13 @@ class Issued(Model):
         return self.expiration_timestamp is not None and self.expiration_timestamp <= datetime.now(UTC)
 
 
-class _Answer(Model):
+class _ExecCredential(Model):
     api_version: str
     kind: str
-    status: Issued
+    status: _Issued
 
 
-async def run(plugin: Exec, cluster: Cluster) -> Issued:
+async def _run_plugin(plugin: ExecPlugin, cluster: ClusterEntry) -> _Issued:
     name = f"the exec plugin {plugin.command}"
     interactive = plugin.interactive_mode != "Never" and os.isatty(0)
     if plugin.interactive_mode == "Always" and not interactive:
@@ -68,21 +70,21 @@ async def run(plugin: Exec, cluster: Cluster) -> Issued:
         cause = error.strerror if isinstance(error, OSError) else error
         raise BadInput(f"cannot start {name}: {cause}.\n{plugin.install_hint}".strip()) from None
     try:
-        async with asyncio.timeout(None if interactive else _PATIENCE):
+        async with asyncio.timeout(None if interactive else _PLUGIN_SECONDS):
             output, _ = await process.communicate()
     except TimeoutError:
-        raise BadInput(f"{name} did not answer within {_PATIENCE} seconds.") from None
+        raise BadInput(f"{name} did not answer within {_PLUGIN_SECONDS} seconds.") from None
     finally:
         if process.returncode is None:
             process.kill()
     if process.returncode:
         raise BadInput(f"{name} failed with exit code {process.returncode}.")
-    return _issued(output, plugin.api_version, name)
+    return _read_output(output, plugin.api_version, name)
 
 
-def _issued(output: bytes, api_version: str, name: str) -> Issued:
+def _read_output(output: bytes, api_version: str, name: str) -> _Issued:
     try:
-        answer = _Answer.model_validate_json(output)
+        answer = _ExecCredential.model_validate_json(output)
     except ValidationError:
         raise BadInput(f"{name} did not print an ExecCredential with a status.") from None
     if (answer.api_version, answer.kind) != (api_version, "ExecCredential"):
@@ -95,13 +97,15 @@ def _issued(output: bytes, api_version: str, name: str) -> Issued:
     return issued
 
 
-def _cluster_info(cluster: Cluster) -> Json:
+def _cluster_info(cluster: ClusterEntry) -> Json:
     config = next((each.extension for each in cluster.extensions if each.name == _EXTENSION), None)
     return cluster.but(extensions=[]).wire() | {"config": config}
 
 
 @dataclass(frozen=True)
 class Access:
+    """All that a request needs to reach the API server and be recognised."""
+
     server: str
     tls: ssl.SSLContext
     authorization: str | None
@@ -114,7 +118,7 @@ class Access:
 class Handover(Model):
     """All that a child process needs to act on the same cluster. It holds credentials: send it through a pipe."""
 
-    choice: Choice
+    choice: ChosenContext
     source: str
     paths: tuple[str, ...] = ()
     """The kubeconfigs in which to look for newer credentials."""
@@ -127,9 +131,11 @@ class Credentials:
     """Why the last renewal failed."""
 
     def __init__(self, start: Handover) -> None:
-        self.choice, self._source, self._paths = start.choice, start.source, start.paths
+        self.choice = start.choice
+        self._source = start.source
+        self._paths = start.paths
         self._access: Access | None = None
-        self._issued = Issued()
+        self._issued = _Issued()
         self._refused = False
         self._due = time.monotonic() + _RELOAD_SECONDS
         self._lock = asyncio.Lock()
@@ -150,11 +156,12 @@ class Credentials:
             return self._access
 
     def expire(self) -> None:
-        """Told of each 401."""
+        """The API server has refused the credentials, so the next call renews them."""
         self._refused = True
 
     async def _renew(self) -> None:
-        problem, fresh = "", None
+        problem = ""
+        fresh = None
         try:
             fresh = await asyncio.to_thread(self._reload)
             self._access = await self._log_in(fresh)
@@ -168,7 +175,7 @@ class Credentials:
         self.problem = problem
         self._due = time.monotonic() + (_RETRY_SECONDS if problem else _RELOAD_SECONDS)
 
-    def _reload(self) -> Choice:
+    def _reload(self) -> ChosenContext:
         if not self._paths:
             return self.choice
         fresh = kubeconfig.from_files(self._paths, self.choice.context)
@@ -176,26 +183,38 @@ class Credentials:
             raise BadInput(f"the context {fresh.context} now names another cluster. Restart Slipway to use that one.")
         return fresh
 
-    async def _log_in(self, choice: Choice) -> Access:
-        """Changes nothing unless all of it works."""
-        cluster, user, issued = choice.cluster, choice.user, self._issued
+    async def _log_in(self, choice: ChosenContext) -> Access:
+        """Gets a token or certificate for the context. If any step fails, the previous ones stay in place."""
+        cluster = choice.cluster
+        user = choice.user
+        issued = self._issued
         unchanged = self._access is not None and choice == self.choice
         if not user.exec:
             certificate, key = map(_decoded, (user.client_certificate_data, user.client_key_data))
-            issued = Issued(token=_token(user), client_certificate_data=certificate, client_key_data=key)
+            issued = _Issued(token=_token(user), client_certificate_data=certificate, client_key_data=key)
         elif not unchanged or self._refused or issued.has_expired:
-            issued = await run(user.exec, cluster)
-        # Connections are pooled by TLS context, so a new one would drop them all.
+            issued = await _run_plugin(user.exec, cluster)
+        # Kube opens new connections for a new TLS context, so the old context is kept where it can be.
         if self._access and unchanged and issued.client_certificate_data == self._issued.client_certificate_data:
             tls = self._access.tls
         else:
             tls = await asyncio.to_thread(_tls_context, choice, issued)
-        authorization, headers = _authorization(user, issued), _headers(choice)
+        authorization = _authorization(user, issued)
+        headers = _headers(choice)
         if not all(value.isprintable() for value in (authorization or "", *(value for _, value in headers))):
             raise BadInput("the token or an impersonated name holds a line break or another control character.")
-        self.choice, self._issued, self._refused = choice, issued, False
-        name, proxy = cluster.tls_server_name or None, choice.proxy or None
-        return Access(cluster.server, tls, authorization, name, proxy, choice.namespace, headers)
+        self.choice = choice
+        self._issued = issued
+        self._refused = False
+        return Access(
+            server=cluster.server,
+            tls=tls,
+            authorization=authorization,
+            server_name=cluster.tls_server_name or None,
+            proxy=choice.proxy or None,
+            namespace=choice.namespace,
+            headers=headers,
+        )
 
 
 def from_environment(files: str | None = None, context: str | None = None) -> Credentials:
@@ -228,20 +247,22 @@ def _decoded(data: str) -> str:
     return base64.b64decode(data).decode("ascii", "ignore")
 
 
-def _token(user: User) -> str:
+def _token(user: UserEntry) -> str:
     """A file wins over the token beside it, since only a file can be rotated."""
     if not user.token_file:
         return user.token
     try:
-        token, fault = Path(user.token_file).read_text(errors="replace").strip(), "it is empty"
+        token = Path(user.token_file).read_text(errors="replace").strip()
+        fault = "it is empty"
     except OSError as error:
-        token, fault = "", str(error.strerror)
+        token = ""
+        fault = str(error.strerror)
     if not (token or user.token):
         raise BadInput(f"tokenFile: cannot read {user.token_file}: {fault}.")
     return token or user.token
 
 
-def _authorization(user: User, issued: Issued) -> str | None:
+def _authorization(user: UserEntry, issued: _Issued) -> str | None:
     if user.username:
         return "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
     if issued.token and not issued.token.strip():
@@ -249,7 +270,7 @@ def _authorization(user: User, issued: Issued) -> str | None:
     return f"Bearer {issued.token.strip()}" if issued.token else None
 
 
-def _headers(choice: Choice) -> tuple[tuple[str, str], ...]:
+def _headers(choice: ChosenContext) -> tuple[tuple[str, str], ...]:
     user = choice.user
     headers = [("Impersonate-User", user.as_user), ("Impersonate-Uid", user.as_uid)]
     headers = [(name, value) for name, value in headers if value]
@@ -261,7 +282,7 @@ def _headers(choice: Choice) -> tuple[tuple[str, str], ...]:
 
 
 class _NamedContext(ssl.SSLContext):
-    """Expects the server to have this name. aiohttp-socks drops the one that a request gives."""
+    """A TLS context that holds the kubeconfig's tls-server-name, which aiohttp-socks drops from a request."""
 
     expected = ""
 
@@ -271,8 +292,9 @@ class _NamedContext(ssl.SSLContext):
         return super().wrap_bio(*args, **options)
 
 
-def _tls_context(choice: Choice, issued: Issued) -> ssl.SSLContext:
-    cluster, tls = choice.cluster, _NamedContext(ssl.PROTOCOL_TLS_CLIENT)
+def _tls_context(choice: ChosenContext, issued: _Issued) -> ssl.SSLContext:
+    cluster = choice.cluster
+    tls = _NamedContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.expected = cluster.tls_server_name if choice.proxy.startswith("socks5") else ""
     tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Go, too, trusts an intermediate that is given as the authority.
     if cluster.insecure_skip_tls_verify:

@@ -15,7 +15,7 @@ class KubeError(Exception):
 
     @property
     def is_final(self) -> bool:
-        """Only the request itself can be hopeless. A 403 or 404 is also what a restarting server says."""
+        """Whether the request is at fault, so that no retry can help. A restarting server answers 403 and 404 too."""
         return self.code in (400, 413, 415, 422)
 
     @property

@@ -25,7 +25,10 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """Not in asyncio's pool, where a silent peer would hold up the journal's writes, and the process's exit."""
+    """Runs a blocking call in a thread of its own.
+
+    In asyncio's pool, a call to a silent server would hold up the journal's writes and the process's exit.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -77,14 +80,16 @@ def own_server() -> str:
 
 
 class PodKube(Calls):
-    """An address stays in use until a connection to it fails. Then the next has its turn.
+    """The agent's client. It uses one of the servers until a connection to it fails, and then the next.
 
     The kubelet rotates the token and the authority, so both are read for each request.
     """
 
     def __init__(self, servers: list[str], account: Path = SERVICE_ACCOUNT, *, silence: float) -> None:
         self.silence = silence
-        self._servers, self._server, self._account = servers, servers[0], account
+        self._servers = servers
+        self._server = servers[0]
+        self._account = account
         try:
             self._credentials()
         except KubeError as error:
@@ -111,7 +116,8 @@ class PodKube(Calls):
     def _send(
         self, method: str, path: str, params: dict[str, str], body: Json | None, headers: dict[str, str]
     ) -> Iterator[bytes]:
-        server, (tls, token) = self._server, self._credentials()
+        server = self._server
+        tls, token = self._credentials()
         usual = {"User-Agent": "slipway", "Content-Type": "application/json", "Authorization": f"Bearer {token}"}
         try:
             with exchange(

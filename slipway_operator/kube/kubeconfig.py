@@ -1,4 +1,7 @@
-"""Reads kubeconfigs by kubectl's rules. No refusal quotes a file, which holds credentials."""
+"""Reads kubeconfigs by kubectl's rules. No refusal quotes a file, which holds credentials.
+
+The loader in `kubernetes` would drop `as:` and act as the administrator, and goes on after a failed exec plugin.
+"""
 
 import base64
 import os
@@ -21,7 +24,7 @@ _REACH_OUTSIDE = {"certificate-authority", "client-certificate", "client-key", "
 
 
 class _Fields(Model):
-    """As in Go, null is the same as absent. A repr would show credentials."""
+    """A part of a kubeconfig. As for kubectl, a null field is absent. The repr is empty, to hide credentials."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
@@ -43,7 +46,7 @@ class _Extension(_Fields):
     extension: Any = None
 
 
-class Cluster(_Dashed):
+class ClusterEntry(_Dashed):
     server: str = ""
     tls_server_name: str = ""
     insecure_skip_tls_verify: bool = False
@@ -59,7 +62,7 @@ class _Variable(_Fields):
     value: str = ""
 
 
-class Exec(_Fields):
+class ExecPlugin(_Fields):
     command: Annotated[str, Field(min_length=1)]
     args: list[str] = []
     env: list[_Variable] = []
@@ -74,7 +77,7 @@ class _AuthProvider(_Fields):
     config: dict[str, str] = {}
 
 
-class User(_Dashed):
+class UserEntry(_Dashed):
     client_certificate: str = ""
     client_certificate_data: str = ""
     client_key: str = ""
@@ -88,7 +91,7 @@ class User(_Dashed):
     as_groups: list[str] = []
     as_user_extra: dict[str, list[str]] = {}
     auth_provider: _AuthProvider | None = None
-    exec: Exec | None = None
+    exec: ExecPlugin | None = None
 
     @property
     def has_own_credentials(self) -> bool:
@@ -96,13 +99,13 @@ class User(_Dashed):
         return bool(self.token or self.token_file or self.username or self.client_certificate_data)
 
 
-class _Context(_Fields):
+class _ContextEntry(_Fields):
     cluster: str = ""
     user: str = ""
     namespace: str = ""
 
 
-class Choice(Model):
+class ChosenContext(Model):
     """One context and all that it names. Certificates are inline, and other paths are absolute."""
 
     context: str
@@ -110,8 +113,8 @@ class Choice(Model):
     cluster_name: str
     namespace: str
     proxy: str = Field(default="", repr=False)
-    cluster: Cluster
-    user: User
+    cluster: ClusterEntry
+    user: UserEntry
 
     def __str__(self) -> str:
         who = f"context {self.context}" if self.context else "the pod's service account"
@@ -119,18 +122,21 @@ class Choice(Model):
         return f"{self.cluster_name} ({self.cluster.server}), {who}"
 
     def is_same_cluster(self, other: Self) -> bool:
-        """Tunnels give many clusters one address, so the authority counts too. A rotation keeps the old one a while."""
+        """Whether both have the same address and share a certificate authority.
+
+        Tunnels give many clusters one address. One shared authority is enough, since a rotation adds a second.
+        """
         ours, theirs = (each.cluster for each in (self, other))
         routes = {(each.server.rstrip("/"), each.tls_server_name, each.proxy_url) for each in (ours, theirs)}
         return len(routes) == 1 and bool(_authorities(ours) & _authorities(theirs))
 
 
-def _authorities(cluster: Cluster) -> set[bytes]:
+def _authorities(cluster: ClusterEntry) -> set[bytes]:
     bundle = b"".join(base64.b64decode(cluster.certificate_authority_data).split())
     return set(bundle.split(b"-----BEGINCERTIFICATE-----")[1:]) or {b""}
 
 
-def from_files(paths: Sequence[str], context: str | None) -> Choice:
+def from_files(paths: Sequence[str], context: str | None) -> ChosenContext:
     """The first file to set a name, or the current context, wins. A missing file counts as empty."""
     merged = _Merged()
     for path in filter(os.path.exists, paths):
@@ -138,26 +144,28 @@ def from_files(paths: Sequence[str], context: str | None) -> Choice:
     return merged.choose(context)
 
 
-def from_secret(text: bytes) -> Choice:
+def from_secret(text: bytes) -> ChosenContext:
     merged = _Merged()
     merged.add(text, None)
     return merged.choose(None)
 
 
-def from_pod() -> Choice:
+def from_pod() -> ChosenContext:
     """The pod's own API server is reached directly, even where a proxy is set for downloads and webhooks."""
-    cluster = Cluster.model_validate(
+    cluster = ClusterEntry.model_validate(
         {
             "server": own_server(),
             "certificate-authority-data": _inline("certificate-authority", "ca.crt", "", SERVICE_ACCOUNT),
         }
     )
-    user = User.model_validate({"tokenFile": str(SERVICE_ACCOUNT / "token")})
+    user = UserEntry.model_validate({"tokenFile": str(SERVICE_ACCOUNT / "token")})
     namespace = os.environ.get("POD_NAMESPACE") or _read(SERVICE_ACCOUNT / "namespace", "namespace").decode().strip()
-    return Choice(context="", cluster_name="in-cluster", namespace=namespace, cluster=cluster, user=user)
+    return ChosenContext(context="", cluster_name="in-cluster", namespace=namespace, cluster=cluster, user=user)
 
 
 class _Merged:
+    """The entries of several kubeconfigs, each with the folder that its relative paths start from."""
+
     def __init__(self) -> None:
         self._current = ""
         self._entries: dict[str, dict[str, tuple[object, Path | None]]] = {section: {} for section in _SECTIONS}
@@ -180,21 +188,21 @@ class _Merged:
             line = f" (line {mark.line + 1})" if (mark := getattr(error, "problem_mark", None)) else ""
             raise BadInput(f"{place}it does not hold a kubeconfig{line}.") from None
 
-    def choose(self, name: str | None) -> Choice:
+    def choose(self, name: str | None) -> ChosenContext:
         if not (name := name or self._current):
             raise BadInput("it sets no current-context. Pass --context, or run: kubectl config use-context NAME")
-        context = parse(_Context, self._entry("context", name)[0], at=f"contexts[{name}]")
+        context = parse(_ContextEntry, self._entry("context", name)[0], at=f"contexts[{name}]")
         cluster = self._cluster(context.cluster)
         secure = cluster.server.startswith("https://")
         if secure and not context.user:
             raise BadInput(f"the context {name} names no user. Slipway never acts as system:anonymous.")
-        return Choice(
+        return ChosenContext(
             context=name,
             cluster_name=context.cluster,
             namespace=context.namespace or "default",
             proxy=cluster.proxy_url or proxy_from_environment(cluster.server, os.environ),
             cluster=cluster,
-            user=self._user(context.user, secure=secure) if context.user else User(),
+            user=self._user(context.user, secure=secure) if context.user else UserEntry(),
         )
 
     def _entry(self, section: str, name: str) -> tuple[object, Path]:
@@ -208,9 +216,10 @@ class _Merged:
                 raise BadInput(f"it uses {', '.join(refused)}. Put the token or certificates inline instead.")
         return fields, folder or Path()
 
-    def _cluster(self, name: str) -> Cluster:
-        at, (fields, folder) = f"clusters[{name}]", self._entry("cluster", name)
-        cluster = parse(Cluster, fields, at=at)
+    def _cluster(self, name: str) -> ClusterEntry:
+        at = f"clusters[{name}]"
+        fields, folder = self._entry("cluster", name)
+        cluster = parse(ClusterEntry, fields, at=at)
         if not _is_server(cluster.server):
             raise BadInput(f"{at}.server: should be an address such as https://host:6443.")
         field = f"{at}.certificate-authority"
@@ -220,14 +229,15 @@ class _Merged:
         proxy = cluster.proxy_url and checked_proxy(cluster.proxy_url, f"{at}.proxy-url")
         return cluster.but(certificate_authority="", certificate_authority_data=authority, proxy_url=proxy)
 
-    def _user(self, name: str, *, secure: bool) -> User:
-        at, (fields, folder) = f"users[{name}]", self._entry("user", name)
-        user = parse(User, fields, at=at)
+    def _user(self, name: str, *, secure: bool) -> UserEntry:
+        at = f"users[{name}]"
+        fields, folder = self._entry("user", name)
+        user = parse(UserEntry, fields, at=at)
         if (user.as_uid or user.as_groups or user.as_user_extra) and not user.as_user:
             raise BadInput(f"{at}: as-uid, as-groups and as-user-extra need a user to impersonate. Add `as`.")
         if not secure:
             # Like kubectl, send no credentials in the clear. What answers there, such as `kubectl proxy`, adds its own.
-            return User().but(**{field: value for field, value in user if field.startswith("as_")})
+            return UserEntry().but(**{field: value for field, value in user if field.startswith("as_")})
         user = _with_certificate(user, at, folder)
         if user.auth_provider:
             user = user.but(token=user.token or _id_token(user.auth_provider, user, at))
@@ -253,7 +263,7 @@ def _is_server(url: str) -> bool:
         return False
 
 
-def _with_certificate(user: User, at: str, folder: Path) -> User:
+def _with_certificate(user: UserEntry, at: str, folder: Path) -> UserEntry:
     certificate = _inline(f"{at}.client-certificate", user.client_certificate, user.client_certificate_data, folder)
     key = certificate and _inline(f"{at}.client-key", user.client_key, user.client_key_data, folder)
     if certificate and not key:
@@ -261,8 +271,8 @@ def _with_certificate(user: User, at: str, folder: Path) -> User:
     return user.but(client_certificate="", client_certificate_data=certificate, client_key="", client_key_data=key)
 
 
-def _id_token(provider: _AuthProvider, user: User, at: str) -> str:
-    """Renewing it would use up the refresh token that kubectl keeps in the file, so that is left to kubectl."""
+def _id_token(provider: _AuthProvider, user: UserEntry, at: str) -> str:
+    """The OIDC token in the file. Slipway does not renew it, since that would use up kubectl's refresh token."""
     if user.exec:
         raise BadInput(f"{at} has both auth-provider and exec. Remove auth-provider.")
     if provider.name != "oidc":
@@ -272,14 +282,14 @@ def _id_token(provider: _AuthProvider, user: User, at: str) -> str:
     return provider.config["id-token"]
 
 
-def _located(plugin: Exec, at: str, folder: Path) -> Exec:
+def _located(plugin: ExecPlugin, at: str, folder: Path) -> ExecPlugin:
     if not plugin.interactive_mode and plugin.api_version.endswith("/v1"):
         raise BadInput(f"{at}.exec.interactiveMode: this field is required. Add Never, IfAvailable or Always.")
     return plugin.but(command=str(folder / plugin.command)) if os.sep in plugin.command else plugin
 
 
 def _inline(field: str, path: str, data: str, folder: Path) -> str:
-    """Base64, from whichever of a field and its -data twin is set."""
+    """The content in base64, whether the kubeconfig gives it as a file's path or in the field's -data form."""
     if path and data:
         raise BadInput(f"{field} and its -data are both set. Remove one.")
     try:

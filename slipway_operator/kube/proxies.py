@@ -24,7 +24,8 @@ def proxy_from_environment(server: str, environment: Mapping[str, str]) -> str:
 
     parts = urlsplit(server)
     name = f"{parts.scheme.upper()}_PROXY"
-    host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+    host = parts.hostname or ""
+    port = parts.port or (443 if parts.scheme == "https" else 80)
     exempt = ["127.0.0.0/8", "::1", *variable("NO_PROXY").lower().split(",")]
     proxy = variable(name)
     if not proxy or host == "localhost" or any(_covers(entry.strip(), host, port) for entry in exempt):
@@ -33,7 +34,10 @@ def proxy_from_environment(server: str, environment: Mapping[str, str]) -> str:
 
 
 def _covers(entry: str, host: str, port: int) -> bool:
-    """An entry is *, a network, or an address or a domain with an optional port. A leading dot means only below it."""
+    """Whether an entry of NO_PROXY exempts this host.
+
+    An entry is *, a network, or an address or a domain with an optional port. A leading dot means only subdomains.
+    """
     entry = entry.removesuffix(f":{port}") if entry.count(":") == 1 or entry.startswith("[") else entry
     try:
         address = ip_address(host)

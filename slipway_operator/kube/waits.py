@@ -1,4 +1,7 @@
-"""Waiting for the cluster without polling. Waiters share watches, and an event only prompts a fresh read."""
+"""Waiting for the cluster without polling. Waiters share watches, and an event only prompts a fresh read.
+
+A look is one run of a wait's check.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -20,7 +23,9 @@ SHORTEST_LOOK = 5.0
 OVERDUE_LOOK = 30.0
 """Seconds for the only look of a wait that began after its deadline."""
 _INSTANT = 0.01
+"""A deadline that falls within so many seconds of a wait's start counts as already passed."""
 _SECOND_LOOK = 1.0
+"""Seconds until a wait looks again even though no event has come. It does so only once."""
 
 
 class Subject(NamedTuple):
@@ -67,10 +72,11 @@ class _SharedWatch:
 
 
 class _Looks(Generic[T]):
-    """The checks of one wait. A check may move the deadline, so it is asked for again and again."""
+    """The looks of one wait. A look may move the deadline, so the deadline is read anew each time."""
 
     def __init__(self, check: Callable[[], Awaitable[T | None]], deadline: Deadline) -> None:
-        self._check, self._deadline = check, deadline
+        self._check = check
+        self._deadline = deadline
         self._first = True
         self.cut_short = False
 
@@ -79,8 +85,10 @@ class _Looks(Generic[T]):
         return (ends - datetime.now(UTC)).total_seconds() if ends else None
 
     async def take(self) -> T | None:
-        loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
-        began, overdue = loop.time(), False
+        loop = asyncio.get_running_loop()
+        limit = asyncio.timeout(None)
+        began = loop.time()
+        overdue = False
         timer: asyncio.TimerHandle
 
         def supervise() -> None:
@@ -100,7 +108,7 @@ class _Looks(Generic[T]):
             if not limit.expired():
                 raise
             if overdue:
-                # Nothing was seen, and no time was allowed: "the deadline passed" would claim too much.
+                # The cluster was never seen, so the caller must not conclude that its condition was not met.
                 raise KubeError(0, f"the cluster did not answer within {OVERDUE_LOOK:g}s") from None
             self.cut_short = True
             return None
@@ -130,7 +138,8 @@ class Waits:
         """
         everything = [*((self, subject) for subject in subjects), *elsewhere]
         watched = all(subject._replace(name="") in waits._watches for waits, subject in everything)
-        looks, changed = _Looks(check, deadline), changed or asyncio.Event()
+        looks = _Looks(check, deadline)
+        changed = changed or asyncio.Event()
         if not watched and ((result := await looks.take()) or looks.cut_short):
             return result
         with ExitStack() as stack:

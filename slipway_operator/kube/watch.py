@@ -1,4 +1,7 @@
-"""A watch that never ends, as it relists on 410 and reconnects on silence, and the one cache that is built on it."""
+"""A watch that never ends, and the one cache that is built on it.
+
+It lists again after a 410, which the watch in `kubernetes` never does, and it reconnects after silence.
+"""
 
 import asyncio
 import json
@@ -13,12 +16,13 @@ from slipway_operator.core.objects import full_name
 from slipway_operator.kube.calls import Calls, path_of, selectors
 from slipway_operator.kube.errors import KubeError
 
+_SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
 M = TypeVar("M")
 
 
 class Change(NamedTuple):
-    """LISTING and LISTED bracket a full list, whose objects come as ADDED: what it lacks is gone.
+    """A full list comes as LISTING, an ADDED for each object, and LISTED. An object that it lacks is gone.
 
     BROKEN carries {"message", "missingKind"}, and the watch tries again by itself.
     """
@@ -31,7 +35,9 @@ async def watch_objects(
     kube: Calls, kind: Kind, namespace: str = "", *, labels: str = "", fields: str = "", existing: bool = True
 ) -> AsyncGenerator[Change, None]:
     """With `existing=False` no objects are listed, and LISTED only says that changes may have been missed."""
-    version, definition, pause = "", "", 0.1
+    version = ""
+    definition = ""
+    pause = _SHORTEST_PAUSE
     while True:
         try:
             if not version:
@@ -45,17 +51,19 @@ async def watch_objects(
                 version = page["metadata"]["resourceVersion"]
                 yield Change("LISTED", {})
             async for event in _stream(kube, path_of(kind, namespace), version, selectors(labels, fields)):
-                version, pause = event["object"]["metadata"]["resourceVersion"], 0.1
+                version = event["object"]["metadata"]["resourceVersion"]
+                pause = _SHORTEST_PAUSE
                 if event["type"] != "BOOKMARK":
                     yield Change(event["type"], event["object"])
             await asyncio.sleep(0.05)
         except KubeError as error:
-            # Any answer may come from a server whose storage was restored, where the old version means nothing.
+            # An error may come from a server whose storage was restored, where the old version means nothing.
             version = version if error.code in (0, 429) else ""
             if error.code != 410:
                 yield Change("BROKEN", {"message": str(error), "missingKind": error.is_missing_kind})
             if error.is_missing_kind and pause > 1 and (newer := await _next_definition(kube, kind, definition)):
-                definition, pause = newer, 0.1
+                definition = newer
+                pause = _SHORTEST_PAUSE
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, _LONGEST_PAUSE)
 
@@ -90,10 +98,10 @@ def _identity(obj: Json) -> Json:
 
 
 class Informer(Generic[M]):
-    """Calls `changed(obj, deleted)` for each object that is new, has another mark, or is gone.
+    """Calls `changed(obj, deleted)` for each object that is new, is gone, or has another value of `mark(obj)`.
 
-    That includes one that went, or was replaced, while the watch was down; `changed` then gets only its
-    `remnant`. Informers may share a watch.
+    For an object that went or was replaced while the watch was down, `changed` gets only what `remnant` kept of it.
+    Informers may share a watch.
     """
 
     def __init__(
@@ -102,7 +110,9 @@ class Informer(Generic[M]):
         changed: Callable[[Json, bool], None],
         remnant: Callable[[Json], Json] = _identity,
     ) -> None:
-        self._mark, self._changed, self._remnant = mark, changed, remnant
+        self._mark = mark
+        self._changed = changed
+        self._remnant = remnant
         self.marks: dict[str, M] = {}
         """By namespace/name."""
         self.synced = False
