@@ -1,11 +1,14 @@
-"""The locks in requirements/ agree with pyproject.toml. When one of these fails, run requirements/refresh."""
+"""pyproject.toml declares what Slipway imports, and the locks agree with it. requirements/refresh mends the locks."""
 
 import re
+import sys
 import tomllib
-from importlib.metadata import requires, version
+from importlib.metadata import packages_distributions, requires, version
 from pathlib import Path
 
+import grimp
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -44,3 +47,16 @@ def test_a_lock_holds_what_is_needed_at_the_versions_that_the_tests_run_with(loc
             reached.add(name)
             ahead += applying(requires(name) or (), needed.extras)
     assert locked.keys() == reached
+
+
+def test_what_is_declared_is_what_is_imported():
+    graph = grimp.build_graph("slipway_operator", include_external_packages=True, cache_dir=None)
+    packages = {name for name in graph.modules if "." not in name} - sys.stdlib_module_names - {"slipway_operator"}
+    providers = packages_distributions()
+    imported = {canonicalize_name(providers[name][0]) for name in packages} | {"tzdata"}  # zoneinfo imports that.
+    assert imported == {canonicalize_name(Requirement(each).name) for each in (*NEEDED, *EXTRAS["ansible"])}
+
+
+def test_the_chart_has_the_packages_version():
+    chart = yaml.safe_load((ROOT / "deploy/chart/Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == PYPROJECT["project"]["version"]

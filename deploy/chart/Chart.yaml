@@ -2,6 +2,6 @@ apiVersion: v2
 name: slipway
 description: Upgrade and reconfigure Kubernetes nodes as durable Temporal workflows.
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.30.0-0"

@@ -13,9 +13,9 @@ spec:
     extension:
       helm:
         ociRepository:
-          ref: registry.example.com/charts/slipway:0.1.0
+          ref: registry.example.com/charts/slipway:0.3.0
       values:
-        image: registry.example.com/slipway:0.1.0
+        image: registry.example.com/slipway:0.3.0
         apis: {gardener: true, kubeadm: false, node-rollout: false}
         installCrds: false
         temporal:

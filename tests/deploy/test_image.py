@@ -79,7 +79,7 @@ def test_the_images_worker_and_the_charts_temporal_upgrade_the_lab(image, make_l
     assert run(*in_pod(worker, "python", "--version")).startswith("Python 3.13.")
     assert "Read-only" in subprocess.run(in_pod(worker, "touch", "/tmp/x"), capture_output=True, text=True).stderr
     (packages,) = root.glob("opt/slipway/lib/*/site-packages")
-    assert (packages / "agent").is_dir() and not (packages / "lab").exists()
+    assert (packages / "slipway_operator/agent").is_dir() and not (packages / "slipway_operator/lab").exists()
     assert "upgrade" in run(*in_pod(worker, "slipway", "--help"))
     assert "ansible-playbook" in run(*in_pod(worker, "ansible-playbook", "--version"))
 
