@@ -15,7 +15,6 @@ from slipway_operator.core.objects import name_of
 from slipway_operator.kube.client import Kube
 
 _ROOT = Path(__file__).parents[2]
-_STARTS = ("slipway_operator.agent.importer", "slipway_operator.agent.main")
 _LIBRARIES = ("tomlkit", "yaml")
 _STAND_INS = {"slipway_operator/core/model.py": "slipway_operator/core/plain_model.py"}
 _IMPORT = re.compile(r"^ *from (slipway_operator\b[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
@@ -39,9 +38,10 @@ def own_bundle() -> Bundle:
 
 
 def _own_sources() -> dict[str, str]:
-    """What the agent imports, and nothing else. The files are read, since the worker never imports node code."""
+    """The agent's modules and what they import. The files are read, since the worker never imports node code."""
     found = {"slipway_operator/__init__.py": ""}  # The real one offers the worker's classes.
-    wanted = list(_STARTS)
+    files = (_ROOT / "slipway_operator/agent").rglob("*.py")
+    wanted = [".".join(file.relative_to(_ROOT).with_suffix("").parts) for file in files if file.stem != "__init__"]
     while wanted:
         module = wanted.pop()
         stem = module.replace(".", "/")

@@ -11,16 +11,16 @@ import typer
 
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.kubeadm.certificates import Certificate
-from slipway_operator.activities.kubeadm.commands import KUBELET_BEFORE
 from slipway_operator.activities.kubeadm.discovery import read_control_plane
-from slipway_operator.activities.kubeadm.models import OPERATION
-from slipway_operator.activities.kubeadm.options import REPORT_CERTIFICATES, ROLL_BACK
+from slipway_operator.activities.kubeadm.models import OPERATION, REPORT_CERTIFICATES, ROLL_BACK
+from slipway_operator.activities.kubeadm.plan import certificate_report_spec
 from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, rollback_spec
+from slipway_operator.activities.kubeadm.steps import KUBELET_BEFORE
 from slipway_operator.activities.rollout.engine import read_plan
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, essentials, kubelet_version
+from slipway_operator.core.nodes import essentials, kubelet_version
 from slipway_operator.core.objects import annotations_of, fit, name_of
 from slipway_operator.core.progress import State
 from slipway_operator.core.status import PREFIX, Phase
@@ -133,11 +133,6 @@ async def _ask_records(upgrade: Target, nodes: Mapping[str, Json]) -> tuple[dict
     return before, held
 
 
-def _custom(selector: Json, *commands: Json) -> Json:
-    group = {"nodeSelector": selector, "template": {"spec": {"commands": list(commands)}}}
-    return {"custom": {"workflow": [{"spec": group}]}}
-
-
 async def certs(output: Output = Format.TEXT, yes: Yes = False, *, scope: ScopeFlags) -> None:
     async with connected(scope) as context:
         host = await host_for(context, [OPERATION])
@@ -147,10 +142,9 @@ async def certs(output: Output = Format.TEXT, yes: Yes = False, *, scope: ScopeF
 
 async def _report_certificates(context: Context, output: Format) -> None:
     """Exit 1 when a control plane could not be read. The others are still shown."""
-    selector = {"matchExpressions": [{"key": CONTROL_PLANE_LABEL, "operator": "Exists"}]}
     options = {f"{PREFIX}purpose": REPORT_CERTIFICATES, f"{PREFIX}agent-timeout": "3m"}
     manifest = OPERATION.new(f"certs-{secrets.token_hex(3)}", annotations=options)
-    created = await context.kube.create(OPERATION, manifest | {"spec": _custom(selector, {"preflight": {}})})
+    created = await context.kube.create(OPERATION, manifest | {"spec": certificate_report_spec()})
     ref = Ref.to(OPERATION, created)
 
     async def ended() -> bool:

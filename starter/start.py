@@ -9,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-from slipway_operator.activities.kubeadm.models import OPERATION
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.models import OPERATION, KubeadmOptions
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, NodeRolloutSpec
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.fleet.plan import KINDS
-from slipway_operator.activities.kubeadm.models import OPERATION
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.models import OPERATION, KubeadmOptions
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.activities.rollout.hooks.models import NODE_HOOK

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from slipway_operator.activities.fleet.models import MOST_CLUSTERS, ClusterStatus, FleetSpec, FleetTemplate, Member
 from slipway_operator.activities.kubeadm import models as kubeadm
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.models import KubeadmOptions
 from slipway_operator.activities.node_rollout import models as node_rollout
 from slipway_operator.core import controls
 from slipway_operator.core.errors import BadInput, did_you_mean

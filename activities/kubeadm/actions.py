@@ -5,8 +5,7 @@ from datetime import timedelta
 from typing import Annotated, ClassVar
 
 from slipway_operator.activities.kubeadm.certificates import DEFAULT_FOLDER, DEFAULT_HOURS
-from slipway_operator.activities.kubeadm.cluster import upgrade_configuration
-from slipway_operator.activities.kubeadm.images import Images
+from slipway_operator.activities.kubeadm.cluster import Images, upgrade_configuration
 from slipway_operator.activities.kubeadm.rules import Trait, has
 from slipway_operator.core.model import Json, stored_as
 from slipway_operator.core.node_task import Action
@@ -73,9 +72,9 @@ class Preflight(FromMirror, WithKubeadmOptions):
     planned_steps: Annotated[list[str], stored_as("itinerary")] = []
     """The steps that the plan has for this node's agent."""
     next_version: str = ""
-    """The release that the stages after this preflight install. The plans of Slipway's first release name none."""
+    """The release that the stages after this preflight install. The plans of 0.1.0 name none."""
     etcd_patches: dict[str, str] = {}
-    """By release: the tag to which the plan brings etcd just before it."""
+    """For each release, the tag to which the plan brings etcd just before that release."""
     applies: bool = False
     """This node will run `kubeadm upgrade apply`."""
     cluster_config: Json = {}
@@ -93,7 +92,7 @@ class Preflight(FromMirror, WithKubeadmOptions):
         return {"all"} if "all" in map(str.lower, names) else names | {"ImagePull"}
 
     def kubeadm_checks(self, kubeadm: str, config_file: str) -> list[list[str]]:
-        """They run the checks that the upgrade begins with, and stop there. `plan` leaves out those of the node."""
+        """Commands that run only the checks with which an upgrade begins. `plan` leaves out the node's checks."""
         commands = [["plan", self.next_version]] if self.applies else []
         if has(Version.parse(self.next_version), Trait.VERIFIES_SYSTEM):
             commands.append(["node", "phase", "preflight", *([f"--config={config_file}"] if self.config else [])])
@@ -120,7 +119,7 @@ class UpgradeEtcd(Action):
     certificates_dir: str = DEFAULT_FOLDER
     pull: bool = True
     patience: Duration = timedelta(minutes=5)
-    """How long the new member may take to come up before the old one is put back. This is also kubeadm's."""
+    """How long the new member may take to come up before the old one is put back. kubeadm waits as long."""
     excused: list[str] = []
     """The members that a person has agreed to do without."""
     without_image: bool = False
@@ -178,12 +177,12 @@ class KubeadmUpgrade(WithKubeadmOptions, WithCertificates):
     only_kube_proxy: bool = False
     skip_kube_proxy: bool = False
     skip_phases: list[str] = []
-    """Those of the addons that this cluster does without."""
+    """The phases of the addons that this cluster does without."""
     dry_run: bool = False
 
     @property
     def section(self) -> str:
-        """Of the UpgradeConfiguration."""
+        """The section of the UpgradeConfiguration that this command reads."""
         return "apply" if self.apply else "node"
 
     @property

@@ -12,7 +12,8 @@ from slipway_operator.core.objects import dig
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
 
-COREDNS, KUBE_PROXY = "coredns", "kube-proxy"
+COREDNS = "coredns"
+KUBE_PROXY = "kube-proxy"
 WORKLOADS = {COREDNS: DEPLOYMENT, KUBE_PROXY: DAEMON_SET}
 _SECTIONS = {COREDNS: "dns", KUBE_PROXY: "proxy"}
 _PATCH_TARGETS = {COREDNS: "corednsdeployment", KUBE_PROXY: "kubeproxydaemonset"}
@@ -27,7 +28,7 @@ class Addon:
     settings: Json
     """Its section of the ClusterConfiguration."""
     skipped: bool
-    """By the user's UpgradeConfiguration."""
+    """The user's UpgradeConfiguration skips its phase."""
 
     @classmethod
     def read(cls, name: str, workload: Json | None, config_map: Json | None, cluster: Json, config: str) -> "Addon":
@@ -42,7 +43,7 @@ class Addon:
 
     @property
     def is_unused(self) -> bool:
-        """Before it could skip a phase, kubeadm took a missing ConfigMap to mean the same."""
+        """A missing ConfigMap counts too: that told kubeadm to leave an addon out before it could skip phases."""
         return bool(self.settings.get("disabled")) or not self.has_config_map or not self.workload
 
     @property
@@ -57,7 +58,8 @@ class Addon:
     @property
     def is_rolled_out(self) -> bool:
         """For a Deployment: every replica is of the newest template, and available."""
-        status, wanted = dig(self.workload, "status", default={}), dig(self.workload, "spec", "replicas", default=0)
+        status = dig(self.workload, "status", default={})
+        wanted = dig(self.workload, "spec", "replicas", default=0)
         counts = {status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas")}
         return counts == {wanted} and status.get("observedGeneration") == dig(self.workload, "metadata", "generation")
 

@@ -2,8 +2,8 @@
 
 from slipway_operator.activities.api import Api, Related, Served
 from slipway_operator.activities.kubeadm.driver import KubeadmDriver
+from slipway_operator.activities.kubeadm.findings import CSI_DRIVER
 from slipway_operator.activities.kubeadm.models import OPERATION, TASK, TASK_GROUP, crds, spec_of
-from slipway_operator.activities.kubeadm.runtimes import CSI_DRIVER
 from slipway_operator.activities.rollout.node.records import owner_of_record
 from slipway_operator.core.kinds import CONFIG_MAP, Ref
 from slipway_operator.core.model import Json

@@ -47,7 +47,7 @@ class Certificate(Model):
     """The authority's key is not on the node, so kubeadm cannot renew it."""
 
     def outlives(self, moment: datetime) -> bool:
-        """By more than clocks, and kubeadm's backdating, can account for."""
+        """Whether it expires later by more than clock skew and kubeadm's backdating can explain."""
         return self.expires > moment + timedelta(days=1)
 
 

@@ -11,9 +11,15 @@ import yaml
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.kubeadm.actions import trusting
 from slipway_operator.activities.kubeadm.addons import WORKLOADS, Addon
-from slipway_operator.activities.kubeadm.cluster import STATIC_PODS, ControlPlane, cluster_configuration, mapping_in
-from slipway_operator.activities.kubeadm.commands import KubeadmEnvironment
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.cluster import (
+    STATIC_PODS,
+    ControlPlane,
+    cluster_configuration,
+    mapping_in,
+    upgrade_configuration,
+)
+from slipway_operator.activities.kubeadm.models import KubeadmOptions
+from slipway_operator.activities.kubeadm.steps import KubeadmEnvironment
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import CONFIG_MAP, POD
 from slipway_operator.core.model import Json
@@ -46,7 +52,7 @@ async def read_environment(context: Context, options: KubeadmOptions) -> Kubeadm
 
 
 async def read_mirror(context: Context, options: KubeadmOptions) -> tuple[str, str]:
-    """Its URL, and the certificates of its CA."""
+    """The release mirror's URL, and the certificates of its CA."""
     ca = "\n".join((await _files(context, "release-ca", options.release_ca)).values())
     if ca and not _is_a_ca(ca):
         raise BadInput(f"slipway.dev/release-ca: {options.release_ca} must hold PEM certificates, and no key.")
@@ -72,13 +78,13 @@ async def read_addons(kube: Kube, cluster: Json, config: str) -> list[Addon]:
 
 
 def correctable_options(operation: Json) -> KubeadmOptions:
-    """Those that each attempt takes up. They are read by themselves, so that a mistake in another fails no step."""
+    """The options that each attempt reads afresh. The others are left out, so that a mistake in one fails no step."""
     given = {key: value for key, value in annotations_of(operation).items() if key in _CORRECTABLE}
     return KubeadmOptions.of({"metadata": {"annotations": given}})
 
 
 def ignored_findings(operation: Json | None) -> list[str]:
-    """Read by itself, so that a mistake in another option does not fail a step."""
+    """It reads only this annotation, so that a mistake in another option fails no step."""
     listed = user_annotations(operation).get("ignore-findings", "") if operation else ""
     return [name.strip() for name in listed.split(",")]
 
@@ -129,7 +135,7 @@ def _is_yaml(text: str) -> bool:
 
 def _has_upgrade_configuration(text: str) -> bool:
     try:
-        return any(dig(document, "kind") == "UpgradeConfiguration" for document in yaml.safe_load_all(text))
+        return bool(upgrade_configuration(text))
     except yaml.YAMLError:
         return False
 

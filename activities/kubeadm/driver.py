@@ -4,34 +4,36 @@ import uuid
 from dataclasses import replace
 
 from slipway_operator.activities.context import NotYet
-from slipway_operator.activities.kubeadm import mutable_options, preflight, status, worker_steps
-from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS
-from slipway_operator.activities.kubeadm.commands import (
-    BACK_UP,
-    CHECK_ETCD,
-    CHECK_VERSIONS,
-    ETCD_READY,
-    KUBELET_BEFORE,
-    NEW_CONTAINERS,
-    NOTE_CONTAINERS,
-    PREFLIGHT,
-    SNAPSHOT,
-    VERIFY,
+from slipway_operator.activities.kubeadm import preflight, status, worker_steps
+from slipway_operator.activities.kubeadm.actions import (
+    FromMirror,
+    InstallKubeadm,
+    KubeadmUpgrade,
+    Preflight,
+    UpgradeEtcd,
+    UpgradeKubelet,
+    WithBinaries,
+    WithKubeadmOptions,
 )
 from slipway_operator.activities.kubeadm.discovery import (
+    correctable_options,
     ignored_findings,
     latest_patches,
     read_control_plane,
     read_environment,
+    read_kubeadm_files,
 )
-from slipway_operator.activities.kubeadm.models import OPERATION, TASK, TASK_GROUP, spec_of
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.etcd import chosen_tag, finding_for, version_of
+from slipway_operator.activities.kubeadm.findings import is_ignored
+from slipway_operator.activities.kubeadm.models import OPERATION, TASK, TASK_GROUP, KubeadmOptions, spec_of
 from slipway_operator.activities.kubeadm.plan import plan_operation
+from slipway_operator.activities.kubeadm.steps import LIVE_OPTIONS
 from slipway_operator.activities.kubeadm.upgrade import open_minors
 from slipway_operator.activities.rollout.driver import RolloutDriver
-from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.activities.rollout.node.run import NodeRun, now
 from slipway_operator.activities.status import publish
-from slipway_operator.core.kinds import NODE, POD, Ref
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import essentials, kubelet_version
 from slipway_operator.core.objects import (
@@ -51,10 +53,12 @@ from slipway_operator.core.status import Event, summary_of
 from slipway_operator.core.steps import ApiStep, OnNode
 from slipway_operator.core.text import count, some
 from slipway_operator.core.versions import Version
-from slipway_operator.kube.waits import Subject
 
 _MOST_FINDINGS = 50
-RECOVERY_MODES: dict[str, Verb] = {"RetryFailedCommand": "retry", "SkipFailedCommand": "skip"}
+_RECOVERY_MODES: dict[str, Verb] = {"RetryFailedCommand": "retry", "SkipFailedCommand": "skip"}
+_CORRECTABLE: dict[str, type[WithBinaries]] = {
+    action.name: action for action in (Preflight, InstallKubeadm, KubeadmUpgrade, UpgradeKubelet)
+}
 
 
 class KubeadmDriver(RolloutDriver):
@@ -63,13 +67,14 @@ class KubeadmDriver(RolloutDriver):
 
     @classmethod
     def needs_work(cls, owner: Json) -> bool:
-        """One that upstream's controller completed has no summary, and must not run again either."""
+        """An Operation that upstream's controller completed has no summary, and must not run again either."""
         completed = dig(owner, "status", "completionTime") and cls.finalizer not in finalizers_of(owner)
         return (not completed or summary_of(owner).finished) and super().needs_work(owner)
 
     @classmethod
     def options(cls, owner: Json) -> KubeadmOptions:
-        options, spec = KubeadmOptions.of(owner), spec_of(owner)
+        options = KubeadmOptions.of(owner)
+        spec = spec_of(owner)
         gates = [*options.gates, "node"] if spec.execution_mode == "Controlled" else options.gates
         return options.but(paused=options.paused or spec.paused or options.restored, gates=gates)
 
@@ -79,9 +84,8 @@ class KubeadmDriver(RolloutDriver):
 
     def planned_fields(self, owner: Json) -> object:
         spec = spec_of(owner)
-        return spec.model_dump(
-            exclude={"paused", "execution_mode"}, exclude_defaults=True
-        ), spec.execution_mode == "DryRun"
+        fields = spec.model_dump(exclude={"paused", "execution_mode"}, exclude_defaults=True)
+        return fields, spec.execution_mode == "DryRun"
 
     def objection(self, owner: Json, plan: Plan) -> str:
         if self.options(owner).restored:
@@ -93,7 +97,8 @@ class KubeadmDriver(RolloutDriver):
     async def plan(self, owner: Json) -> Blueprint:
         environment = await read_environment(self.context, self.options(owner))
         nodes = [essentials(node) async for node in self.kube.each(NODE)]
-        spec, plane = spec_of(owner), await read_control_plane(self.kube)
+        spec = spec_of(owner)
+        plane = await read_control_plane(self.kube)
         if spec.upgrade and plane.versions():
             minors = open_minors(spec.upgrade, max(plane.versions()), environment.options.via)
             latest = await latest_patches(environment.release_url, environment.release_ca, minors)
@@ -123,12 +128,12 @@ class KubeadmDriver(RolloutDriver):
         return status.task_events(stage, before, after)
 
     def answer_on(self, record: Json) -> tuple[Verb, Json] | None:
-        verb = RECOVERY_MODES.get(dig(record, "spec", "recoveryMode"))
+        verb = _RECOVERY_MODES.get(dig(record, "spec", "recoveryMode"))
         return (verb, {"spec": {"recoveryMode": None}}) if verb else None
 
     async def show(self, owner: Json, plan: Plan | None, overview: Overview) -> None:
         if plan and overview.stage is not None and not is_deleting(owner):
-            await worker_steps.notice(self.kube, owner, plan, overview)
+            await worker_steps.notice_a_restore(self.kube, owner, plan, overview)
             await self._show_group(owner, plan, plan.stages[overview.stage], overview)
         wanted = status.operation_status(owner, overview, now())
         news = status.pause_events(OPERATION.name, owner, wanted)
@@ -142,7 +147,8 @@ class KubeadmDriver(RolloutDriver):
         else:
             group = await self._group(plan, stage)
         if group:
-            ref, wanted = Ref.to(TASK_GROUP, group), status.group_status(group, stage, overview, now())
+            ref = Ref.to(TASK_GROUP, group)
+            wanted = status.group_status(group, stage, overview, now())
             news = status.pause_events(ref.kind.name, group, wanted)
             summary = status.group_summary(stage, overview)
             await publish(self.kube, ref, summary, status=lambda _: {"status": wanted}, events=news, known=group)
@@ -164,69 +170,37 @@ class KubeadmDriver(RolloutDriver):
         return await self._ensure_group(owner, plan, stage)
 
     async def adjust(self, run: NodeRun, step: OnNode) -> OnNode:
-        return await mutable_options.corrected(run, step)
+        """kubeadm's options, etcd's tags and the package mirror are read afresh, so that a retry uses a fix."""
+        if step.action == UpgradeEtcd.name:
+            return step.but(arguments=_corrected_etcd(run, UpgradeEtcd.model_validate(step.arguments)).wire())
+        action = _CORRECTABLE.get(step.action)
+        is_live = run.plan.detail.get(LIVE_OPTIONS)
+        if not action or not run.owner_object or not (is_live or action is KubeadmUpgrade):
+            return step
+        fitted = action.model_validate(step.arguments)
+        try:
+            options = correctable_options(run.owner_object)
+            if isinstance(fitted, WithKubeadmOptions):
+                config, patches = await read_kubeadm_files(self.context, options)
+                errors = options.ignore_preflight_errors
+                fitted = fitted.but(config=config, patches=patches, ignore_preflight_errors=errors)
+        except BadInput:
+            if is_live:
+                raise
+            return step  # A plan of 0.1.0 holds its own copy of the files.
+        if isinstance(fitted, FromMirror) and fitted.release_url and options.package_repository:
+            fitted = fitted.but(use_packages=True, package_repository=options.package_repository)
+        if isinstance(fitted, Preflight):
+            patches = {
+                release: chosen_tag(tag, options.etcd_tag)
+                for release, tag in fitted.etcd_patches.items()
+                if not is_ignored(finding_for(version_of(tag)), fitted.ignored)
+            }
+            fitted = fitted.but(etcd_patches=patches)
+        return step.but(arguments=fitted.wire())
 
     async def perform(self, run: NodeRun, step: ApiStep) -> Outcome:
-        ignored = ignored_findings(run.owner_object)
-        if step.name == BACK_UP:
-            return await worker_steps.back_up(run, step, ignored)
-        if step.name == SNAPSHOT:
-            return await worker_steps.snapshot(run, step, ignored)
-        if worker_steps.is_marked(run.owner_object):
-            return await worker_steps.stop(run)
-        if step.name == PREFLIGHT:
-            return await preflight.preflight(run, step, ignored)
-        if step.name == NOTE_CONTAINERS:
-            return await worker_steps.note_containers(run)
-        if step.name == NEW_CONTAINERS:
-            return await worker_steps.wait_for_new_containers(run)
-        version = Version.parse(step.arguments["version"])
-        if step.name == VERIFY:
-            return await worker_steps.verify(run, version, ignored, dns_was_up=step.arguments["dnsWasUp"])
-        if step.name == CHECK_VERSIONS:
-            return await self._check_versions(run, step.arguments["part"], version)
-        if step.name == CHECK_ETCD:
-            if why := await worker_steps.why_needless(run, Version.parse(step.arguments["patch"]), ignored):
-                return Outcome(result="needless", message=why)
-            findings = await preflight.passed_over(run, version, ignored)
-            return Outcome.failure(findings) if findings else Outcome()
-        if step.name == ETCD_READY:
-            return await worker_steps.await_pod(run, Version.parse(step.arguments["patch"]))
-
-        async def look() -> WaitReason | Outcome:
-            obstacle = (await read_control_plane(self.kube)).obstacle(run.node, version)
-            return WaitReason(obstacle) if obstacle else Outcome()
-
-        pods = Subject(POD, "kube-system", labels=CONTROL_PLANE_PODS)
-        outcome = await run.wait(look, pods, limit=lambda policy: policy.ready_timeout)
-        return await worker_steps.wait_for_new_containers(run) if outcome.result == "done" else outcome
-
-    async def _check_versions(self, run: NodeRun, part: str, version: Version) -> Outcome:
-        plane = await read_control_plane(self.kube)
-        running = kubelet_version(await run.read_node() or {})
-        kubelet_is_done = bool(running and running >= version)
-        components = plane.version_on(run.node)
-        is_passed = bool(components and components > version)
-        needless = {
-            "cluster": plane.is_applied(version),
-            "addons": is_passed,
-            # Only a new kubelet shows that kubeadm ran to its end here.
-            "control-plane": is_passed or (components == version and kubelet_is_done),
-            "kubelet": kubelet_is_done,
-        }
-        if needless[part]:
-            return Outcome(result="needless", message=f"already at {version} or later")
-        ignored = ignored_findings(run.owner_object)
-        if findings := await preflight.passed_over(run, version, ignored):
-            return Outcome.failure(findings)
-        if part != "kubelet" and (unpatched := worker_steps.passed_over(run, plane, version, ignored)):
-            return Outcome.failure(unpatched)
-        oldest = plane.oldest_api_server()
-        if part == "kubelet" and oldest and oldest[0].minor < version.minor:
-            return Outcome.failure(f"a kubelet may not be ahead of the API server on {oldest[1]}, at {oldest[0]}")
-        if part == "control-plane" and not plane.is_applied(version):
-            return Outcome.failure(f"kubeadm upgrade apply {version} has not succeeded on any control plane")
-        return Outcome(data={KUBELET_BEFORE: str(running)} if part == "kubelet" and running else {})
+        return await worker_steps.perform(run, step)
 
     async def describe_node(self, run: NodeRun, node: Json) -> str:
         running = (await read_control_plane(self.kube)).version_on(run.node)
@@ -246,3 +220,14 @@ class KubeadmDriver(RolloutDriver):
         if left := worker_steps.left_behind(await read_control_plane(self.kube), addons, version):
             remarks.append(f"Not upgraded: {some(left)}. Run it again to finish.")
         return remarks + await preflight.warnings_of_nodes(self.kube, plan)
+
+
+def _corrected_etcd(run: NodeRun, action: UpgradeEtcd) -> UpgradeEtcd:
+    owner = run.owner_object or {}
+    overrides = (each.partition("/") for each in run.policy.override)
+    return action.but(
+        tag=chosen_tag(action.tag, correctable_options(owner).etcd_tag),
+        patience=min(action.patience, run.policy.ready_timeout),
+        excused=[node for check, _, node in overrides if check == "control-plane"],
+        without_image=is_ignored(f"images/{run.node}", ignored_findings(owner)),
+    )

@@ -9,11 +9,11 @@ from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.activities.kubeadm.rules import ETCD_BEFORE, Trait, has
 from slipway_operator.core.versions import Version
 
-Path = Sequence[tuple[Version, Version | None]]
+Route = Sequence[tuple[Version, Version | None]]
 """Each release of Kubernetes that is to come, with the etcd that its kubeadm installs."""
 
 
-class Move(NamedTuple):
+class MinorChange(NamedTuple):
     """A release that takes etcd to another minor."""
 
     release: Version
@@ -31,12 +31,12 @@ class Move(NamedTuple):
         return least if least and self.before < least and not self.skips_a_minor else None
 
 
-def moves(running: Version, path: Path) -> Iterator[Move]:
+def moves(running: Version, path: Route) -> Iterator[MinorChange]:
     """kubeadm leaves alone an etcd that is newer than its own."""
     for release, brought in path:
         if brought and brought > running:
             if brought[:2] != running[:2]:
-                yield Move(release, running, brought)
+                yield MinorChange(release, running, brought)
             running = brought
 
 
@@ -52,7 +52,8 @@ def version_of(tag: str) -> Version:
 
 
 def check_tags(tags: list[str]) -> list[str]:
-    least, versions = {each[:2]: each for each in ETCD_BEFORE.values()}, [version_of(tag) for tag in tags]
+    least = {each[:2]: each for each in ETCD_BEFORE.values()}
+    versions = [version_of(tag) for tag in tags]
     for tag, version in zip(tags, versions, strict=True):
         if version[:2] not in least or version < least[version[:2]]:
             known = " or ".join(str(each)[1:] for each in least.values())
@@ -66,7 +67,7 @@ def chosen_tag(default: str, chosen: Iterable[str]) -> str:
     return next((tag for tag in chosen if version_of(tag)[:2] == version_of(default)[:2]), default)
 
 
-def check_path(running: Version, path: Path, prepared: Collection[Version]) -> list[Finding]:
+def check_path(running: Version, path: Route, prepared: Collection[Version]) -> list[Finding]:
     """`prepared` has the releases before which the plan patches etcd."""
     found = []
     for move in moves(running, path):
@@ -95,7 +96,7 @@ def check_path(running: Version, path: Path, prepared: Collection[Version]) -> l
 
 
 def check_members(members: Mapping[str, Running]) -> list[Finding]:
-    """Of the static pods, by node. An external etcd has none, and only the nodes can ask it."""
+    """`members` are the static pods by node. An external etcd has none, and only the nodes can ask it."""
     found = [
         Finding(
             check="etcd", subject=f"etcd-{node}", text=f"The pod kube-system/etcd-{node} is not ready. Repair it first."

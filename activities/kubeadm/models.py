@@ -1,20 +1,24 @@
-"""The three kinds, field for field as upstream has them. Misspelt names are upstream's too.
+"""The three kinds, field for field as upstream has them, and the annotations that an Operation takes.
 
-Only an Operation's status has more, which upstream's CRD prunes.
+Only an Operation's status has more fields, which upstream's CRD prunes.
 """
 
 from datetime import datetime
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from slipway_operator.activities.kubeadm.certificates import LEAVES
+from slipway_operator.activities.kubeadm.etcd import check_tags
+from slipway_operator.activities.kubeadm.findings import CHECKS
 from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.errors import did_you_mean
 from slipway_operator.core.kinds import Kind
-from slipway_operator.core.model import Json, Model, parse
-from slipway_operator.core.selectors import LabelSelector
+from slipway_operator.core.model import Json, Model, parse, stored_as
+from slipway_operator.core.policy import Flag, Options, Url
+from slipway_operator.core.selectors import LabelSelector, SelectorText
 from slipway_operator.core.status import LeftOut, ObservedStatus
+from slipway_operator.core.text import Names
 from slipway_operator.core.versions import VersionOrMinor, VersionText
 
 GROUP = "operator.kubeadm.x-k8s.io"
@@ -25,6 +29,8 @@ TASK_GROUP = Kind(
 TASK = Kind(api_version=f"{GROUP}/v1alpha1", name="RuntimeTask", plural="runtimetasks", namespaced=False)
 
 CERTIFICATES = ("all", *LEAVES)
+ROLL_BACK = "roll-back"
+REPORT_CERTIFICATES = "report-certificates"
 
 
 def one_of(*choices: str) -> AfterValidator:
@@ -40,7 +46,7 @@ def one_of(*choices: str) -> AfterValidator:
 
 def _exactly_one(model: Model, names: list[str]) -> None:
     if sum(getattr(model, name) is not None for name in names) != 1:
-        aliases = ", ".join(str(type(model).model_fields[name].alias) for name in names)
+        aliases = ", ".join(str(type(model).model_fields[name].serialization_alias) for name in names)
         raise ValueError(f"set exactly one of {aliases}")
 
 
@@ -58,7 +64,7 @@ class AtVersion(Model):
 
 class UpgradeApply(AtVersion):
     dry_run: bool = False
-    skip_kube_porxy: bool = False
+    skip_kube_proxy: Annotated[bool, stored_as("skipKubePorxy")] = False
 
 
 class UpgradeNode(Model):
@@ -74,7 +80,7 @@ class UpgradeKubeadm(Model):
     local: bool = False
 
 
-class UpgradeKubelet(AtVersion):
+class UpgradeKubeletAndKubectl(AtVersion):
     local: bool = False
 
 
@@ -82,7 +88,7 @@ class Wait(Model):
     seconds: int = Field(default=0, ge=0)
 
 
-class Command(Model):
+class TaskCommand(Model):
     fail: Empty | None = None
     kubeadm_renew_certificates: RenewCertificates | None = None
     kubeadm_upgrade_apply: UpgradeApply | None = None
@@ -93,7 +99,7 @@ class Command(Model):
     pass_: Empty | None = Field(default=None, alias="pass")
     preflight: Empty | None = None
     upgrade_kubeadm: UpgradeKubeadm | None = None
-    upgrade_kubelet_and_kubeactl: UpgradeKubelet | None = None
+    upgrade_kubelet: Annotated[UpgradeKubeletAndKubectl | None, stored_as("upgradeKubeletAndKubeactl")] = None
     wait: Wait | None = None
 
     @model_validator(mode="after")
@@ -103,7 +109,7 @@ class Command(Model):
 
 
 class TaskSpec(Model):
-    commands: list[Command]
+    commands: list[TaskCommand]
     node_name: str = ""
     recovery_mode: str = ""
 
@@ -188,7 +194,8 @@ def spec_of(operation: Json, *, exact: bool = False) -> OperationSpec:
 
 
 def crds() -> list[Json]:
-    phase, names = Column("Phase", ".status.phase"), {"categories": ["kubeadm-operator"]}
+    phase = Column("Phase", ".status.phase")
+    names = {"categories": ["kubeadm-operator"]}
 
     def counters(what: str) -> list[Column]:
         fields = {what: what.lower(), "Succeeded": f"succeeded{what}", "Failed": f"failed{what}"}
@@ -205,3 +212,58 @@ def crds() -> list[Json]:
         definition(TASK_GROUP, GroupSpec, GroupStatus, columns=counters("Nodes"), names=names),
         definition(TASK, TaskSpec, TaskStatus, columns=task_columns, names=names),
     ]
+
+
+def _findings(names: list[str]) -> list[str]:
+    for check in (name.partition("/")[0] for name in names):
+        if check not in CHECKS:
+            raise ValueError(f"{check!r} is not one of {', '.join(CHECKS)}.{did_you_mean(check, CHECKS)}")
+    return names
+
+
+class KubeadmOptions(Options):
+    PLANNED: ClassVar[frozenset[str]] = Options.PLANNED | {
+        "via",
+        "release_url",
+        "binary_dir",
+        "purpose",
+        "release_ca",
+        "backup_copy_dir",
+        "drain_once",
+        "control_plane_only",
+        "selector",
+    }
+    ONCE_PLANNED: ClassVar[frozenset[str]] = frozenset({"kubeadm_config", "kubeadm_patches", "ignore_preflight_errors"})
+
+    drain_once: Annotated[
+        bool, Flag("Across several minors, drain each worker as seldom as the skew policy allows.")
+    ] = False
+    control_plane_only: Annotated[bool, Flag("Leave the workers for later.")] = False
+    selector: Annotated[SelectorText, Flag("Only the nodes with these labels.", "SELECTOR", "-l")] = ""
+    via: Annotated[Names, Flag("The releases for the minors in between. Default: the latest.", "VERSION,...")] = []
+    release_url: Annotated[Url, Flag("Where binaries come from. Default: the worker's setting.", "URL")] = ""
+    package_repository: Annotated[Url, Flag("A mirror of pkgs.k8s.io, with {minor} and {format} in it.", "URL")] = ""
+    binary_dir: Annotated[
+        str, Flag("Where nodes keep the binaries. Default: where systemd runs the kubelet.", "PATH")
+    ] = Field(default="/usr/bin", pattern=r"^(/[\w.-]+)+$")
+    kubeadm_config: Annotated[str, Flag("Holds an UpgradeConfiguration; in Slipway's namespace.", "CONFIGMAP")] = ""
+    kubeadm_patches: Annotated[str, Flag("Holds kubeadm's patch files; in Slipway's namespace.", "CONFIGMAP")] = ""
+    etcd_tag: Annotated[
+        Names,
+        AfterValidator(check_tags),
+        Flag("The patch of etcd to use before its next minor, such as 3.5.32-0.", "TAG,..."),
+    ] = []
+    ignore_preflight_errors: Annotated[Names, Flag("Passed to kubeadm.", "CHECK,...")] = []
+    ignore_findings: Annotated[
+        Names, AfterValidator(_findings), Flag("Findings of Slipway's preflight to accept.", "NAME,...")
+    ] = []
+    release_ca: Annotated[str, Flag("Holds the mirror's CA; in Slipway's namespace.", "CONFIGMAP")] = ""
+    backup_copy_dir: Annotated[str, Flag("A folder on the control planes that gets a copy of each backup.", "PATH")] = (
+        Field(default="", pattern=r"^(/[\w.-]+)*$")
+    )
+
+    taking_snapshot: str = ""
+    restored: bool = False
+    """These two are Slipway's own marks, by which it tells that etcd was restored."""
+    purpose: Annotated[str, one_of(ROLL_BACK, REPORT_CERTIFICATES)] = ""
+    """Marks a custom workflow as one of Slipway's operations for which upstream's schema has no field."""

@@ -3,34 +3,37 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from kubernetes.utils import parse_quantity
-
-from slipway_operator.activities.kubeadm import etcd, findings, removals, runtimes, settings
+from slipway_operator.activities.kubeadm import etcd, findings, removals
 from slipway_operator.activities.kubeadm.actions import Preflight
 from slipway_operator.activities.kubeadm.addons import KUBE_PROXY
-from slipway_operator.activities.kubeadm.commands import (
-    BACK_UP,
-    KUBELET_BEFORE,
-    PREFLIGHT,
-    KubeadmEnvironment,
-    apply_name,
-    etcd_name,
-    moves_control_plane,
-    preflight_name,
-)
 from slipway_operator.activities.kubeadm.discovery import (
     correctable_options,
+    ignored_findings,
     read_control_plane,
     read_environment,
     read_kubelet_configuration,
 )
 from slipway_operator.activities.kubeadm.findings import Finding, is_ignored
-from slipway_operator.activities.kubeadm.models import TASK
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
-from slipway_operator.activities.kubeadm.plan import LIVE_OPTIONS
+from slipway_operator.activities.kubeadm.models import TASK, KubeadmOptions
+from slipway_operator.activities.kubeadm.steps import (
+    KUBELET_BEFORE,
+    LIVE_OPTIONS,
+    BackUpWithEtcd,
+    KubeadmEnvironment,
+    RunPreflight,
+)
+from slipway_operator.activities.kubeadm.upgrade import (
+    APPLY_STAGE,
+    ETCD_STAGE,
+    FOLLOW_STAGE,
+    PREFLIGHT_STAGE,
+    stage_named,
+)
 from slipway_operator.activities.rollout.node.records import Record, progress_of_all
 from slipway_operator.activities.rollout.node.run import NodeRun
 from slipway_operator.activities.rollout.node.tasks import run_on_node
+from slipway_operator.activities.rollout.plan.placement import needs_of, offered
+from slipway_operator.activities.rollout.plan.warnings import keeps_pods
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import BUDGET, CONFIG_MAP, NODE, POD
 from slipway_operator.core.model import Json
@@ -47,75 +50,113 @@ from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 
 _DEPRECATED = b"apiserver_requested_deprecated_apis{"
-_MOST_SHOWN, _MOST_REMARKS = 10, 5
+_MOST_SHOWN = 10
+_MOST_REMARKS = 5
+_RESOURCES = ("cpu", "memory")
 _WARNINGS = "warnings"
-OVERRIDE = "To accept a finding, add its name to the annotation slipway.dev/ignore-findings"
-
-
-async def check_releases(
-    kube: Kube, environment: KubeadmEnvironment, hops: Sequence[Version], reported: Mapping[str, Json]
-) -> list[Finding]:
-    """`reported` has the nodeInfo of each of the plan's nodes, by its name."""
-    return [
-        *removals.check_releases(hops, environment.cluster),
-        *removals.check_settings(await _read_settings(kube, environment), hops, environment.images),
-        *runtimes.check_runtimes(reported, hops),
-        *await _check_selinux_mount(kube, reported, hops),
-    ]
-
-
-async def _read_settings(kube: Kube, environment: KubeadmEnvironment) -> list[settings.Setting]:
-    found = [*settings.in_cluster_configuration(environment.cluster), *settings.in_patches(environment.patches)]
-    kubelet = await read_kubelet_configuration(kube)
-    found += settings.in_configuration(settings.KUBELET, "the ConfigMap kube-system/kubelet-config", kubelet)
-    if KUBE_PROXY not in environment.images.unused:
-        text = dig(await kube.get(CONFIG_MAP, KUBE_PROXY, "kube-system"), "data", "config.conf", default="")
-        found += settings.in_file(KUBE_PROXY, "the ConfigMap kube-system/kube-proxy", text)
-    return found
-
-
-async def _check_selinux_mount(kube: Kube, nodes: Mapping[str, Json], hops: Sequence[Version]) -> list[Finding]:
-    if not (exposed := runtimes.may_meet_selinux_mount(nodes, hops)):
-        return []
-    try:
-        drivers = [name_of(each) for each in await kube.list(runtimes.CSI_DRIVER) if dig(each, "spec", "seLinuxMount")]
-    except KubeError as error:
-        if error.code != 403:
-            raise
-        drivers = ["any CSIDriver that sets seLinuxMount"]  # The last release's role cannot list them.
-    return [runtimes.warn_of_selinux_mount(exposed, drivers)] if drivers else []
+_HOW_TO_ACCEPT = "To accept a finding, add its name to the annotation slipway.dev/ignore-findings"
 
 
 def hops_of(plan: Blueprint) -> list[Version]:
     """The releases that the plan installs, in order. Each begins with a preflight."""
     steps = (step for stage in plan.stages for step in stage.steps if isinstance(step, ApiStep))
-    return [Version.parse(step.arguments["version"]) for step in steps if step.name == PREFLIGHT]
+    return [Version.parse(step.arguments["version"]) for step in steps if step.name == RunPreflight.name]
 
 
 async def check_cluster(
     kube: Kube, environment: KubeadmEnvironment, plan: Blueprint, hops: Sequence[Version]
 ) -> list[Finding]:
     """`hops` are the releases still to come."""
-    capacity, of_nodes, reported = Capacity(), [], {}
+    capacity = Capacity()
+    of_nodes = []
+    node_infos = {}
     async for node in kube.each(NODE):
         of_nodes += findings.check_nodes([node], hops[0])
         capacity.add_node(node)
-        reported[name_of(node)] = dig(node, "status", "nodeInfo", default={})
-    planned = {name: info for name, info in reported.items() if name in plan.nodes}
-    found = await _check_apis(kube, hops[-1]) + await check_releases(kube, environment, hops, planned)
-    found += [each for addon in environment.addons for each in addon.check(hops, environment.patches)]
-    found += of_nodes
+        if name_of(node) in plan.nodes:
+            node_infos[name_of(node)] = dig(node, "status", "nodeInfo", default={})
+    found = [
+        *await _check_apis(kube, hops[-1]),
+        *removals.check_releases(hops, environment.cluster),
+        *removals.check_settings(await _read_settings(kube, environment), hops, environment.images),
+        *findings.check_runtimes(node_infos, hops),
+        *await _check_selinux_mount(kube, node_infos, hops),
+        *(each for addon in environment.addons for each in addon.check(hops, environment.patches)),
+        *of_nodes,
+        *await _check_etcd(kube, environment, plan, hops),
+    ]
+    if not any(stage.drains for stage in plan.stages) or await keeps_pods(kube, plan, environment.options):
+        return found
     async for pod in kube.each(POD, fields="status.phase=Running"):
         capacity.add_pod(pod)
-    plane = await read_control_plane(kube)
-    found += etcd.check_members(plane.etcd)
-    if plane.oldest_etcd:
-        path = [(hop, environment.images.etcd_of(hop)) for hop in hops if moves_control_plane(plan.stages, hop)]
-        prepared = [hop for hop in hops if any(stage.name == etcd_name(hop) for stage in plan.stages)]
-        found += etcd.check_path(plane.oldest_etcd, path, prepared)
-    if len(reported) == 1:  # A cluster's only node is not drained.
-        return found
     return found + findings.check_budgets(await kube.list(BUDGET)) + capacity.check(plan.nodes)
+
+
+class Capacity:
+    """Sums requests as pods stream by. It compares totals, and knows nothing of affinity."""
+
+    def __init__(self) -> None:
+        self._free: dict[str, Counter[str]] = {}
+        self._movable: dict[str, Counter[str]] = {}
+
+    def add_node(self, node: Json) -> None:
+        repels = any(taint["effect"] != "PreferNoSchedule" for taint in dig(node, "spec", "taints", default=[]))
+        if not repels and not is_down(node):
+            self._free[name_of(node)] = Counter({key: offered(node, key) for key in _RESOURCES})
+
+    def add_pod(self, pod: Json) -> None:
+        if (node := pod["spec"].get("nodeName")) in self._free:
+            needs = needs_of(pod)
+            self._free[node] -= needs
+            if dig(controller_of(pod), "kind") not in ("DaemonSet", "Node"):
+                self._movable.setdefault(node, Counter()).update(needs)
+
+    def check(self, drained: Collection[str]) -> list[Finding]:
+        found = []
+        for key in _RESOURCES:
+            total = sum(free[key] for free in self._free.values())
+            elsewhere = {node: total - free[key] for node, free in self._free.items()}
+            if short := [n for n, needs in self._movable.items() if n in drained and needs[key] > elsewhere[n]]:
+                text = (
+                    f"The other nodes lack the {key} for the pods of {some(short)}, so some will be Pending until "
+                    "their node is back. Add a node or scale down."
+                )
+                found.append(Finding(check="capacity", subject=key, text=text, blocking=False))
+        return found
+
+
+async def _check_etcd(
+    kube: Kube, environment: KubeadmEnvironment, plan: Blueprint, hops: Sequence[Version]
+) -> list[Finding]:
+    plane = await read_control_plane(kube)
+    if not plane.oldest_etcd:
+        return []
+    moving = [hop for hop in hops if stage_named(plan, hop, APPLY_STAGE) or stage_named(plan, hop, FOLLOW_STAGE)]
+    path = [(hop, environment.images.etcd_of(hop)) for hop in moving]
+    prepared = [hop for hop in hops if stage_named(plan, hop, ETCD_STAGE)]
+    return etcd.check_members(plane.etcd) + etcd.check_path(plane.oldest_etcd, path, prepared)
+
+
+async def _read_settings(kube: Kube, environment: KubeadmEnvironment) -> list[removals.Setting]:
+    found = [*removals.in_cluster_configuration(environment.cluster), *removals.in_patches(environment.patches)]
+    kubelet = await read_kubelet_configuration(kube)
+    found += removals.in_configuration(removals.KUBELET, "the ConfigMap kube-system/kubelet-config", kubelet)
+    if KUBE_PROXY not in environment.images.unused:
+        text = dig(await kube.get(CONFIG_MAP, KUBE_PROXY, "kube-system"), "data", "config.conf", default="")
+        found += removals.in_file(KUBE_PROXY, "the ConfigMap kube-system/kube-proxy", text)
+    return found
+
+
+async def _check_selinux_mount(kube: Kube, nodes: Mapping[str, Json], hops: Sequence[Version]) -> list[Finding]:
+    if not (exposed := findings.may_meet_selinux_mount(nodes, hops)):
+        return []
+    try:
+        drivers = [name_of(each) for each in await kube.list(findings.CSI_DRIVER) if dig(each, "spec", "seLinuxMount")]
+    except KubeError as error:
+        if error.code != 403:
+            raise
+        drivers = ["any CSIDriver that sets seLinuxMount"]  # Not every role may list them.
+    return [findings.warn_of_selinux_mount(exposed, drivers)] if drivers else []
 
 
 async def _check_apis(kube: Kube, target: Version) -> list[Finding]:
@@ -130,30 +171,31 @@ async def _check_apis(kube: Kube, target: Version) -> list[Finding]:
     return findings.check_removed_apis(lines, target)
 
 
-async def preflight(run: NodeRun, step: ApiStep, ignored: list[str]) -> Outcome:
-    """The stage's first node also answers for the cluster."""
-    found, version = [], Version.parse(step.arguments["version"])
+async def preflight(run: NodeRun, step: RunPreflight) -> Outcome:
+    """The stage's first node also runs the cluster's checks."""
+    found = []
+    ignored = ignored_findings(run.owner_object)
     environment = await _environment(run)
     if run.node == run.stage.waves[0].nodes[0]:
-        hops = [hop for hop in hops_of(run.plan) if hop >= version]
+        hops = [hop for hop in hops_of(run.plan) if hop >= Version.parse(step.version)]
         found = await check_cluster(run.cluster.kube, environment, run.plan, hops)
     if is_true(await run.read_node() or {}, "Ready"):
-        outcome = await run_on_node(run, OnNode.doing(await _action(run, step, environment, ignored)))
+        outcome = await run_on_node(run, OnNode.doing(await _action(run, step.action, environment, ignored)))
         if outcome.result != "done":
-            return outcome.but(data=_open(found, ignored))
+            return outcome.but(data=_unaccepted(found, ignored))
         told = {each.name for each in found}
         found += [each for each in map(Finding.model_validate, outcome.data["findings"]) if each.name not in told]
     else:
         text = f"{run.node} is not Ready, so it was not checked. It fetches its binaries when its turn comes."
         found.append(Finding(check="readiness", subject=run.node, text=text, blocking=False))
     if blocking := [str(each) for each in found if each.blocks(ignored)]:
-        message = "\n".join([*blocking[:_MOST_SHOWN], f"{OVERRIDE}, then retry."])
-        return Outcome(result="failed", message=message, data=_open(found, ignored))
+        message = "\n".join([*blocking[:_MOST_SHOWN], f"{_HOW_TO_ACCEPT}, then retry."])
+        return Outcome(result="failed", message=message, data=_unaccepted(found, ignored))
     own = [each for each in found if not each.blocking and each.subject.partition("/")[0] == run.node]
     await _warn(run, own)
     shown = [*own, *(each for each in found if each not in own)][:_MOST_SHOWN]
     warnings = [each.text for each in own if not is_ignored(each.name, ignored)][:_MOST_SHOWN]
-    return Outcome(output="\n".join(map(str, shown)), data=_open(found, ignored) | {_WARNINGS: warnings})
+    return Outcome(output="\n".join(map(str, shown)), data=_unaccepted(found, ignored) | {_WARNINGS: warnings})
 
 
 async def warnings_of_nodes(kube: Kube, plan: Plan) -> list[str]:
@@ -183,12 +225,12 @@ async def _environment(run: NodeRun) -> KubeadmEnvironment:
         return await read_environment(run.engine.context, KubeadmOptions())
 
 
-def _open(found: list[Finding], ignored: list[str]) -> dict[str, list[str]]:
+def _unaccepted(found: list[Finding], ignored: list[str]) -> dict[str, list[str]]:
     return {"blocking": sorted({each.name for each in found if each.blocks(ignored)})[:100]}
 
 
-async def _action(run: NodeRun, step: ApiStep, environment: KubeadmEnvironment, ignored: list[str]) -> Preflight:
-    shared = Preflight.model_validate(step.arguments["action"])
+async def _action(run: NodeRun, shared: Preflight, environment: KubeadmEnvironment, ignored: list[str]) -> Preflight:
+    """The plan's action, with this node's own part and with what the cluster holds now."""
     node = run.plan.nodes[run.node]
     running = Version.parse(node.detail[KUBELET_BEFORE])
     titles = [
@@ -196,7 +238,7 @@ async def _action(run: NodeRun, step: ApiStep, environment: KubeadmEnvironment, 
         for stage in run.plan.stages
         if run.stage is run.plan.stages[0] and any(run.node in wave.nodes for wave in stage.waves)
         for each in stage.steps
-        if isinstance(each, OnNode) or (isinstance(each, ApiStep) and each.name == BACK_UP)
+        if isinstance(each, OnNode) or (isinstance(each, ApiStep) and each.name == BackUpWithEtcd.name)
     ]
     own = {
         "node": run.node,
@@ -205,62 +247,22 @@ async def _action(run: NodeRun, step: ApiStep, environment: KubeadmEnvironment, 
         "ignored": ignored,
         "planned_steps": titles,
     }
-    if not run.plan.detail.get(LIVE_OPTIONS):  # Its agents may be of that release too.
+    if not run.plan.detail.get(LIVE_OPTIONS):  # A plan of 0.1.0 names no next version.
         return shared.but(**own)
-    applying = apply_name(Version.parse(shared.next_version))
+    applying = stage_named(run.plan, Version.parse(shared.next_version), APPLY_STAGE)
     return shared.but(
         **own,
-        applies=any(stage.name == applying and run.node in stage.nodes for stage in run.plan.stages),
+        applies=bool(applying and run.node in applying.nodes),
         images=environment.images,
         cluster_config=environment.cluster if node.control_plane else {},
         kubelet_config=await read_kubelet_configuration(run.cluster.kube),
     )
 
 
-async def passed_over(run: NodeRun, version: Version, ignored: list[str]) -> str:
-    """Skipping the preflight step does not accept what it found. Only a finding's name does."""
-    stage = next((stage for stage in run.plan.stages if stage.name == preflight_name(version)), None)
+async def skipped_findings(run: NodeRun, version: Version) -> str:
+    """Skipping the preflight step does not accept what it found. Only naming each finding does."""
+    ignored = ignored_findings(run.owner_object)
+    stage = stage_named(run.plan, version, PREFLIGHT_STAGE)
     progress = stage and await Record(run.engine.driver(run.plan.owner), run.plan, stage, run.node).progress()
     names = [name for name in progress.data.get("blocking", []) if not is_ignored(name, ignored)] if progress else []
-    return f"preflight found {some(names)}, and was skipped. {OVERRIDE}" if names else ""
-
-
-def _amount(obj: Json, *path: str) -> float:
-    return float(parse_quantity(dig(obj, *path, default=0)))
-
-
-class Capacity:
-    """Sums requests as pods stream by. It compares totals, and knows nothing of affinity."""
-
-    _RESOURCES = ("cpu", "memory")
-
-    def __init__(self) -> None:
-        self._room: dict[str, dict[str, float]] = {}
-        self._movable: dict[str, Counter[str]] = {}
-
-    def add_node(self, node: Json) -> None:
-        repels = any(taint["effect"] != "PreferNoSchedule" for taint in dig(node, "spec", "taints", default=[]))
-        if not repels and not is_down(node):
-            self._room[name_of(node)] = {key: _amount(node, "status", "allocatable", key) for key in self._RESOURCES}
-
-    def add_pod(self, pod: Json) -> None:
-        if (node := pod["spec"].get("nodeName")) not in self._room:
-            return
-        stays = dig(controller_of(pod), "kind") in ("DaemonSet", "Node")
-        for key in self._RESOURCES:
-            asked = sum(_amount(each, "resources", "requests", key) for each in pod["spec"]["containers"])
-            self._room[node][key] -= asked
-            self._movable.setdefault(node, Counter())[key] += 0 if stays else round(asked * 1000)
-
-    def check(self, drained: Collection[str]) -> list[Finding]:
-        found = []
-        for key in self._RESOURCES:
-            free = {node: max(0, round(room[key] * 1000)) for node, room in self._room.items()}
-            total = sum(free.values())
-            if short := [n for n, needs in self._movable.items() if n in drained and needs[key] > total - free[n]]:
-                text = (
-                    f"The other nodes lack the {key} for the pods of {some(short)}, so some will be Pending until "
-                    "their node is back. Add a node or scale down."
-                )
-                found.append(Finding(check="capacity", subject=key, text=text, blocking=False))
-        return found
+    return f"preflight found {some(names)}, and was skipped. {_HOW_TO_ACCEPT}" if names else ""

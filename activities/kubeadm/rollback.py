@@ -1,17 +1,50 @@
-"""The custom Operation that puts old kubelets back, on one node or on a pool."""
+"""A rollback puts kept kubelets back, on one node or on a pool. It is stored as a custom workflow."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from slipway_operator.activities.kubeadm import actions
 from slipway_operator.activities.kubeadm.rules import most_minors_behind
+from slipway_operator.activities.kubeadm.steps import (
+    DrainNode,
+    KubeadmEnvironment,
+    KubeadmStep,
+    ReplaceKubelet,
+    UncordonNode,
+    group_of,
+)
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import labels_of, name_of
-from slipway_operator.core.selectors import LabelSelector
+from slipway_operator.core.selectors import LabelSelector, Requirement
+from slipway_operator.core.steps import OnNode, Step
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
 
 _HOSTNAME = "kubernetes.io/hostname"
+
+
+class LookForKeptKubelet(KubeadmStep):
+    version: str
+
+    def expand(self, environment: KubeadmEnvironment) -> list[Step]:
+        return [OnNode.doing(actions.FindKeptKubelet(version=self.version))]
+
+
+class PutKubeletBack(ReplaceKubelet):
+    local: bool = True
+
+    def action(self, environment: KubeadmEnvironment) -> actions.WithBinaries:
+        patience = environment.options.ready_timeout
+        return actions.RestoreKubelet(**environment.with_binaries(), version=self.version, patience=patience)
+
+
+def procedure(written: list[KubeadmStep]) -> list[KubeadmStep]:
+    """From the steps of a stored group. The search comes first, so that no node is drained for a kubelet it lacks."""
+    return [
+        *(LookForKeptKubelet(version=step.version) for step in written if isinstance(step, ReplaceKubelet)),
+        *(PutKubeletBack(version=step.version) if isinstance(step, ReplaceKubelet) else step for step in written),
+    ]
 
 
 def nodes_asked_for(everyone: Sequence[Json], names: Sequence[str], selector: str) -> list[Json]:
@@ -40,10 +73,7 @@ def rollback_spec(wanted: Mapping[str, Version], everyone: Sequence[Json], api_s
             if not 0 <= server.minor - version.minor <= most_minors_behind(server):
                 raise BadInput(f"The skew policy allows no kubelet {version} beside the API server {server}.")
         values = sorted(hostnames[node] for node in wanted if wanted[node] == version)
-        kubelet = {"upgradeKubeletAndKubeactl": {"kubernetesVersion": str(version), "local": True}}
-        group = {
-            "nodeSelector": {"matchExpressions": [{"key": _HOSTNAME, "operator": "In", "values": values}]},
-            "template": {"spec": {"commands": [{"kubectlDrain": {}}, kubelet, {"kubectlUncordon": {}}]}},
-        }
-        groups.append({"spec": group})
+        selector = LabelSelector(match_expressions=[Requirement(key=_HOSTNAME, operator="In", values=values)])
+        steps = [DrainNode(), PutKubeletBack(version=str(version)), UncordonNode()]
+        groups.append({"spec": group_of(steps, selector).wire()})
     return {"custom": {"workflow": groups}}

@@ -2,8 +2,8 @@
 
 from datetime import datetime
 
-from slipway_operator.activities.kubeadm.commands import GroupDetail
 from slipway_operator.activities.kubeadm.models import GROUP, TASK, TASK_GROUP
+from slipway_operator.activities.kubeadm.steps import GroupDetail
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig, fit, labels_of, name_of, timestamp, with_conditions
@@ -12,7 +12,8 @@ from slipway_operator.core.plan import Stage
 from slipway_operator.core.progress import NodeProgress, State
 from slipway_operator.core.status import Event, Phase, Summary, kstatus_conditions
 
-OPERATION_LABEL, UID_LABEL = f"{GROUP}/operation", f"{GROUP}/uid"
+OPERATION_LABEL = f"{GROUP}/operation"
+UID_LABEL = f"{GROUP}/uid"
 _COMPLETED = ("done", "skipped", "dry run")
 _SOURCES = {
     "Operation": "operation-controller",
@@ -47,7 +48,8 @@ def new_task(operation: str, group: Json, stage: Stage, node: str) -> Json:
 
 def task_status(stage: Stage, progress: NodeProgress) -> Json:
     numbers = stage.detail["commands"]
-    current, phase = numbers[min(progress.step, len(numbers) - 1)], progress.summary("").phase
+    current = numbers[min(progress.step, len(numbers) - 1)]
+    phase = progress.summary("").phase
     failed = phase in (Phase.FAILED, Phase.CANCELLED)
     return {
         "phase": _UPSTREAM_PHASES.get(phase, phase),
@@ -67,7 +69,8 @@ def task_events(stage: Stage, before: NodeProgress, after: NodeProgress) -> list
     answered = after.attempt > before.attempt
     skipped = answered and after.log != before.log
     completed = not answered and numbers[after.step] != numbers[before.step] and after.log[-1].result in _COMPLETED
-    was, now = before.state, after.state
+    was = before.state
+    now = after.state
     happened = {
         "CommandCompleted": completed and f"{command} completed.",
         "CommandError": now == State.FAILED != was and after.message,
@@ -76,7 +79,8 @@ def task_events(stage: Stage, before: NodeProgress, after: NodeProgress) -> list
         "RuntimeTaskPaused": now == State.PAUSED != was and "Paused.",
         "RuntimeTaskRestarted": was == State.PAUSED and now == State.RUNNING and "Resumed.",
     }
-    source, occasion = _SOURCES["RuntimeTask"], f"{after.step}/{after.attempt}"
+    source = _SOURCES["RuntimeTask"]
+    occasion = f"{after.step}/{after.attempt}"
     return [
         Event(reason=reason, message=text, warning=reason == "CommandError", source=source, occasion=occasion)
         for reason, text in happened.items()
@@ -85,8 +89,10 @@ def task_events(stage: Stage, before: NodeProgress, after: NodeProgress) -> list
 
 
 def operation_status(operation: Json, overview: Overview, now: datetime) -> Json:
-    phase, stage = overview.summary.phase, overview.stage
-    succeeded, failed = phase == Phase.SUCCEEDED, phase in (Phase.FAILED, Phase.CANCELLED)
+    phase = overview.summary.phase
+    stage = overview.stage
+    succeeded = phase == Phase.SUCCEEDED
+    failed = phase in (Phase.FAILED, Phase.CANCELLED)
     status = _common(operation, overview, now, phase, "InvalidState" if stage is None else "FailedReplics")
     generation = operation["metadata"]["generation"]
     status |= {
@@ -106,7 +112,7 @@ def operation_status(operation: Json, overview: Overview, now: datetime) -> Json
 
 
 def group_summary(stage: Stage, overview: Overview) -> Summary:
-    """Its counters are in its status, so this changes only when its phase or the reason for a wait does."""
+    """A group's counters are in its status, so its summary changes only with its phase or the reason for a wait."""
     whole = overview.summary
     if overview.done == len(stage.nodes):
         return Summary(phase=Phase.SUCCEEDED, workflow_id=whole.workflow_id)
@@ -135,7 +141,8 @@ def pause_events(kind: str, obj: Json, status: Json) -> list[Event]:
 
 def _common(obj: Json, overview: Overview, now: datetime, phase: Phase, reason: str) -> Json:
     """A failure sets no completion time, because a retry may follow. A cancellation does."""
-    ended, failed = phase in (Phase.SUCCEEDED, Phase.CANCELLED), phase in (Phase.FAILED, Phase.CANCELLED)
+    ended = phase in (Phase.SUCCEEDED, Phase.CANCELLED)
+    failed = phase in (Phase.FAILED, Phase.CANCELLED)
     return {
         "phase": _UPSTREAM_PHASES.get(phase, phase),
         "paused": (overview.paused and not ended) or None,

@@ -1,21 +1,23 @@
-"""The steps that the worker performs around kubeadm's own: etcd's snapshot and patch, and proofs that a step worked.
+"""Performs the steps of a plan that run in the worker: checks, backups, and proofs that an earlier step worked.
 
 An Operation carries a mark for just as long as its snapshot takes. The snapshot therefore holds the mark, and an
 Operation that shows it at any other time has come back from that snapshot.
 """
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from itertools import takewhile
+from typing import Any
 
 from slipway_operator.activities.context import Context
+from slipway_operator.activities.kubeadm import preflight, steps
 from slipway_operator.activities.kubeadm.actions import BackUp
 from slipway_operator.activities.kubeadm.addons import COREDNS, Addon
 from slipway_operator.activities.kubeadm.certificates import container_ids, restart_obstacle
-from slipway_operator.activities.kubeadm.cluster import STATIC_PODS, ControlPlane
-from slipway_operator.activities.kubeadm.commands import CHECK_ETCD, etcd_name
+from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS, STATIC_PODS, ControlPlane
 from slipway_operator.activities.kubeadm.discovery import (
     correctable_options,
+    ignored_findings,
     read_addons,
     read_cluster_configuration,
     read_control_plane,
@@ -23,12 +25,14 @@ from slipway_operator.activities.kubeadm.discovery import (
 )
 from slipway_operator.activities.kubeadm.etcd import finding_for
 from slipway_operator.activities.kubeadm.findings import is_ignored
+from slipway_operator.activities.kubeadm.upgrade import ETCD_STAGE, stage_named
 from slipway_operator.activities.rollout.node.records import Record
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
 from slipway_operator.activities.rollout.node.tasks import run_on_node
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import POD, Ref
-from slipway_operator.core.model import Json
+from slipway_operator.core.model import Json, Model
+from slipway_operator.core.nodes import kubelet_version
 from slipway_operator.core.objects import annotate, annotations_of
 from slipway_operator.core.overview import Overview
 from slipway_operator.core.plan import Plan
@@ -40,16 +44,26 @@ from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject
 
-_TAKING, _RESTORED = "slipway.dev/taking-snapshot", "slipway.dev/restored"
+_TAKING = "slipway.dev/taking-snapshot"
+_RESTORED = "slipway.dev/restored"
 STOPPED = (
     "etcd was restored from this operation's snapshot, so Slipway's records are ahead of the cluster. "
     "It will not go on. Cancel it, and start a new operation"
 )
 
 
-async def back_up(run: NodeRun, step: ApiStep, ignored: list[str]) -> Outcome:
-    kube, owner, action = run.engine.kube, run.plan.owner, BackUp.model_validate(step.arguments)
-    if is_ignored("backup/etcd", ignored):
+async def perform(run: NodeRun, step: ApiStep) -> Outcome:
+    arguments, performer = _PERFORMERS[step.name]
+    is_marked = annotations_of(run.owner_object or {}).keys() & {_TAKING, _RESTORED}
+    if is_marked and arguments is not BackUp:
+        return await _stop(run)
+    return await performer(run, arguments.model_validate(step.arguments))
+
+
+async def _back_up(run: NodeRun, action: BackUp) -> Outcome:
+    kube = run.engine.kube
+    owner = run.plan.owner
+    if is_ignored("backup/etcd", ignored_findings(run.owner_object)):
         action = action.but(etcd=False)
     await _mark(kube, owner, _TAKING, run.stage.name)
     try:
@@ -59,22 +73,27 @@ async def back_up(run: NodeRun, step: ApiStep, ignored: list[str]) -> Outcome:
             await _mark(kube, owner, _TAKING, None)
         raise
     if outcome.data.get("restored"):
-        return await stop(run)
+        return await _stop(run)
     await _mark(kube, owner, _TAKING, None)
     return outcome
 
 
-def is_marked(owner: Json | None) -> bool:
-    return bool(owner and annotations_of(owner).keys() & {_TAKING, _RESTORED})
+async def _snapshot_once(run: NodeRun, action: BackUp) -> Outcome:
+    """The first member to be changed takes the snapshot. Earlier nodes of the stage may have been passed over."""
+    for node in takewhile(lambda node: node != run.node, run.stage.nodes):
+        progress = await Record(run.engine.driver(run.plan.owner), run.plan, run.stage, node).progress()
+        if progress and (folder := progress.data.get("backup")):
+            return Outcome(output=f"The snapshot is on {node}, in {folder}.")
+    return await _back_up(run, action)
 
 
-async def stop(run: NodeRun) -> Outcome:
+async def _stop(run: NodeRun) -> Outcome:
     await _mark(run.engine.kube, run.plan.owner, _RESTORED, "true")
     return Outcome.failure(STOPPED)
 
 
-async def notice(kube: Kube, owner: Json, plan: Plan, overview: Overview) -> None:
-    """For a workflow that has no step under way: it remembers more than can have happened during the snapshot."""
+async def notice_a_restore(kube: Kube, owner: Json, plan: Plan, overview: Overview) -> None:
+    """Between steps, a mark that names a stage which the workflow has left or failed can only come from a restore."""
     stage = annotations_of(owner).get(_TAKING)
     if stage and overview.stage is not None and (overview.failed or plan.stages[overview.stage].name != stage):
         await _mark(kube, plan.owner, _RESTORED, "true")
@@ -84,22 +103,44 @@ async def _mark(kube: Kube, owner: Ref, key: str, value: str | None) -> None:
     await kube.edit(owner, lambda _: annotate({key: value}))
 
 
-async def why_needless(run: NodeRun, patch: Version, ignored: list[str]) -> str:
-    if is_ignored(finding_for(patch), ignored):
-        return f"{finding_for(patch)} is accepted"
-    running, _ = (await read_control_plane(run.cluster.kube)).etcd.get(run.node, (None, False))
-    return f"etcd is at {running} already" if running and running >= patch else ""
+async def _check_versions(run: NodeRun, step: steps.CheckVersions) -> Outcome:
+    version = Version.parse(step.version)
+    plane = await read_control_plane(run.cluster.kube)
+    running = kubelet_version(await run.read_node() or {})
+    kubelet_is_done = bool(running and running >= version)
+    components = plane.version_on(run.node)
+    is_passed = bool(components and components > version)
+    needless = {
+        "cluster": plane.is_applied(version),
+        "addons": is_passed,
+        # Only a new kubelet shows that kubeadm ran to its end here.
+        "control-plane": is_passed or (components == version and kubelet_is_done),
+        "kubelet": kubelet_is_done,
+    }
+    if needless[step.part]:
+        return Outcome(result="needless", message=f"already at {version} or later")
+    if findings := await preflight.skipped_findings(run, version):
+        return Outcome.failure(findings)
+    if step.part == "kubelet":
+        if (oldest := plane.oldest_api_server()) and oldest[0].minor < version.minor:
+            return Outcome.failure(f"a kubelet may not be ahead of the API server on {oldest[1]}, at {oldest[0]}")
+        return Outcome(data={steps.KUBELET_BEFORE: str(running)} if running else {})
+    if unpatched := _skipped_etcd_patch(run, plane, version):
+        return Outcome.failure(unpatched)
+    if step.part == "control-plane" and not plane.is_applied(version):
+        return Outcome.failure(f"kubeadm upgrade apply {version} has not succeeded on any control plane")
+    return Outcome()
 
 
-def passed_over(run: NodeRun, plane: ControlPlane, release: Version, ignored: list[str]) -> str:
-    """Skipping a member does not let kubeadm move etcd without its patch. Only the finding's name does."""
-    steps = (step for stage in run.plan.stages if stage.name == etcd_name(release) for step in stage.steps)
-    check = next((step for step in steps if isinstance(step, ApiStep) and step.name == CHECK_ETCD), None)
-    if check is None:
+def _skipped_etcd_patch(run: NodeRun, plane: ControlPlane, release: Version) -> str:
+    """Skipping a member does not let kubeadm move etcd without its patch. Only accepting the finding does."""
+    stage = stage_named(run.plan, release, ETCD_STAGE)
+    if stage is None:
         return ""
+    check = next(step for step in stage.steps if isinstance(step, ApiStep) and step.name == steps.CheckEtcdVersion.name)
     patch = Version.parse(check.arguments["patch"])
-    behind = [node for node, (running, _) in plane.etcd.items() if running < patch]
-    if not behind or is_ignored(finding_for(patch), ignored):
+    behind = plane.etcd_behind(patch)
+    if not behind or is_ignored(finding_for(patch), ignored_findings(run.owner_object)):
         return ""
     return (
         f"etcd on {some(behind)} is still older than {patch}, which it needs before {release}. Cancel this upgrade "
@@ -107,17 +148,20 @@ def passed_over(run: NodeRun, plane: ControlPlane, release: Version, ignored: li
     )
 
 
-async def snapshot(run: NodeRun, step: ApiStep, ignored: list[str]) -> Outcome:
-    """The first member to be changed takes it, which is not the stage's first if that one was passed over."""
-    for node in takewhile(lambda node: node != run.node, run.stage.nodes):
-        progress = await Record(run.engine.driver(run.plan.owner), run.plan, run.stage, node).progress()
-        if progress and (folder := progress.data.get("backup")):
-            return Outcome(output=f"The snapshot is on {node}, in {folder}.")
-    return await back_up(run, step, ignored)
+async def _check_etcd_version(run: NodeRun, step: steps.CheckEtcdVersion) -> Outcome:
+    patch = Version.parse(step.patch)
+    if is_ignored(finding_for(patch), ignored_findings(run.owner_object)):
+        return Outcome(result="needless", message=f"{finding_for(patch)} is accepted")
+    running, _ = (await read_control_plane(run.cluster.kube)).etcd.get(run.node, (None, False))
+    if running and running >= patch:
+        return Outcome(result="needless", message=f"etcd is at {running} already")
+    findings = await preflight.skipped_findings(run, Version.parse(step.version))
+    return Outcome.failure(findings) if findings else Outcome()
 
 
-async def await_pod(run: NodeRun, patch: Version) -> Outcome:
-    """kubeadm tells a restart by the mirror pod, so that must not be the old one when it begins."""
+async def _await_etcd(run: NodeRun, step: steps.AwaitEtcd) -> Outcome:
+    """kubeadm detects a restart by a change of the mirror pod, so the old pod must be gone before kubeadm begins."""
+    patch = Version.parse(step.patch)
 
     async def look() -> WaitReason | Outcome:
         running, ready = (await read_control_plane(run.cluster.kube)).etcd.get(run.node, (None, False))
@@ -127,11 +171,21 @@ async def await_pod(run: NodeRun, patch: Version) -> Outcome:
     return await run.wait(look, Subject(POD, "kube-system", labels="component=etcd"), limit=lambda p: p.ready_timeout)
 
 
-async def note_containers(run: NodeRun) -> Outcome:
+async def _await_control_plane(run: NodeRun, step: steps.AwaitControlPlane) -> Outcome:
+    async def look() -> WaitReason | Outcome:
+        obstacle = (await read_control_plane(run.cluster.kube)).obstacle(run.node, Version.parse(step.version))
+        return WaitReason(obstacle) if obstacle else Outcome()
+
+    pods = Subject(POD, "kube-system", labels=CONTROL_PLANE_PODS)
+    outcome = await run.wait(look, pods, limit=lambda policy: policy.ready_timeout)
+    return await _await_new_containers(run, steps.AwaitNewContainers()) if outcome.result == "done" else outcome
+
+
+async def _note_containers(run: NodeRun, _: steps.NoteContainers) -> Outcome:
     return Outcome(data={"containers": container_ids(await _static_pods(run))})
 
 
-async def wait_for_new_containers(run: NodeRun) -> Outcome:
+async def _await_new_containers(run: NodeRun, _: steps.AwaitNewContainers) -> Outcome:
     progress = await run.record.progress()
     data = progress.data if progress else {}
 
@@ -148,7 +202,7 @@ async def wait_for_new_containers(run: NodeRun) -> Outcome:
         ]
         return Outcome(output="\n".join(lines))
 
-    # The watch wakes it for kubeadm's pods. Others, such as kube-vip, have no label to watch by.
+    # The watch covers kubeadm's pods. Others, such as kube-vip, have no label to watch by, and need the poll.
     pods = Subject(POD, "kube-system", labels=STATIC_PODS)
     return await run.wait(look, pods, limit=lambda policy: policy.ready_timeout, poll=2)
 
@@ -169,10 +223,12 @@ def left_behind(plane: ControlPlane, addons: Sequence[Addon], version: Version) 
     return plane.behind(version) + [f"{addon.name} is {addon.version}" for addon in addons if addon.is_behind(version)]
 
 
-async def verify(run: NodeRun, version: Version, ignored: list[str], *, dns_was_up: bool) -> Outcome:
-    """The stage's last node answers for the cluster."""
+async def _verify(run: NodeRun, step: steps.VerifyCluster) -> Outcome:
+    """This checks the whole cluster, so only the stage's last node does it."""
     if run.node != run.stage.nodes[-1]:
         return Outcome()
+    version = Version.parse(step.version)
+    ignored = ignored_findings(run.owner_object)
 
     async def look() -> WaitReason | Outcome:
         addons = await addons_of(run.engine.context, run.owner_object or {})
@@ -182,8 +238,24 @@ async def verify(run: NodeRun, version: Version, ignored: list[str], *, dns_was_
                 f"kubeadm has run for {version}, but {some(left)}. Cancel this operation; a new one finishes what it "
                 "left. To keep an addon as it is, add addons/NAME to slipway.dev/ignore-findings"
             )
-        if dns_was_up and any(each.name == COREDNS and each.is_managed and not each.is_rolled_out for each in addons):
+        is_rolling = any(each.name == COREDNS and each.is_managed and not each.is_rolled_out for each in addons)
+        if step.dns_was_up and is_rolling:
             return WaitReason("the Deployment kube-system/coredns to roll out")
         return Outcome()
 
     return await run.wait(look, limit=lambda policy: policy.ready_timeout, poll=2)
+
+
+_PERFORMERS: dict[str, tuple[type[Model], Callable[[NodeRun, Any], Awaitable[Outcome]]]] = {
+    steps.RunPreflight.name: (steps.RunPreflight, preflight.preflight),
+    steps.CheckVersions.name: (steps.CheckVersions, _check_versions),
+    steps.BackUpWithEtcd.name: (BackUp, _back_up),
+    steps.AwaitControlPlane.name: (steps.AwaitControlPlane, _await_control_plane),
+    steps.VerifyCluster.name: (steps.VerifyCluster, _verify),
+    steps.NoteContainers.name: (steps.NoteContainers, _note_containers),
+    steps.AwaitNewContainers.name: (steps.AwaitNewContainers, _await_new_containers),
+    steps.CheckEtcdVersion.name: (steps.CheckEtcdVersion, _check_etcd_version),
+    steps.SnapshotEtcdOnce.name: (BackUp, _snapshot_once),
+    steps.AwaitEtcd.name: (steps.AwaitEtcd, _await_etcd),
+}
+"""By a step's stored name: the model of its stored arguments, and the function that performs it."""

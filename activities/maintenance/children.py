@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
 
-from slipway_operator.activities.kubeadm.models import OPERATION
-from slipway_operator.activities.kubeadm.options import REPORT_CERTIFICATES, KubeadmOptions
+from slipway_operator.activities.kubeadm.models import OPERATION, REPORT_CERTIFICATES, KubeadmOptions
+from slipway_operator.activities.kubeadm.plan import certificate_report_spec
 from slipway_operator.activities.maintenance.models import ROLLOUT_OPTIONS, Intent, Work
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.core.controls import Controls, hand_down
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, is_control_plane, kubelet_version
+from slipway_operator.core.nodes import is_control_plane, kubelet_version
 from slipway_operator.core.objects import (
     annotate,
     annotations_of,
@@ -105,9 +105,7 @@ class Drafts:
 
     def certificate_check(self, wanted: Sequence[Json]) -> Json:
         planes = [node for node in self.nodes if is_control_plane(node)]
-        selector = LabelSelector(match_expressions=[Requirement(key=CONTROL_PLANE_LABEL, operator="Exists")])
-        group = {"nodeSelector": selector.wire(), "template": {"spec": {"commands": [{"preflight": {}}]}}}
-        spec = {"custom": {"workflow": [{"spec": group}]}}
+        spec = certificate_report_spec()
         others = _names(planes) - _names(wanted)
         return self._manifest(Work.CHECK_CERTIFICATES, spec, planes, others, purpose=REPORT_CERTIFICATES)
 

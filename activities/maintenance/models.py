@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field
 
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.models import KubeadmOptions
 from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind

@@ -83,7 +83,7 @@ def _set(table: MutableMapping[str, Any], addition: Json) -> None:
 
 
 def read_dump(output: str) -> Json:
-    """Without log lines, and without zero values, which containerd prints for some unset keys and not for others."""
+    """Drops log lines, and zero values, which containerd prints for some unset keys and not for others."""
     try:
         config = tomllib.loads("\n".join(line for line in output.splitlines() if not line.startswith('time="')))
     except tomllib.TOMLDecodeError as error:
@@ -109,7 +109,8 @@ def has_handler(dump: Json, name: str, settings: Json) -> bool:
 def side_effects(before: Json, after: Json, handler: str) -> list[str]:
     """The keys outside the handler's own table that differ between two dumps."""
     own = (*_runtimes_path(after), handler)
-    old, new = dict(_flattened(before)), dict(_flattened(after))
+    old = dict(_flattened(before))
+    new = dict(_flattened(after))
     differing = (path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
     return sorted(".".join(path) for path in differing if path[: len(own)] != own)
 
@@ -137,7 +138,8 @@ async def config_with_handler(work: Work, name: str, settings: Json) -> str:
     if text is None:
         text = await work.probe("containerd", "config", "default")
     edited = with_runtimes(text, {name: settings})
-    before, after = await _effect_of(work, text), await _effect_of(work, edited)
+    before = await _effect_of(work, text)
+    after = await _effect_of(work, edited)
     # containerd 1.x forgets its built-in runc as soon as the file names any runtime.
     kept = runtimes_in(after)
     if lost := {other: table for other, table in runtimes_in(before).items() if other not in kept}:
@@ -216,12 +218,12 @@ def _undone(error: ActionFailed) -> ActionFailed:
 
 
 def read_text(host: Host, path: str) -> str | None:
-    return host.path(path).read_bytes().decode() if host.path(path).exists() else None
+    content = host.read(path)
+    return None if content is None else content.decode()
 
 
 def _write(host: Host, path: str, text: str | None) -> None:
-    file = host.path(path)
     if text is None:
-        file.unlink(missing_ok=True)
-    elif text != read_text(host, path):
-        host.write(path, text.encode(), file.stat().st_mode & 0o777 if file.exists() else 0o644)
+        host.path(path).unlink(missing_ok=True)
+    else:
+        host.update(path, text.encode())

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from slipway_operator.activities.kubeadm.actions import trusting
 from slipway_operator.agent.host import Host
-from slipway_operator.agent.work import ActionFailed
+from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.errors import BadInput
 from slipway_operator.kube.in_pod import UNREACHABLE, cause_of, in_thread
 from slipway_operator.kube.proxies import proxy_from_environment
@@ -35,7 +35,7 @@ def proxy_for(url: str, host: Host) -> str:
 
 
 async def read(url: str, ca: str, proxy: str) -> bytes:
-    """A small file that has no checksum, in one try."""
+    """Downloads a small file that has no checksum, with no retry."""
     mirror = _Mirror(url, "", ca, proxy)
     try:
         return await in_thread(mirror.read)
@@ -69,7 +69,8 @@ class _Mirror:
         parts = urlsplit(url)
         self._login, _, address = parts.netloc.rpartition("@")
         self.url = parts._replace(netloc=address, path=quote(parts.path, safe="/%+:@=,")).geturl()
-        self._algorithm, tls = algorithm, trusting(ca)
+        self._algorithm = algorithm
+        tls = trusting(ca)
         # Not build_opener, which also opens file: and ftp: addresses.
         self._opener = request.OpenerDirector()
         self._opener.addheaders = [("User-Agent", "slipway")]
@@ -89,7 +90,8 @@ class _Mirror:
             return response.read(1 << 20)
 
     def fetch(self, into: Path) -> None:
-        expected, checksum = self._published(), hashlib.new(self._algorithm)
+        expected = self._published()
+        checksum = hashlib.new(self._algorithm)
         with self._open(self.url) as response, into.open("wb") as file:
             while chunk := response.read(1 << 20):
                 checksum.update(chunk)
@@ -100,7 +102,8 @@ class _Mirror:
             raise ActionFailed(f"{self.url} has the checksum {actual}, but its .{self._algorithm} says {expected}")
 
     def _published(self) -> str:
-        url, digits = f"{self.url}.{self._algorithm}", hashlib.new(self._algorithm).digest_size * 2
+        url = f"{self.url}.{self._algorithm}"
+        digits = hashlib.new(self._algorithm).digest_size * 2
         with self._open(url) as response:
             match = re.match(rb"\s*([0-9a-fA-F]{%d})\b" % digits, response.read())
         if not match:
@@ -124,7 +127,21 @@ def node_variables(host: Host) -> dict[str, str]:
 
 
 def proxy_variables(host: Host) -> dict[str, str]:
-    """The node's own, unless the pod was given some. The names are in lower case, which is all that apt reads."""
+    """The pod's proxy variables, or else the node's. The names are in lower case, which is all that apt reads."""
     variables = node_variables(host) | dict(os.environ)
     found = {name: variables.get(name.upper()) or variables.get(name, "") for name in _PROXY_VARIABLES}
     return {name: value for name, value in found.items() if value}
+
+
+async def fetch_verified(work: Work, url: str, kept: str, algorithm: str = "sha256", *, ca: str = "") -> Path:
+    """A file gets its final name only once it matches `url.<algorithm>`, so one that is there needs no network."""
+    if work.host.path(kept).exists():
+        return work.host.path(kept)
+    partial = work.host.path(f"{kept}.partial")
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        await download(url, partial, algorithm, ca, proxy_for(url, work.host))
+        await asyncio.to_thread(work.host.write, kept, partial, 0o755)
+    finally:
+        partial.unlink(missing_ok=True)
+    return work.host.path(kept)

@@ -23,7 +23,8 @@ from slipway_operator.kube.in_pod import UNREACHABLE, cause_of, exchange, in_thr
 
 MANIFEST = static_pods.manifest_of("etcd")
 _DIGEST_BYTES = 32
-_TO_ANSWER, _TO_SEND_MORE = 15, 120
+_TO_ANSWER = 15
+_TO_SEND_MORE = 120
 
 
 class Credentials(NamedTuple):
@@ -40,7 +41,7 @@ class Etcd:
     credentials: Credentials
     image: str = ""
     data_dir: str = ""
-    """An external etcd has neither."""
+    """An external etcd has no image and no data folder."""
 
     @classmethod
     def on(cls, host: Host, certificates_dir: str) -> Self | None:
@@ -58,7 +59,7 @@ class Etcd:
 
     @classmethod
     def external(cls, host: Host) -> Self | None:
-        """From the manifest, since Kubespray gives each control plane files that the ClusterConfiguration omits."""
+        """Reads the API server's manifest, since Kubespray sets files there that the ClusterConfiguration omits."""
         flags = _flags(static_pods.read(host, static_pods.manifest_of("kube-apiserver")))
         urls = [url.strip().rstrip("/") for url in flags.get("--etcd-servers", "").split(",") if url.strip()]
         credentials = Credentials(*(flags.get(f"--etcd-{name}file", "") for name in ("ca", "cert", "key")))
@@ -66,7 +67,7 @@ class Etcd:
 
     @property
     def version(self) -> Version | None:
-        """As the manifest names it."""
+        """The version in the manifest's image tag."""
         return image_version(self.image)
 
     async def running_version(self) -> str:
@@ -83,7 +84,7 @@ class Etcd:
         return int((await self._ask_any("/v3/maintenance/status")).get("dbSize", 0))
 
     async def members(self) -> list[Member]:
-        """Each with its health. Where the gateway does not list them, the known addresses stand for them."""
+        """The members and their health. If the gateway does not list them, each known address counts as one."""
         try:
             listed = (await self._ask_any("/v3/cluster/member/list"))["members"]
         except ActionFailed:
@@ -105,7 +106,7 @@ class Etcd:
         return "" if health.get("health") == "true" else f"{url} reports {health.get('reason') or 'bad health'}"
 
     async def snapshot(self, into: Path) -> None:
-        """From a healthy member, since one that is cut off would give old data."""
+        """An external etcd's snapshot comes from a healthy member, since one that is cut off would give old data."""
         ailment = ""
         for url in self.urls:
             if not (ailment := await self.ailment(url)) or self.image:
@@ -114,7 +115,8 @@ class Etcd:
 
     def _save_snapshot(self, url: str, into: Path) -> None:
         """etcd ends the stream with the SHA-256 of all before it, which a restore checks as well."""
-        checksum, tail = hashlib.sha256(), b""
+        checksum = hashlib.sha256()
+        tail = b""
         with into.open("wb") as file:
             for line in self._lines("POST", url, "/v3/maintenance/snapshot", _TO_SEND_MORE):
                 message = json.loads(line)
@@ -146,7 +148,8 @@ class Etcd:
     def _lines(self, method: str, url: str, path: str, silence: float) -> Iterator[bytes]:
         if not url.startswith(("http://", "https://")):
             raise ActionFailed(f"Slipway cannot reach etcd at {url}, which is not an HTTP address")
-        tls, body = self._tls() if url.startswith("https") else None, b"{}" if method == "POST" else None
+        tls = self._tls() if url.startswith("https") else None
+        body = b"{}" if method == "POST" else None
         try:
             with exchange(
                 method,

@@ -3,48 +3,59 @@
 import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 from slipway_operator.activities.gardener.actions import InstallGVisor
-from slipway_operator.activities.kubeadm.actions import Preflight
+from slipway_operator.activities.kubeadm import actions as kubeadm
+from slipway_operator.activities.node_rollout.actions import CheckReboot, Reboot
 from slipway_operator.agent import journal
-from slipway_operator.agent.actions import backup, certificates, commands, etcd, kubeadm, kubelet, reboot
 from slipway_operator.agent.host import Host, log
 from slipway_operator.agent.journal import DamagedJournal
 from slipway_operator.agent.work import ActionFailed, Tell, Work
 from slipway_operator.core.errors import BadInput
+from slipway_operator.core.etcd import CheckEtcd
 from slipway_operator.core.model import Json, parse
-from slipway_operator.core.node_task import UNKNOWN_ACTION, Action, NodeTaskSpec, NodeTaskStatus
+from slipway_operator.core.node_task import UNKNOWN_ACTION, Action, NodeTaskSpec, NodeTaskStatus, RunCommand
 from slipway_operator.core.text import last_lines
 
 Handler = Callable[[Any, Work], Awaitable[Json | None]]
 
-
-async def _install_gvisor(action: InstallGVisor, work: Work) -> None:
-    from slipway_operator.agent.actions import gvisor  # Compiling tomlkit would slow the start of every other agent.
-
-    await gvisor.install(action, work)
-
-
-async def _preflight(action: Preflight, work: Work) -> Json:
-    from slipway_operator.agent.actions import preflight  # Likewise for its many checks.
-
-    return await preflight.preflight(action, work)
-
-
-_MODULES = (backup, certificates, commands, etcd, kubeadm, kubelet, reboot)
-_HANDLERS: dict[str, tuple[type[Action], Handler]] = {
-    action.name: (action, handler) for module in _MODULES for action, handler in module.HANDLERS.items()
+_HANDLERS: dict[type[Action], str] = {
+    RunCommand: "commands.run_command",
+    CheckReboot: "reboot.check_reboot",
+    Reboot: "reboot.reboot",
+    InstallGVisor: "gvisor.install",
+    CheckEtcd: "etcd.check_etcd",
+    kubeadm.UpgradeEtcd: "etcd.upgrade_etcd",
+    kubeadm.Preflight: "preflight.preflight",
+    kubeadm.BackUp: "backup.back_up",
+    kubeadm.InstallKubeadm: "kubeadm.install_kubeadm",
+    kubeadm.KubeadmUpgrade: "kubeadm.kubeadm_upgrade",
+    kubeadm.CheckKubeadm: "kubeadm.check_kubeadm",
+    kubeadm.UpgradeKubelet: "kubelet.upgrade_kubelet",
+    kubeadm.FindKeptKubelet: "kubelet.find_kept_kubelet",
+    kubeadm.RestoreKubelet: "kubelet.restore_kubelet",
+    kubeadm.RenewCertificate: "certificates.renew_certificates",
+    kubeadm.ReadCertificates: "certificates.read_certificates",
+    kubeadm.Rehearse: "commands.rehearse",
 }
-_HANDLERS[InstallGVisor.name] = InstallGVisor, _install_gvisor
-_HANDLERS[Preflight.name] = Preflight, _preflight
+"""Each is a module in `actions` and a function in it. An agent compiles only the modules that its tasks need."""
+ACTIONS = {action.name: action for action in _HANDLERS}
+
+
+def handler_of(action: type[Action]) -> Handler:
+    module, function = _HANDLERS[action].split(".")
+    handler: Handler = getattr(import_module(f"slipway_operator.agent.actions.{module}"), function)
+    return handler
 
 
 async def perform(host: Host, spec: NodeTaskSpec, tell: Tell = lambda _: None) -> NodeTaskStatus:
     """Whatever goes wrong becomes a failed status: the worker is waiting for one."""
-    work, title = Work(host, spec.step, spec.attempt, tell), spec.action
+    work = Work(host, spec.step, spec.attempt, tell)
+    title = spec.action
     with suppress(KeyError, BadInput, NotImplementedError):
-        title = parse(_HANDLERS[spec.action][0], spec.arguments).describe()
+        title = parse(ACTIONS[spec.action], spec.arguments).describe()
     journal.note(host, work.owner_uid, spec.step, title, "Running")
     status = await _attempt(work, spec)
     journal.note(host, work.owner_uid, spec.step, title, status.phase, status.message)
@@ -53,10 +64,10 @@ async def perform(host: Host, spec: NodeTaskSpec, tell: Tell = lambda _: None) -
 
 async def _attempt(work: Work, spec: NodeTaskSpec) -> NodeTaskStatus:
     try:
-        if spec.action not in _HANDLERS:
+        if spec.action not in ACTIONS:
             raise BadInput(f"{UNKNOWN_ACTION} {spec.action}; run the worker's version of its image")
-        action, handler = _HANDLERS[spec.action]
-        result = await handler(parse(action, spec.arguments, at="arguments", exact=True), work)
+        action = ACTIONS[spec.action]
+        result = await handler_of(action)(parse(action, spec.arguments, at="arguments", exact=True), work)
     except ActionFailed as error:
         output = last_lines(error.output)
         return NodeTaskStatus(phase="Failed", message=str(error), exit_code=error.exit_code, output=output)

@@ -33,7 +33,9 @@ class Host:
 
     def path(self, on_host: str) -> Path:
         """Where a host path is seen from here. An absolute symlink must not lead back into the agent's own image."""
-        here, ahead, links = self.root, list(PurePosixPath(on_host.lstrip("/")).parts), 0
+        here = self.root
+        ahead = list(PurePosixPath(on_host.lstrip("/")).parts)
+        links = 0
         while ahead:
             part = ahead.pop(0)
             if part == "..":
@@ -45,6 +47,19 @@ class Host:
             else:
                 here /= part
         return here
+
+    def nearest(self, on_host: str) -> Path:
+        """The path if it exists, or else the closest folder above it that does."""
+        path = self.path(on_host)
+        return next(each for each in (path, *path.parents) if each.exists())
+
+    def read(self, on_host: str) -> bytes | None:
+        file = self.path(on_host)
+        return file.read_bytes() if file.exists() else None
+
+    async def unit_state(self, unit: str, properties: str) -> dict[str, str]:
+        shown = await self.execute(["systemctl", "show", unit, f"--property={properties}"])
+        return dict(line.split("=", 1) for line in shown.output.splitlines() if "=" in line)
 
     def boot_id(self) -> str:
         return self.path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -69,8 +84,13 @@ class Host:
         beside.replace(target)
         sync_folder(target.parent)
 
+    def update(self, on_host: str, content: bytes) -> None:
+        """Write a configuration file only if that changes it, and keep its mode."""
+        if content != (before := self.read(on_host)):
+            self.write(on_host, content, 0o644 if before is None else self.path(on_host).stat().st_mode & 0o777)
+
     def copy(self, source: str, target: str) -> None:
-        """With its mode. A source that does not exist leaves the target alone."""
+        """The copy gets the source's mode. A source that does not exist leaves the target alone."""
         if (file := self.path(source)).is_file():
             self.write(target, file, file.stat().st_mode & 0o777)
 

@@ -71,12 +71,12 @@ def open_intents(host: Host, but: str) -> list[Entry]:
     return found
 
 
-def save(host: Host, owner_uid: str, titles: list[str]) -> None:
+def save_planned_steps(host: Host, owner_uid: str, titles: list[str]) -> None:
     host.write(f"{_FOLDER}/{owner_uid}.json", json.dumps(titles).encode())
 
 
 def note(host: Host, owner_uid: str, step: str, title: str, phase: str, message: str = "") -> None:
-    """Only people read this, so it is not synced, and a full disk does not stop the step."""
+    """Logs a step for `slipway agent journal`. Only people read the log, so a full disk does not stop the step."""
     file = host.path(f"{_FOLDER}/{owner_uid}.jsonl")
     entry = {"at": timestamp(datetime.now(UTC)), "step": step, "title": title, "phase": phase, "message": message}
     with suppress(OSError):
@@ -95,7 +95,8 @@ def read(host: Host) -> list[Json]:
                 entry = json.loads(line)
                 steps[entry["step"]] = entry | {"commands": _commands(host, entry["step"])}
         planned = json.loads(plan.read_text()) if (plan := file.with_suffix(".json")).exists() else []
-        done, remaining = Counter(step["title"] for step in steps.values() if step["phase"] == "Succeeded"), []
+        done = Counter(step["title"] for step in steps.values() if step["phase"] == "Succeeded")
+        remaining = []
         for title in planned:
             done[title] -= 1
             remaining += [title] if done[title] < 0 else []

@@ -1,4 +1,4 @@
-"""Takes this node's tasks, each only once the node is idle, and reports on each however long the API server is away."""
+"""Watches this node's tasks, runs each once the node is idle, and keeps trying until its result is reported."""
 
 import asyncio
 import shlex
@@ -25,7 +25,10 @@ _WHILE_BUSY = 1.0
 
 class Agent:
     def __init__(self, kube: Calls, host: Host, *, node: str, owner_uid: str, namespace: str) -> None:
-        self._kube, self._host, self._node, self._namespace = kube, host, node, namespace
+        self._kube = kube
+        self._host = host
+        self._node = node
+        self._namespace = namespace
         self._owner_uid = owner_uid
         self._selector = tasks_of(owner_uid, node)
         self._open: dict[str, Json] = {}
@@ -54,8 +57,9 @@ class Agent:
                         group.create_task(self._handle(each))
 
     async def _handle(self, task: Json) -> None:
-        """It waits for its turn unclaimed, so that the worker can still withdraw it."""
-        uid, spec = task["metadata"]["uid"], NodeTaskSpec.model_validate(task["spec"])
+        """A task stays unclaimed while it waits for its turn, so that the worker can still withdraw it."""
+        uid = task["metadata"]["uid"]
+        spec = NodeTaskSpec.model_validate(task["spec"])
         if not spec.concurrent and self._turn.locked():
             await self._say_busy(task, await running_command(self._host, ""))
         async with nullcontext() if spec.concurrent else self._turn, self._steps[spec.step]:

@@ -1,17 +1,69 @@
-"""The manifests of this node's static pods."""
+"""Reading the manifests of this node's static pods, and changing one value while keeping comments and layout."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from slipway_operator.activities.kubeadm.certificates import MANIFESTS, RESTARTED
+import yaml
+
+from slipway_operator.activities.kubeadm.certificates import MANIFESTS
 from slipway_operator.activities.kubeadm.cluster import mapping_in
 from slipway_operator.agent.host import Host
-from slipway_operator.agent.manifests import Path, with_value
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
 
+FieldPath = Sequence[str | int]
+
+
+def with_value(text: str, path: FieldPath, value: str) -> str:
+    """Mappings that are missing on the way are made. JSON stays JSON."""
+    edited = _spliced(text, path, value)
+    wanted = _set(yaml.safe_load(text), path, value)
+    # An alias shares its text with another field, and then only a rewrite can change the one without the other.
+    return edited if _loaded(edited) == wanted else yaml.safe_dump(wanted, sort_keys=False, width=1 << 20)
+
+
+def _spliced(text: str, path: FieldPath, value: str) -> str:
+    node: Any = yaml.compose(text, yaml.SafeLoader)
+    rest = list(path)
+    while rest and (child := _child(node, rest[0])):
+        node = child
+        rest = rest[1:]
+    new = json.dumps(_set(None, rest, value))
+    if not isinstance(node, yaml.MappingNode) or not node.value:
+        start = int(node.start_mark.index)
+        end = int(node.end_mark.index)
+        return text[:start] + " " * (start == end) + new + text[end:]
+    first: yaml.Mark = node.value[0][0].start_mark
+    line_end = "\r\n" if "\r\n" in text else "\n"
+    gap = ", " if node.flow_style else line_end + " " * first.column
+    return text[: first.index] + new[1:-1] + gap + text[first.index :]
+
+
+def _child(node: Any, key: str | int) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return next((value for name, value in node.value if name.value == key), None)
+    return node.value[key] if isinstance(node, yaml.SequenceNode) else None
+
+
+def _set(document: Any, path: FieldPath, value: str) -> Any:
+    if not path:
+        return value
+    key, *rest = path
+    if isinstance(key, int):
+        return [_set(each, rest, value) if index == key else each for index, each in enumerate(document)]
+    return (document or {}) | {key: _set((document or {}).get(key), rest, value)}
+
+
+def _loaded(text: str) -> object:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        return None
+
 
 def manifest_of(component: str) -> str:
-    """Where kubeadm keeps it."""
+    """The file in which kubeadm keeps that component's pod."""
     return f"{MANIFESTS}/{component}.yaml"
 
 
@@ -23,7 +75,7 @@ def read(host: Host, file: str) -> Json:
 
 
 def read_all(host: Host) -> dict[str, Json]:
-    """By file. The kubelet reads every file whose name does not start with a dot, whatever its ending."""
+    """The pods by file. The kubelet reads every file whose name does not start with a dot, whatever its ending."""
     files = sorted(f"{MANIFESTS}/{each.name}" for each in host.path(MANIFESTS).glob("[!.]*"))
     return {file: pod for file in files if (pod := read(host, file))}
 
@@ -39,14 +91,6 @@ def rivals(host: Host, files: Collection[str]) -> list[str]:
     ]
 
 
-def edit(host: Host, file: str, field: Path, value: str) -> None:
+def edit(host: Host, file: str, field: FieldPath, value: str) -> None:
     """The kubelet replaces a static pod whose manifest changes. Unlike moving the file away, this is one rename."""
-    path = host.path(file)
-    text = path.read_bytes().decode()
-    if (edited := with_value(text, field, value)) != text:
-        host.write(file, edited.encode(), path.stat().st_mode & 0o777)
-
-
-def restart(host: Host, file: str, mark: str) -> None:
-    """Once for each mark."""
-    edit(host, file, ("metadata", "annotations", RESTARTED), mark)
+    host.update(file, with_value(host.path(file).read_bytes().decode(), field, value).encode())

@@ -62,7 +62,8 @@ def test_it_holds_all_that_the_agent_imports_and_that_needs_only_the_standard_li
     files = [name for name in archive.namelist() if name.startswith(OURS)]
     graph = grimp.build_graph(OURS, cache_dir=None)
     held = {name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in files}
-    assert graph.find_upstream_modules(f"{OURS}.agent.main") <= held
+    agent = graph.find_descendants(f"{OURS}.agent")
+    assert agent.union(*map(graph.find_upstream_modules, agent)) <= held
 
     imported = set()
     for node in (node for name in files for node in ast.walk(ast.parse(archive.read(name)))):

@@ -14,7 +14,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from slipway_operator.agent.certificates import read_certificate
+from slipway_operator.agent.actions.certificates import parse_certificate
 from slipway_operator.agent.downloads import download
 from slipway_operator.agent.work import ActionFailed
 from slipway_operator.core.errors import BadInput
@@ -41,11 +41,11 @@ def test_a_serial_and_an_expiry_are_read_and_a_damaged_certificate_is_refused():
     random = Random(1)
     for year in (1999, 2026, 2049, 2050, 9999):
         serial, expires = random.getrandbits(random.randrange(8, 159)) + 1, datetime(year, 12, 31, 23, 0, 59, 0, UTC)
-        assert read_certificate(b"a comment\n" + certificate(serial, expires) + certificate()) == (serial, expires)
+        assert parse_certificate(b"a comment\n" + certificate(serial, expires) + certificate()) == (serial, expires)
     der = ssl.PEM_cert_to_DER_cert(certificate().decode())
     for length in range(len(der)):
         with pytest.raises(ValueError):
-            read_certificate(ssl.DER_cert_to_PEM_cert(der[:length]).encode())
+            parse_certificate(ssl.DER_cert_to_PEM_cert(der[:length]).encode())
 
 
 async def test_a_watch_outlasts_an_untrusted_address_and_a_rotated_token_and_silence_is_noticed(make_lab, tmp_path):

@@ -7,9 +7,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from slipway_operator.agent.downloads import proxy_for
+from slipway_operator.agent.downloads import fetch_verified, proxy_for
 from slipway_operator.agent.host import Host
-from slipway_operator.agent.releases import fetch_verified
 from slipway_operator.agent.work import ActionFailed
 
 

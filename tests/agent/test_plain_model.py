@@ -20,7 +20,9 @@ from slipway_operator.core.errors import BadInput
 _IN_THE_BUNDLE = """
 import importlib, json, sys
 sys.path.insert(0, sys.argv[1])
-import slipway_operator.agent.main, slipway_operator.agent.actions.gvisor
+from slipway_operator.agent import handlers, main
+for action in handlers.ACTIONS.values():
+    assert issubclass(action, [*handlers.handler_of(action).__annotations__.values()][0])
 from slipway_operator.core.model import Model, parse
 def below(cls):
     return [each for child in cls.__subclasses__() for each in (child, *below(child))]

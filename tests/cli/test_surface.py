@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.models import KubeadmOptions
 from slipway_operator.core.policy import ControlAnnotations, Policy
 from slipway_operator.lab.processes import environment
 from slipway_operator.starter import flags

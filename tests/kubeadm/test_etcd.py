@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slipway_operator.activities.kubeadm.cluster import with_tag
+from slipway_operator.activities.kubeadm.cluster import Images, with_tag
 from slipway_operator.activities.kubeadm.etcd import check_path, moves
-from slipway_operator.activities.kubeadm.images import Images
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
+from slipway_operator.activities.kubeadm.models import KubeadmOptions
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.etcd import Member, ailing
 from slipway_operator.core.versions import Version

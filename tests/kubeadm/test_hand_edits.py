@@ -7,15 +7,15 @@ import yaml
 
 from slipway_operator.activities.kubeadm.actions import Preflight
 from slipway_operator.activities.kubeadm.certificates import MANIFESTS, RESTARTED
-from slipway_operator.activities.kubeadm.hand_edits import (
+from slipway_operator.activities.kubeadm.cluster import Images
+from slipway_operator.activities.kubeadm.removals import is_refused
+from slipway_operator.agent.checks.hand_edits import (
     check_kubelet_config,
     check_manifest,
+    check_manifests,
     patched_kubelet_fields,
     requested_for,
 )
-from slipway_operator.activities.kubeadm.images import Images
-from slipway_operator.activities.kubeadm.removals import is_refused
-from slipway_operator.agent.checks.kubeadm import check_manifests
 from slipway_operator.agent.work import Work
 from slipway_operator.core.versions import Version
 from slipway_operator.lab.install import install

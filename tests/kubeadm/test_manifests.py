@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slipway_operator.agent.manifests import with_value
+from slipway_operator.agent.static_pods import with_value
 
 MARK, IMAGE = ("metadata", "annotations", "slipway.dev/certificates"), ("spec", "containers", 0, "image")
 STYLES = {

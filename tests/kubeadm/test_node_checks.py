@@ -13,11 +13,11 @@ import pytest
 from labs.driver.releases import install_release
 from slipway_operator.activities.kubeadm.actions import CheckKubeadm, Preflight
 from slipway_operator.activities.kubeadm.discovery import latest_patches
-from slipway_operator.agent import kubelet, kubelet_unit
-from slipway_operator.agent.checks import images
-from slipway_operator.agent.checks.kubelet import check_cgroups, check_flags
+from slipway_operator.agent import kubelet
+from slipway_operator.agent.actions.preflight import stage_images
+from slipway_operator.agent.checks.release import check_cgroups, check_flags
 from slipway_operator.agent.host import Finished, Host
-from slipway_operator.agent.installation import located
+from slipway_operator.agent.releases import located
 from slipway_operator.agent.work import Work
 from slipway_operator.core.versions import Version
 
@@ -126,7 +126,7 @@ def stock_host(root, files, execute=None):
     ],
 )
 def test_the_kubelets_flags_are_those_that_systemd_would_pass(tmp_path, files, expected):
-    assert kubelet_unit.flags_by_file(stock_host(tmp_path, files)) == expected
+    assert kubelet.flags_by_file(stock_host(tmp_path, files)) == expected
 
 
 def test_flags_survive_any_layout_of_their_file_and_no_text_crashes_the_reading(tmp_path):
@@ -137,10 +137,10 @@ def test_flags_survive_any_layout_of_their_file_and_no_text_crashes_the_reading(
         quote, gap = chance.choice(["", '"', "'"]), chance.choice([" ", " \t", " \\\n  "])
         host.path(OWN).write_text("")
         host.path(DEFAULTS).write_text(f"# it's\nKUBELET_EXTRA_ARGS={quote}{gap.join(words)}{quote}\nB=--b\n")
-        assert kubelet_unit.flags_by_file(host)[DEFAULTS] == words
+        assert kubelet.flags_by_file(host)[DEFAULTS] == words
         for file in (OWN, DEFAULTS):
             host.path(file).write_text("".join(chance.choices(pieces, k=20)), encoding="latin-1")
-        kubelet_unit.flags_by_file(host)
+        kubelet.flags_by_file(host)
 
 
 async def test_a_refused_gate_is_found_once_wherever_the_new_kubelet_would_read_it(tmp_path):
@@ -198,7 +198,7 @@ async def test_an_image_behind_a_login_is_left_to_the_kubelet_unless_kubeadm_wou
     tmp_path, cause, fields, blocks
 ):
     work = Work(host_saying(tmp_path, 1, cause), "step", 1)
-    (found,) = await images.stage(Preflight(node="n", **fields), work, "kubeadm", "v1.34.3", ["private/kube-proxy:v1"])
+    (found,) = await stage_images(Preflight(node="n", **fields), work, "kubeadm", "v1.34.3", ["private/kube-proxy:v1"])
     assert found.blocking == blocks
 
 

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import pytest
 
 from slipway_operator.activities.kubeadm.actions import InstallKubeadm, Preflight, RestoreKubelet, UpgradeKubelet
-from slipway_operator.activities.kubeadm.images import Images
+from slipway_operator.activities.kubeadm.cluster import Images
 from slipway_operator.agent.checks.installation import check_installation
 from slipway_operator.agent.handlers import perform
-from slipway_operator.agent.packages import locks, signing_keys
+from slipway_operator.agent.packages import manager, signing_keys
 from slipway_operator.core.node_task import NodeTaskSpec
 from tests.kubeadm.package_repositories import DROP_IN, LOOPBACK, README, SETTINGS, TAP, UNIT, Debs, Rpms
 from tests.kubeadm.scratch_node import Mirror, ScratchNode, why_no_scratch_node
@@ -289,7 +289,7 @@ async def test_what_cannot_be_kept_or_written_is_named_before_any_change(package
     }
     assert {key: expected.get(key, "?") in text for key, text in found.items()} == dict.fromkeys(expected, True), found
 
-    monkeypatch.setattr(locks, "PATIENCE", timedelta())
+    monkeypatch.setattr(manager, "LOCK_PATIENCE", timedelta())
     with locked(node, "/var/cache/apt/archives/lock"):
         assert "still holds the lock /var/cache/apt/archives/lock" in (await do(node, preflight())).message
 

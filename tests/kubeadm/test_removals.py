@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from labs.driver.releases import install_release
-from slipway_operator.activities.kubeadm import runtimes, settings
-from slipway_operator.activities.kubeadm.images import Images
+from slipway_operator.activities.kubeadm import findings, removals
+from slipway_operator.activities.kubeadm.cluster import Images
 from slipway_operator.activities.kubeadm.removals import REFUSED, check_releases, check_settings
 from slipway_operator.core.versions import Version
 from tests.kubeadm.test_real_clusters import configure
@@ -22,7 +22,7 @@ def hops(*minors):
 
 
 def check(minors, cluster=None, patches=None):
-    found = [*settings.in_cluster_configuration(cluster or {}), *settings.in_patches(patches or {})]
+    found = [*removals.in_cluster_configuration(cluster or {}), *removals.in_patches(patches or {})]
     return check_settings(found, hops(*minors), Images.of(cluster or {}, ""))
 
 
@@ -160,7 +160,7 @@ def test_no_configuration_or_patch_crashes_the_check_or_shows_a_value():
     ],
 )
 def test_an_old_runtime_warns_while_it_works_and_then_blocks(runtime, last, blocks):
-    found = runtimes.check_runtimes({"n": {"containerRuntimeVersion": runtime}, "silent": {}}, hops(last - 1, last))
+    found = findings.check_runtimes({"n": {"containerRuntimeVersion": runtime}, "silent": {}}, hops(last - 1, last))
     assert [each.blocking for each in found] == blocks
 
 
@@ -170,7 +170,7 @@ def test_an_old_runtime_warns_while_it_works_and_then_blocks(runtime, last, bloc
 )
 def test_selinux_mount_concerns_nodes_that_may_have_selinux_and_cross_1_37(system, running, last, meets):
     nodes = {"n": {"osImage": system, "kubeletVersion": f"v1.{running}.0"}}
-    assert runtimes.may_meet_selinux_mount(nodes, hops(last)) == ["n"] * meets
+    assert findings.may_meet_selinux_mount(nodes, hops(last)) == ["n"] * meets
 
 
 def run(version, program, *words):
@@ -226,7 +226,7 @@ def test_the_plan_names_what_1_37_would_die_of_and_preflight_stops_before_any_ch
     lab.patch("ConfigMap", "kube-proxy", {"data": {"config.conf": "featureGates: {WinDSR: false}"}}, "kube-system")
     status = json.dumps({"status": {"nodeInfo": {"containerRuntimeVersion": "containerd://1.7.24"}}})
     lab.kubectl("patch", "node", "cp-1", "--subresource=status", "-p", status)
-    lab.apply(runtimes.CSI_DRIVER.new("disks.example") | {"spec": {"seLinuxMount": True}})
+    lab.apply(findings.CSI_DRIVER.new("disks.example") | {"spec": {"seLinuxMount": True}})
     try:
         text = " ".join(lab.slipway("upgrade", "--to", "v1.37.0", "--plan").output.split())
         assert set(re.findall(r"\[((?:removed-settings|runtime|release)/\S+)\]", text)) == {

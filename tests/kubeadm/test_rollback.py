@@ -3,11 +3,10 @@
 import pytest
 
 from slipway_operator.activities.kubeadm.cluster import ControlPlane
-from slipway_operator.activities.kubeadm.commands import KubeadmEnvironment
-from slipway_operator.activities.kubeadm.models import spec_of
-from slipway_operator.activities.kubeadm.options import ROLL_BACK, KubeadmOptions
+from slipway_operator.activities.kubeadm.models import ROLL_BACK, KubeadmOptions, spec_of
 from slipway_operator.activities.kubeadm.plan import plan_operation
 from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, rollback_spec
+from slipway_operator.activities.kubeadm.steps import KubeadmEnvironment
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.versions import Version
 

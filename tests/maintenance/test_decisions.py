@@ -7,8 +7,8 @@ from random import Random
 import pytest
 
 from slipway_operator.activities.kubeadm.cluster import ControlPlane
+from slipway_operator.activities.kubeadm.models import KubeadmOptions
 from slipway_operator.activities.kubeadm.models import spec_of as operation_spec
-from slipway_operator.activities.kubeadm.options import KubeadmOptions
 from slipway_operator.activities.maintenance.children import Child, steering
 from slipway_operator.activities.maintenance.decisions import Situation, decide_from_children
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, Memory, Work

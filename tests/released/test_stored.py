@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from slipway_operator.activities.rollout.engine import read_plan, signature_of
-from slipway_operator.agent.handlers import _HANDLERS
+from slipway_operator.agent.handlers import ACTIONS
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.node_task import NodeTaskSpec, task_status
 from slipway_operator.core.objects import annotations_of
@@ -56,7 +56,7 @@ async def test_a_plan_opens_whole_and_has_the_same_id(stored):
 async def test_the_agent_knows_every_action_of_a_plan(stored):
     steps = [step for stage in (await plan_of(stored)).stages for step in stage.steps if step.type == "on-node"]
     for step in steps:
-        action, _ = _HANDLERS[step.action]
+        action = ACTIONS[step.action]
         assert action.model_validate(step.arguments).wire().items() <= step.arguments.items()
 
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from slipway_operator.activities.kubeadm.actions import KubeadmUpgrade, Preflight, RenewCertificate
-from slipway_operator.activities.kubeadm.images import Images
+from slipway_operator.activities.kubeadm.cluster import Images
 from slipway_operator.activities.kubeadm.models import CERTIFICATES
 from slipway_operator.lab.install import install
 

@@ -10,7 +10,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.node_task import RunCommand
 from slipway_operator.core.nodes import is_down
 from slipway_operator.core.objects import controller_of, dig, full_name, is_true, labels_of, name_of
-from slipway_operator.core.plan import CANARY, CONTROL_PLANES, Plan, Stage, Wave
+from slipway_operator.core.plan import CANARY, CONTROL_PLANES, Blueprint, Plan, Stage, Wave
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.steps import Drain, KeepPods, OnNode, Step, Uncordon
 from slipway_operator.core.text import some
@@ -28,11 +28,11 @@ DATABASES = (
 """These count only in a namespace that has a server."""
 
 
-def may_keep_pods(plan: Plan) -> bool:
+def may_keep_pods(plan: Blueprint, policy: Policy) -> bool:
     """Ask before hooks are added. A drain stays if a person's own steps, or the agent's pod, may need an empty node."""
     steps = [step for stage in plan.stages for step in stage.steps]
     own = plan.literal or any(isinstance(step, OnNode) and step.action == RunCommand.name for step in steps)
-    makes_room = any(f"agent/{node}" in plan.policy.override for node in plan.nodes)
+    makes_room = any(f"agent/{node}" in policy.override for node in plan.nodes)
     return len(plan.nodes) == 1 and any(step.cordons for step in steps) and not (own or makes_room)
 
 

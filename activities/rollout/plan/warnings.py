@@ -24,7 +24,8 @@ from slipway_operator.core.kinds import BUDGET, NAMESPACE, NODE, POD
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import CONTROL_PLANE_LABELS, essentials
 from slipway_operator.core.objects import full_name, labels_of, name_of
-from slipway_operator.core.plan import Plan
+from slipway_operator.core.plan import Blueprint, Plan
+from slipway_operator.core.policy import Policy
 from slipway_operator.core.rbac import Grant
 from slipway_operator.core.text import some
 from slipway_operator.core.workloads import Budget
@@ -103,9 +104,16 @@ async def read_control_planes(kube: Kube) -> ControlPlanes:
     return ControlPlanes.of([node for listed in nodes for node in listed], pods)
 
 
+async def keeps_pods(kube: Kube, plan: Blueprint, policy: Policy) -> bool:
+    """Whether the plan's drains are left out, because they are for a cluster's only node."""
+    if not stranded_pods.may_keep_pods(plan, policy):
+        return False
+    return len([None async for _ in kube.each(NODE, metadata_only=True)]) == 1
+
+
 async def spare_pods(kube: Kube, plan: Plan) -> Plan:
     """Keep the drains from stranding pods: all those of a cluster's only node, and otherwise Temporal's."""
-    if stranded_pods.may_keep_pods(plan) and len([None async for _ in kube.each(NODE, metadata_only=True)]) == 1:
+    if await keeps_pods(kube, plan, plan.policy):
         return stranded_pods.without_drains(plan, await kube.list(POD, fields=live_pods_on(min(plan.nodes))))
     return await _spare_temporal(kube, plan)
 

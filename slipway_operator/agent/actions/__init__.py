@@ -1,1 +1,1 @@
-"""What an agent can do. Each module has HANDLERS, from action class to the function that performs it."""
+"""What an agent can do. The table in `handlers` names the function for each action."""

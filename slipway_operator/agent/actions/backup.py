@@ -21,7 +21,8 @@ async def back_up(action: BackUp, work: Work) -> Json:
     async def new_name() -> str:
         return f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-before-{action.version}"
 
-    host, name = work.host, await work.remember("name", new_name)
+    host = work.host
+    name = await work.remember("name", new_name)
     folder = f"{BACKUPS}/{name}"
     sums = host.path(f"{folder}/{_SUMS}")
     if not sums.exists():
@@ -83,6 +84,3 @@ def _copy(host: Host, folder: str, copy: str) -> None:
 def _has_run_commands_since(work: Work, file: Path) -> bool:
     journals = work.host.path(JOURNALS).glob(f"{work.owner_uid}-*.jsonl")
     return any(journal.stat().st_mtime_ns > file.stat().st_mtime_ns for journal in journals)
-
-
-HANDLERS = {BackUp: back_up}

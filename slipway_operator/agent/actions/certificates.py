@@ -1,28 +1,132 @@
-"""Renewing a control plane's certificates without shortening one, and restarting what has the old ones in memory."""
+"""Reading a control plane's certificates, renewing them, and restarting the pods that hold the old ones in memory."""
 
+import base64
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
+from typing import NamedTuple
+
+import yaml
 
 from slipway_operator.activities.kubeadm.actions import ReadCertificates, RenewCertificate, WithCertificates
-from slipway_operator.activities.kubeadm.certificates import AUTHORITIES, LEAVES, Certificate
-from slipway_operator.agent import certificates, static_pods
+from slipway_operator.activities.kubeadm.certificates import AUTHORITIES, LEAVES, RESTARTED, Certificate
+from slipway_operator.agent import static_pods
 from slipway_operator.agent.etcd import MANIFEST
 from slipway_operator.agent.host import Host
-from slipway_operator.agent.installation import located
+from slipway_operator.agent.releases import located
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig, digest
 from slipway_operator.core.text import some
+
+_PEM = re.compile(rb"-----BEGIN CERTIFICATE-----(.+?)-----END CERTIFICATE-----", re.DOTALL)
+_INTEGER, _UTC_TIME, _VERSION = 0x02, 0x17, 0xA0
+
+
+class Issue(NamedTuple):
+    serial: int
+    expires: datetime
+
+
+class _Element(NamedTuple):
+    tag: int
+    content: bytes
+
+
+def parse_certificate(pem: bytes) -> Issue:
+    """Reads the first certificate in the text. Raises ValueError if there is none."""
+    if not (block := _PEM.search(pem)):
+        raise ValueError("no certificate")
+    (certificate,) = _elements(base64.b64decode(block[1]))
+    signed, _algorithm, _signature = _elements(certificate.content)
+    serial, _algorithm, _issuer, validity, *_ = (each for each in _elements(signed.content) if each.tag != _VERSION)
+    _start, end = _elements(validity.content)
+    if serial.tag != _INTEGER:
+        raise ValueError("no serial number")
+    century = "" if end.tag != _UTC_TIME else "19" if end.content >= b"50" else "20"
+    expires = datetime.strptime(century + end.content.decode(), "%Y%m%d%H%M%SZ").replace(tzinfo=UTC)
+    return Issue(int.from_bytes(serial.content, signed=True), expires)
+
+
+def _elements(der: bytes) -> list[_Element]:
+    """Each element is a tag, a length and the content. A length over 127 says how many bytes hold the real one."""
+    found = []
+    while der:
+        tag, length = der[:2]
+        start = 2 + (length - 128 if length > 127 else 0)
+        end = start + (int.from_bytes(der[2:start]) if length > 127 else length)
+        if end > len(der):
+            raise ValueError("cut short")
+        found.append(_Element(tag, der[start:end]))
+        der = der[end:]
+    return found
+
+
+def certificates_on(host: Host, folder: str, names: Iterable[str] = (*AUTHORITIES, *LEAVES)) -> dict[str, Certificate]:
+    """Those of the named certificates that this node has."""
+    found = {}
+    for name in names:
+        stem, authority = (AUTHORITIES[name], name) if name in AUTHORITIES else LEAVES[name][:2]
+        file = f"{folder}/{stem}.crt" if stem else f"/etc/kubernetes/{name}"
+        if host.path(file).exists():
+            parsed = _parse(host, file)
+            found[name] = Certificate(
+                name=name,
+                expires=parsed.expires,
+                serial=f"{parsed.serial:x}",
+                authority=authority,
+                external=not host.path(f"{folder}/{AUTHORITIES[authority]}.key").exists(),
+            )
+    return found
+
+
+def _parse(host: Host, file: str) -> Issue:
+    content = host.path(file).read_bytes()
+    try:
+        if file.endswith(".conf"):
+            user = yaml.safe_load(content)["users"][0]["user"]
+            embedded = user.get("client-certificate-data")
+            content = base64.b64decode(embedded) if embedded else host.path(user["client-certificate"]).read_bytes()
+        return parse_certificate(content)
+    except (ValueError, LookupError, TypeError, yaml.YAMLError):
+        # The cause would quote the file, which may hold a key.
+        raise ActionFailed(f"{file} holds no readable certificate") from None
+
+
+def own_readers(host: Host, certificates: Iterable[str]) -> dict[str, str]:
+    """The manifests, by pod, of the components of kubeadm's that read these."""
+    files = {name: static_pods.manifest_of(name) for name in sorted({LEAVES[each].reader for each in certificates})}
+    return {name: file for name, file in files.items() if name and host.path(file).exists()}
+
+
+def other_readers(host: Host, certificates: Iterable[str]) -> dict[str, str]:
+    """The manifests, by pod, that are not kubeadm's but mount one of its kubeconfigs, as kube-vip does admin.conf."""
+    kubeconfigs = {f"/etc/kubernetes/{name}" for name in certificates if not LEAVES[name].stem}
+    found = {}
+    for file, pod in static_pods.read_all(host).items():
+        mounted = {dig(volume, "hostPath", "path") for volume in dig(pod, "spec", "volumes", default=[])}
+        if mounted & kubeconfigs and pod["metadata"]["name"] not in {leaf.reader for leaf in LEAVES.values()}:
+            found[pod["metadata"]["name"]] = file
+    return found
+
+
+def restart_readers(host: Host, readers: dict[str, str], renewed: Collection[Certificate]) -> dict[str, str]:
+    """Restarts each pod once for these certificates, and returns the mark by which its new pod is known."""
+    mark = digest([each.serial for each in renewed])
+    for file in readers.values():
+        static_pods.edit(host, file, ("metadata", "annotations", RESTARTED), mark)
+    return dict.fromkeys(readers, mark)
 
 
 async def read_certificates(action: ReadCertificates, work: Work) -> Json:
-    return {"certificates": [each.wire() for each in certificates.read(work.host, action.certificates_dir).values()]}
+    return {"certificates": [each.wire() for each in certificates_on(work.host, action.certificates_dir).values()]}
 
 
 async def renew_certificates(action: RenewCertificate, work: Work) -> Json:
     action = await located(action, work.host)
     wanted = [name for name in LEAVES if {"all", name} & {*action.certificates}]
-    found = certificates.read(work.host, action.certificates_dir, wanted)
+    found = certificates_on(work.host, action.certificates_dir, wanted)
     left_out = [name for name in _of_external_etcd(work.host, found) if name not in action.certificates]
     chosen = {name: each for name, each in found.items() if name not in left_out}
     _refuse_the_impossible(action, work.host, chosen)
@@ -34,7 +138,7 @@ async def renew_certificates(action: RenewCertificate, work: Work) -> Json:
 
 
 async def as_they_were(work: Work, found: Mapping[str, Certificate]) -> dict[str, Certificate]:
-    """When the step first looked, since a later attempt may come after kubeadm has run."""
+    """The certificates when the step first looked, since a later attempt may come after kubeadm has run."""
 
     async def stored() -> str:
         return json.dumps({name: each.wire() for name, each in found.items()})
@@ -44,7 +148,7 @@ async def as_they_were(work: Work, found: Mapping[str, Certificate]) -> dict[str
 
 
 def long_lived(action: WithCertificates, found: Mapping[str, Certificate]) -> dict[str, Certificate]:
-    """Those that outlive what kubeadm would issue today. It has no say over those of an external CA."""
+    """The certificates that outlive what kubeadm would issue today, apart from those of an external CA."""
     ends = datetime.now(UTC) + action.validity
     return {name: each for name, each in found.items() if each.outlives(ends) and not each.external}
 
@@ -54,11 +158,11 @@ async def renew(action: WithCertificates, work: Work, words: list[str], before: 
     host = work.host
     for word in words:
         await work.run(f"renew-{word}", action.renewal(word))
-    after = certificates.read(host, action.certificates_dir, before)
+    after = certificates_on(host, action.certificates_dir, before)
     for name, old in before.items():
         if name not in after or after[name].serial == old.serial:
             raise ActionFailed(f"kubeadm did not renew {name}", output=work.output)
-    restarted = certificates.restart(host, _readers(host, after), after.values())
+    restarted = restart_readers(host, _readers(host, after), after.values())
     if cut := [name for name, old in before.items() if old.outlives(after[name].expires)]:
         raise ActionFailed(
             f"kubeadm renewed {some(cut, 11)} for less time than was left, so it has not followed "
@@ -69,7 +173,7 @@ async def renew(action: WithCertificates, work: Work, words: list[str], before: 
 
 
 def _readers(host: Host, found: Mapping[str, Certificate]) -> dict[str, str]:
-    return certificates.own_readers(host, found) | certificates.other_readers(host, found)
+    return own_readers(host, found) | other_readers(host, found)
 
 
 def _of_external_etcd(host: Host, found: Mapping[str, Certificate]) -> list[str]:
@@ -95,6 +199,3 @@ def _refuse_the_impossible(action: RenewCertificate, host: Host, chosen: Mapping
         )
     if rivals := static_pods.rivals(host, _readers(host, chosen).values()):
         raise ActionFailed(f"{rivals[0]}. Nothing was renewed. Move the copy out of that folder")
-
-
-HANDLERS = {ReadCertificates: read_certificates, RenewCertificate: renew_certificates}

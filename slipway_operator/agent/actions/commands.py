@@ -1,6 +1,11 @@
-"""Commands that people wrote."""
+"""Commands that people wrote, and upstream's pass, fail and wait."""
 
-from slipway_operator.agent.work import Work
+import asyncio
+
+from slipway_operator.activities.kubeadm.actions import (
+    Rehearse,
+)
+from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.node_task import RunCommand
 
 
@@ -8,4 +13,7 @@ async def run_command(action: RunCommand, work: Work) -> None:
     await work.run("command", action.argv)
 
 
-HANDLERS = {RunCommand: run_command}
+async def rehearse(action: Rehearse, work: Work) -> None:
+    await asyncio.sleep(action.seconds)
+    if action.fail:
+        raise ActionFailed("this command always fails")

@@ -8,15 +8,16 @@ from slipway_operator.activities.kubeadm.actions import UpgradeEtcd
 from slipway_operator.activities.kubeadm.cluster import with_tag
 from slipway_operator.activities.kubeadm.etcd import version_of
 from slipway_operator.agent import static_pods
-from slipway_operator.agent.checks import images
 from slipway_operator.agent.etcd import MANIFEST, Etcd
 from slipway_operator.agent.host import Host
+from slipway_operator.agent.releases import fetch_images
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.etcd import CheckEtcd
 from slipway_operator.core.model import Json
 from slipway_operator.core.text import format_duration, last_lines
 
-_KEPT, _VERSION = "etcd.yaml", "version"
+_KEPT = "etcd.yaml"
+_VERSION = "version"
 _LONGEST_PROBATION = 10.0
 
 
@@ -25,7 +26,8 @@ async def upgrade_etcd(action: UpgradeEtcd, work: Work) -> None:
     etcd = Etcd.on(work.host, action.certificates_dir)
     if not etcd or not etcd.version:
         raise ActionFailed(f"{MANIFEST} is missing, or its image's tag names no version")
-    reverted, is_old = f"reverted-{work.attempt}", etcd.version < version_of(action.tag)
+    reverted = f"reverted-{work.attempt}"
+    is_old = etcd.version < version_of(action.tag)
     is_due = is_old and work.recall(reverted) is None
     if is_due:
         await _prepare(action, work, etcd)
@@ -54,9 +56,9 @@ async def upgrade_etcd(action: UpgradeEtcd, work: Work) -> None:
 
 
 async def _prepare(action: UpgradeEtcd, work: Work, etcd: Etcd) -> None:
-    """Preflight may be days ago, and the kubelet deletes unused images."""
+    """The image is fetched again, since preflight may be days ago and the kubelet deletes unused images."""
     image = with_tag(etcd.image, action.tag)
-    if not action.without_image and (lack := await images.fetch(work, [image], pull=action.pull)):
+    if not action.without_image and (lack := await fetch_images(work, [image], pull=action.pull)):
         raise ActionFailed(
             f"this node lacks {lack}, so etcd was not touched. Load that image, name another in slipway.dev/etcd-tag, "
             "or leave the pull to the kubelet by adding images to slipway.dev/ignore-findings"
@@ -74,7 +76,7 @@ async def _prepare(action: UpgradeEtcd, work: Work, etcd: Etcd) -> None:
 
 
 async def _comes_up(action: UpgradeEtcd, etcd: Etcd, is_wanted: Callable[[str], bool]) -> str:
-    """Returns why it did not. The member that is to be replaced answers for a while, so health alone proves nothing."""
+    """Returns why the member did not come up. The old one answers for a while, so the version is checked too."""
 
     async def obstacle() -> str:
         try:
@@ -88,9 +90,11 @@ async def _comes_up(action: UpgradeEtcd, etcd: Etcd, is_wanted: Callable[[str], 
 
 async def _until_clear(obstacle: Callable[[], Awaitable[str]], patience: float, *, probation: float) -> str:
     """A member can answer and then die, so the way must stay clear as long as it took to clear, up to `probation`."""
-    began, cleared_after = time.monotonic(), 0.0
+    began = time.monotonic()
+    cleared_after = 0.0
     while True:
-        why, waited = await obstacle(), time.monotonic() - began
+        why = await obstacle()
+        waited = time.monotonic() - began
         cleared_after = waited if why else cleared_after
         if (why and waited >= patience) or (not why and waited >= cleared_after + min(cleared_after, probation)):
             return why
@@ -98,7 +102,7 @@ async def _until_clear(obstacle: Callable[[], Awaitable[str]], patience: float, 
 
 
 def _last_log_lines(host: Host) -> str:
-    """The kubelet deletes them with the pod."""
+    """The end of etcd's log, which the kubelet deletes with the pod."""
     try:
         newest = max(host.path("/var/log/pods").glob("kube-system_etcd-*/etcd/*.log"), key=lambda f: f.stat().st_mtime)
         return last_lines(newest.read_text(errors="replace"))
@@ -109,6 +113,3 @@ def _last_log_lines(host: Host) -> str:
 async def check_etcd(_: CheckEtcd, work: Work) -> Json:
     etcd = Etcd.external(work.host)
     return {"members": [each.wire() for each in await etcd.members()] if etcd else []}
-
-
-HANDLERS = {UpgradeEtcd: upgrade_etcd, CheckEtcd: check_etcd}

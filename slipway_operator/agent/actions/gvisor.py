@@ -12,14 +12,15 @@ import tomlkit
 
 from slipway_operator.activities.gardener.actions import HANDLER, InstallGVisor
 from slipway_operator.agent.containerd import CONFIG, config_with_handler, read_text, reconfigure, runtimes_in
+from slipway_operator.agent.downloads import fetch_verified
 from slipway_operator.agent.host import RELEASES, STATE, Host
-from slipway_operator.agent.releases import fetch_verified
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import digest
 from slipway_operator.core.text import first_line
 
-_RUNSC, _SHIM = "runsc", "containerd-shim-runsc-v1"
+_RUNSC = "runsc"
+_SHIM = "containerd-shim-runsc-v1"
 _OPTIONS = "/etc/containerd/runsc.toml"
 _HANDLER: Json = {
     "runtime_type": "io.containerd.runsc.v1",
@@ -37,7 +38,8 @@ async def install(action: InstallGVisor, work: Work) -> None:
 
 
 async def _install_release(action: InstallGVisor, work: Work) -> None:
-    host, folder = work.host, action.binary_path
+    host = work.host
+    folder = action.binary_path
     binaries = {name: await _fetch(work, action.release_url, name) for name in (_RUNSC, _SHIM)}
     # With runtime_path and binary_name, the folder need not be on containerd's PATH.
     config = await config_with_handler(work, HANDLER, _HANDLER | {"runtime_path": f"{folder}/{_SHIM}"})

@@ -1,17 +1,62 @@
-"""kubeadm, on the node."""
+"""Installing and running kubeadm, with the user's UpgradeConfiguration and patches."""
 
-import asyncio
 from contextlib import suppress
+from pathlib import PurePosixPath
 
-from slipway_operator.activities.kubeadm.actions import CheckKubeadm, InstallKubeadm, KubeadmUpgrade, Rehearse
+import yaml
+
+from slipway_operator.activities.kubeadm.actions import (
+    CheckKubeadm,
+    InstallKubeadm,
+    KubeadmUpgrade,
+    WithKubeadmOptions,
+)
 from slipway_operator.activities.kubeadm.certificates import LEAVES, Certificate
-from slipway_operator.agent import certificates, kubeadm_files, kubelet, static_pods
+from slipway_operator.activities.kubeadm.cluster import upgrade_configuration
+from slipway_operator.agent import kubelet, static_pods
+from slipway_operator.agent.actions import certificates
 from slipway_operator.agent.actions.certificates import as_they_were, long_lived, renew
 from slipway_operator.agent.host import STATE, Host
-from slipway_operator.agent.installation import located
-from slipway_operator.agent.releases import expect_version, install
+from slipway_operator.agent.releases import expect_version, install, located
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig
+
+
+def write_files(action: WithKubeadmOptions, host: Host, folder: str, *, renewal: bool = True) -> tuple[str, str]:
+    """Returns the config file and the patches folder. An earlier attempt may have had other patches."""
+    config_file = f"{folder}/config.yaml"
+    patches_dir = f"{folder}/patches"
+    names = {PurePosixPath(name).name: text for name, text in action.patches.items()}
+    for file in host.path(patches_dir).glob("*"):
+        if file.name not in names:
+            file.unlink()
+    for name, text in names.items():
+        host.write(f"{patches_dir}/{name}", text.encode())
+    if action.config:
+        settings: Json = {} if renewal else {"certificateRenewal": False}
+        settings |= {"patches": {"directory": patches_dir}} if action.patches else {}
+        config = _with_settings(action.config, settings) if settings else action.config
+        host.write(config_file, config.encode())
+    return config_file, patches_dir
+
+
+def patches_in_force(action: WithKubeadmOptions, host: Host, command: str) -> dict[str, str]:
+    """The Operation's patches, or else those in a folder on the node that the config names for `apply` or `node`."""
+    folder = dig(upgrade_configuration(action.config), command, "patches", "directory")
+    if action.patches or not folder:
+        return action.patches
+    files = (host.path(f"{folder}/{each.name}") for each in host.path(folder).glob("*"))
+    return {file.name: file.read_text() for file in files if file.suffix in (".json", ".yaml")}
+
+
+def _with_settings(config: str, settings: Json) -> str:
+    documents = [document for document in yaml.safe_load_all(config) if document]
+    for document in documents:
+        if document.get("kind") == "UpgradeConfiguration":
+            for command in ("apply", "node"):
+                document[command] = (document.get(command) or {}) | settings
+    return yaml.safe_dump_all(documents)
 
 
 async def install_kubeadm(action: InstallKubeadm, work: Work) -> None:
@@ -24,7 +69,8 @@ async def kubeadm_upgrade(action: KubeadmUpgrade, work: Work) -> Json:
     if action.only_kube_proxy and {"addon", "addon/kube-proxy"} & {*action.configured("node", "skipPhases")}:
         work.output = "The UpgradeConfiguration skips kube-proxy."
         return {}
-    action, host = await located(action, work.host), work.host
+    action = await located(action, work.host)
+    host = work.host
     before: dict[str, Certificate] = {}
     if not action.dry_run and not action.only_kube_proxy:
         await kubelet.keep(work, action.binary_dir)
@@ -32,41 +78,27 @@ async def kubeadm_upgrade(action: KubeadmUpgrade, work: Work) -> Json:
             before = await as_they_were(work, _renewable(action, host))
     # kubeadm renews every certificate or none. To keep a long-lived one, the others are renewed by name afterwards.
     lasting = long_lived(action, before)
-    files = kubeadm_files.write(action, host, f"{STATE}/kubeadm/{work.step}", renewal=not lasting)
+    files = write_files(action, host, f"{STATE}/kubeadm/{work.step}", renewal=not lasting)
     await work.run("kubeadm", action.argv(*files, renewal=not lasting))
     if lasting:
         due = {name: each for name, each in before.items() if name not in lasting}
         return await renew(action, work, list(due), due) | {"longLived": [each.wire() for each in lasting.values()]}
     # kubeadm restarts only its own pods.
-    after = certificates.read(host, action.certificates_dir, before)
+    after = certificates.certificates_on(host, action.certificates_dir, before)
     renewed = {name: each for name, each in after.items() if each.serial != before[name].serial}
-    restarted = certificates.restart(host, certificates.other_readers(host, renewed), renewed.values())
+    restarted = certificates.restart_readers(host, certificates.other_readers(host, renewed), renewed.values())
     return {"restarted": restarted} if restarted else {}
 
 
 def _renewable(action: KubeadmUpgrade, host: Host) -> dict[str, Certificate]:
-    """kubeadm has its own words for a file that holds no certificate."""
+    """A file that holds no certificate is left for kubeadm to report."""
     found: dict[str, Certificate] = {}
     for name in LEAVES:
         with suppress(ActionFailed):
-            found |= certificates.read(host, action.certificates_dir, [name])
+            found |= certificates.certificates_on(host, action.certificates_dir, [name])
     return {name: each for name, each in found.items() if not each.external}
 
 
 async def check_kubeadm(action: CheckKubeadm, work: Work) -> None:
     action = await located(action, work.host)
     work.output = await work.probe(action.binary("kubeadm"), "version", "-o", "short")
-
-
-async def rehearse(action: Rehearse, work: Work) -> None:
-    await asyncio.sleep(action.seconds)
-    if action.fail:
-        raise ActionFailed("this command always fails")
-
-
-HANDLERS = {
-    InstallKubeadm: install_kubeadm,
-    KubeadmUpgrade: kubeadm_upgrade,
-    CheckKubeadm: check_kubeadm,
-    Rehearse: rehearse,
-}

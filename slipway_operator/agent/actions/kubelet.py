@@ -4,11 +4,9 @@ import asyncio
 
 from slipway_operator.activities.kubeadm.actions import FindKeptKubelet, RestoreKubelet, UpgradeKubelet
 from slipway_operator.agent import kubelet
-from slipway_operator.agent.host import Host
-from slipway_operator.agent.installation import kubelet_owner, located
 from slipway_operator.agent.kubelet import REWRITTEN_BY_KUBEADM, Kept
 from slipway_operator.agent.packages.edits import bring_back_programs
-from slipway_operator.agent.releases import expect_version, install
+from slipway_operator.agent.releases import expect_version, install, kubelet_owner, located
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.text import some
 
@@ -71,7 +69,8 @@ async def restore_kubelet(action: RestoreKubelet, work: Work) -> None:
 async def _put_back(action: UpgradeKubelet | RestoreKubelet, work: Work, kept: Kept, command: str) -> str:
     """The copy goes back whatever becomes of the package, so that the node has a kubelet. Returns what went wrong."""
     work.tell(f"the kubelet {kept.version} to be put back")
-    owner, trouble = await kubelet_owner(action, work.host), ""
+    owner = await kubelet_owner(action, work.host)
+    trouble = ""
     if owner and owner.manager.is_staged(kept.version):
         try:
             await owner.manager.install(work, command, kept.version, "kubelet")
@@ -100,16 +99,9 @@ async def _restarts(action: UpgradeKubelet | RestoreKubelet, work: Work, name: s
 def _resume_new_files(work: Work, old: Kept) -> None:
     """Bring back what kubeadm wrote for the new kubelet, unless a person has edited the file since the revert."""
     for file in REWRITTEN_BY_KUBEADM:
-        if _content(work.host, file) == _content(work.host, old.copy_of(file)):
+        if work.host.read(file) == work.host.read(old.copy_of(file)):
             work.host.copy(work.note_file(_set_aside(file)), file)
 
 
 def _set_aside(file: str) -> str:
     return f"new-{file.rpartition('/')[2]}"
-
-
-def _content(host: Host, file: str) -> bytes | None:
-    return host.path(file).read_bytes() if host.path(file).exists() else None
-
-
-HANDLERS = {UpgradeKubelet: upgrade_kubelet, FindKeptKubelet: find_kept_kubelet, RestoreKubelet: restore_kubelet}

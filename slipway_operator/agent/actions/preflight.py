@@ -1,56 +1,112 @@
 """The checks that need the node itself, and fetching all that its upgrade will use."""
 
 import asyncio
-import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from slipway_operator.activities.kubeadm.actions import RELEASED, InstallKubeadm, Preflight
-from slipway_operator.activities.kubeadm.cluster import image_version
+from slipway_operator.activities.kubeadm.cluster import image_version, with_tag
+from slipway_operator.activities.kubeadm.etcd import Route, check_path, moves
 from slipway_operator.activities.kubeadm.findings import Finding
-from slipway_operator.agent import journal, kubeadm_files
-from slipway_operator.agent.checks import etcd as etcd_checks
-from slipway_operator.agent.checks import images
+from slipway_operator.agent import journal
+from slipway_operator.agent.actions.kubeadm import patches_in_force
+from slipway_operator.agent.checks.hand_edits import check_folder, check_kubelet_file, check_manifests
 from slipway_operator.agent.checks.installation import check_installation, check_writable, stage_packages
-from slipway_operator.agent.checks.kubeadm import ask_kubeadm, check_folder, check_kubelet_config, check_manifests
-from slipway_operator.agent.checks.kubelet import check_cgroups, check_flags
+from slipway_operator.agent.checks.release import ask_kubeadm, check_cgroups, check_flags
 from slipway_operator.agent.etcd import Etcd
 from slipway_operator.agent.host import BACKUPS, RELEASES, STATE, Host
-from slipway_operator.agent.installation import located, package_manager
 from slipway_operator.agent.packages.manager import PackageManager
-from slipway_operator.agent.releases import expect_version, fetch
-from slipway_operator.agent.work import Work
+from slipway_operator.agent.releases import expect_version, fetch, fetch_images, located, package_manager
+from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.versions import Version
 
+_WANTS_LOGIN = re.compile(r"unauthorized|denied|forbidden|authoriz|authenticat|no basic auth", re.IGNORECASE)
 _BYTES_PER_RELEASE = 400_000_000
-"""Its binaries, a download in progress, and the kept copy of the kubelet that it replaces."""
+"""A release's binaries, a download in progress, and the kept copy of the kubelet that it replaces."""
 _KUBEADM_BACKUPS = "/etc/kubernetes/tmp"
 _CANNOT_EXECUTE = 126
 
 
 async def preflight(action: Preflight, work: Work) -> Json:
     host = work.host
-    # Every other check writes there.
+    # This check comes first, because the others write to the state folder.
     if stuck := [each for each in check_writable(host, action.node, [STATE]) if each.blocks(action.ignored)]:
         return {"findings": [finding.wire() for finding in stuck]}
     if action.planned_steps:
-        await asyncio.to_thread(journal.save, host, work.owner_uid, action.planned_steps)
-    patches = kubeadm_files.patches_in_force(action, host, "apply" if action.applies else "node")
+        await asyncio.to_thread(journal.save_planned_steps, host, work.owner_uid, action.planned_steps)
+    patches = patches_in_force(action, host, "apply" if action.applies else "node")
     action = (await located(action, host)).but(patches=patches)
     etcd = Etcd.on(host, action.certificates_dir) if action.control_plane else None
-    of_etcd, snapshot_size = await etcd_checks.check_health(action, etcd) if etcd else ([], 0)
+    of_etcd, snapshot_size = await _check_etcd(action, etcd) if etcd else ([], 0)
     found = await asyncio.to_thread(_check_disk, action, host, etcd, snapshot_size)
     found += await check_installation(action, host)
     can_stage = not any(finding.blocks(action.ignored) for finding in found)
-    found += of_etcd + check_cgroups(action, host) + check_kubelet_config(action, work)
+    found += of_etcd + check_cgroups(action, host) + check_kubelet_file(action, work)
     if action.control_plane:
         found += check_folder(action, work) + await check_manifests(action, work)
     if can_stage:
         found += await _stage(action, work, etcd)
     return {"findings": [finding.wire() for finding in found]}
+
+
+async def stage_images(action: Preflight, work: Work, kubeadm: str, version: str, needed: list[str]) -> list[Finding]:
+    with_kubeadm = await _images_command(action, work, kubeadm, version, "pull")
+    try:
+        lack = await fetch_images(work, needed, pull=action.images.pull, with_kubeadm=with_kubeadm)
+    except ActionFailed as error:
+        return [Finding(check="images", subject=action.node, text=str(error))]
+    if not lack:
+        return []
+    lacks = f"{action.node} lacks {lack}."
+    # On a control plane kubeadm pulls as Slipway does, with no login, and stops if it cannot.
+    ignores_pulls = {"all", "imagepull"} & set(map(str.lower, action.ignore_preflight_errors))
+    kubeadm_stops = action.control_plane and not ignores_pulls
+    if _WANTS_LOGIN.search(lack.cause) and not kubeadm_stops:
+        text = f"{lacks} The kubelet will pull it, with a login that Slipway does not have. Make sure that it has one."
+        return [Finding(check="images", subject=action.node, text=text, blocking=False)]
+    text = f"{lacks} Add it to the registry, or load it on the node."
+    return [Finding(check="images", subject=action.node, text=text)]
+
+
+async def _images_command(action: Preflight, work: Work, kubeadm: str, version: str, verb: str) -> list[str]:
+    name = f"images-{version}.yaml"
+    await asyncio.to_thread(work.note, name, action.images.config_file(version))
+    return action.images.argv(kubeadm, verb, work.note_file(name))
+
+
+async def _check_etcd(action: Preflight, etcd: Etcd) -> tuple[list[Finding], int]:
+    """Every member must be well, since the upgrade restarts each in turn. Also gives the size of a snapshot."""
+    members = await etcd.members()
+    found = []
+    if unwell := [each for each in members if each.ailment]:
+        tally = f"{len(members) - len(unwell)} of {len(members)} are healthy, and a quorum is {len(members) // 2 + 1}"
+        causes = "; ".join(f"the member {each.name}: {each.ailment}" if each.name else each.ailment for each in unwell)
+        text = f"{causes}{f' ({tally})' if unwell[0].name else ''}. Repair etcd first."
+        found.append(Finding(check="etcd", subject=action.node, text=text))
+    try:
+        return found, await etcd.snapshot_size()
+    except ActionFailed as error:
+        text = (
+            f"Slipway cannot take a snapshot through etcd's gateway ({error}). Set enable-grpc-gateway for etcd. "
+            "Or take a snapshot yourself, and accept this finding."
+        )
+        return found or [Finding(check="backup", subject="etcd", text=text)], 0
+
+
+async def _stage_etcd_patch(action: Preflight, work: Work, etcd: Etcd, kubeadm: str, path: Route) -> list[Finding]:
+    """Fetches the patch that etcd needs before the last release of `path`, using that release's kubeadm."""
+    release = str(path[-1][0])
+    is_needed = etcd.version and any(move.patch and str(move.release) == release for move in moves(etcd.version, path))
+    if not is_needed or release not in action.etcd_patches:
+        return []
+    image = with_tag(etcd.image, action.etcd_patches[release])
+    pinned = action.but(images=action.images.with_etcd(image))
+    other = " etcd needs it before its next minor; name a later patch that you have in slipway.dev/etcd-tag."
+    return [each.but(text=each.text + other) for each in await stage_images(pinned, work, kubeadm, release, [image])]
 
 
 async def _stage(action: Preflight, work: Work, etcd: Etcd | None) -> list[Finding]:
@@ -61,14 +117,17 @@ async def _stage(action: Preflight, work: Work, etcd: Etcd | None) -> list[Findi
         work.tell(f"{version} to be downloaded")
         async with _binaries(action, work, packages, version) as (kubeadm, new_kubelet):
             found += await check_flags(action, work.host, new_kubelet, version)
-            needed = await images.needed_images(action, work, kubeadm, version)
-            found += await images.stage(action, work, kubeadm, version, needed)
+            listing = await work.probe(*await _images_command(action, work, kubeadm, version, "list"))
+            needed = action.images.needed(listing, control_plane=action.control_plane)
+            found += await stage_images(action, work, kubeadm, version, needed)
             if etcd and (image := next((each for each in needed if "/etcd:" in each), "")):
                 etcd_path.append((Version.parse(version), image_version(image)))
-                found += await etcd_checks.stage_patches(action, work, etcd, kubeadm, etcd_path)
+                found += await _stage_etcd_patch(action, work, etcd, kubeadm, etcd_path)
             if version == action.next_version and not any(finding.blocks(action.ignored) for finding in found):
                 found += await ask_kubeadm(action, work, kubeadm)
-    return found + (etcd_checks.check_versions(action, etcd, etcd_path) if etcd else [])
+    if etcd and etcd.version:
+        found += check_path(etcd.version, etcd_path, list(map(Version.parse, action.etcd_patches)))
+    return found
 
 
 @asynccontextmanager
@@ -76,7 +135,9 @@ async def _binaries(
     action: Preflight, work: Work, packages: PackageManager | None, version: str
 ) -> AsyncIterator[tuple[str, str]]:
     """That version's kubeadm and kubelet, in a place where they can be run."""
-    host, folder, scratch = work.host, action.binary_dir, []
+    host = work.host
+    folder = action.binary_dir
+    scratch = []
     try:
         if packages:
             folder = await packages.unpack(version)
@@ -110,10 +171,11 @@ def _check_disk(action: Preflight, host: Host, etcd: Etcd | None, snapshot_size:
         needs[BACKUPS] = snapshot_size * (2 if action.next_version in action.etcd_patches else 1)
     disks: dict[int, list[str]] = {}
     for folder in +needs:
-        disks.setdefault(os.stat(_nearest(host, folder)).st_dev, []).append(folder)
+        disks.setdefault(host.nearest(folder).stat().st_dev, []).append(folder)
     found = []
     for folders in disks.values():
-        needed, free = sum(needs[folder] for folder in folders), shutil.disk_usage(_nearest(host, folders[0])).free
+        needed = sum(needs[folder] for folder in folders)
+        free = shutil.disk_usage(host.nearest(folders[0])).free
         if needed > free:
             text = (
                 f"{action.node} needs {needed:,} bytes for {', '.join(folders)}, and has {free:,} free. Make room; "
@@ -121,8 +183,3 @@ def _check_disk(action: Preflight, host: Host, etcd: Etcd | None, snapshot_size:
             )
             found.append(Finding(check="disk", subject=action.node, text=text))
     return found
-
-
-def _nearest(host: Host, folder: str) -> str:
-    path = host.path(folder)
-    return str(next(each for each in (path, *path.parents) if each.exists()))

@@ -1,4 +1,4 @@
-"""Rebooting. The agent dies with its node, and the next one finds the proof: a request made in another boot."""
+"""Rebooting. The agent dies with its node. The next agent sees in the journal that the request was in another boot."""
 
 import asyncio
 import re
@@ -37,7 +37,7 @@ async def need_of(host: Host) -> Need:
 
 
 def _ask_kernels(host: Host) -> Need | None:
-    """Only a kernel that came since the boot is a cause. One that the last boot passed over would be so for ever."""
+    """Only a kernel installed since the boot is a cause. Another reboot would pass over an earlier one again."""
     try:
         running = host.path("/proc/sys/kernel/osrelease").read_text().strip()
         booted = int(host.path("/proc/stat").read_text().partition("btime ")[2].split()[0])
@@ -57,7 +57,7 @@ def _ask_kernels(host: Host) -> Need | None:
 
 
 def _numbers(release: str) -> list[int]:
-    """Those before the first word, which in 5.14.0-427.el9.x86_64 is el9."""
+    """The numbers before the release's first word: 5, 14, 0 and 427 in 5.14.0-427.el9.x86_64."""
     return [int(each) for each in re.findall(r"\d+", re.split(r"[^\d.-]", release)[0])]
 
 
@@ -90,7 +90,8 @@ async def check_reboot(_: CheckReboot, work: Work) -> Json:
 
 
 async def reboot(action: Reboot, work: Work) -> Json:
-    boot_id, requests = work.host.boot_id(), work.journal.entries()
+    boot_id = work.host.boot_id()
+    requests = work.journal.entries()
     if any(request.boot_id != boot_id for request in requests):
         after = await need_of(work.host) if action.if_required else Need()
         return {
@@ -109,6 +110,3 @@ async def reboot(action: Reboot, work: Work) -> Json:
     raise ActionFailed(
         f"the node is still in the same boot {format_duration(action.patience)} after `systemctl reboot`"
     )
-
-
-HANDLERS = {CheckReboot: check_reboot, Reboot: reboot}

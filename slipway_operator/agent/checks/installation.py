@@ -15,18 +15,19 @@ from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.agent import kubelet
 from slipway_operator.agent.downloads import node_variables
 from slipway_operator.agent.host import USUAL_PATH, Host
-from slipway_operator.agent.installation import kubelet_folder, kubelet_owner
 from slipway_operator.agent.packages import config
 from slipway_operator.agent.packages.config import matching, minor_of
 from slipway_operator.agent.packages.edits import NEEDED, REPLACED, Edit
 from slipway_operator.agent.packages.manager import PARTS, PackageManager
+from slipway_operator.agent.releases import kubelet_folder, kubelet_owner
 from slipway_operator.agent.static_pods import manifest_of
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.text import some
 
 _GET_FLAGS = 0x80086601
 """FS_IOC_GETFLAGS, as x86-64 and Arm number it."""
-_IMMUTABLE, _APPEND_ONLY = 0x10, 0x20
+_IMMUTABLE = 0x10
+_APPEND_ONLY = 0x20
 _READ_ONLY = "on a read-only file system. Mount it for writing, or install the release there yourself and use local"
 _FLAGGED = "immutable or append-only. Run chattr -ia on each"
 
@@ -34,8 +35,7 @@ _FLAGGED = "immutable or append-only. Run chattr -ia on each"
 def check_writable(host: Host, node: str, paths: Iterable[str]) -> list[Finding]:
     """What does not exist yet is judged by the folder in which it would be made."""
     stuck: dict[str, set[str]] = {}
-    for path in map(host.path, paths):
-        nearest = next(each for each in (path, *path.parents) if each.exists())
+    for nearest in map(host.nearest, paths):
         if why := _obstacle(nearest):
             stuck.setdefault(why, set()).add(os.path.normpath(f"/{nearest.relative_to(host.root)}"))
     texts = [f"The upgrade must write {some(names)} on {node}, which is {why}." for why, names in stuck.items()]
@@ -58,7 +58,8 @@ def _obstacle(path: Path) -> str:
 
 
 async def check_packages(action: Preflight, packages: PackageManager) -> list[Finding]:
-    host, node = packages.host, action.node
+    host = packages.host
+    node = action.node
     shipped: set[str] = set()
     edits: set[Edit] = set()
     stuck: set[str] = set()
@@ -91,7 +92,8 @@ async def check_packages(action: Preflight, packages: PackageManager) -> list[Fi
 
 def _check_edits(action: Preflight, edits: set[Edit]) -> list[Finding]:
     """Nothing is said of a file that is meant to be edited, or of documents that were left out to save room."""
-    node, found = action.node, []
+    node = action.node
+    found = []
     if kept := {e.file for e in edits if e.is_kept and not e.is_config and not e.file.startswith("/usr/share/")}:
         text = (
             f"Someone has changed or removed {some(kept)} on {node}. The upgrade keeps that, so the new package's "
@@ -140,7 +142,8 @@ async def _check_kubelet(action: Preflight, host: Host) -> list[Finding]:
     def finding(text: str, *, blocking: bool, about: str = "") -> list[Finding]:
         return [Finding(check="install", subject=action.node + about, text=text, blocking=blocking)]
 
-    folder, ours = await kubelet_folder(host), action.binary("kubelet")
+    folder = await kubelet_folder(host)
+    ours = action.binary("kubelet")
     if folder and host.path(f"{folder}/kubelet") != host.path(ours):
         text = f"systemd runs {folder}/kubelet on {action.node}, but binary-dir would replace {ours}."
         return finding(f"{text} Cancel, and start again without binary-dir.", blocking=True)
@@ -164,7 +167,7 @@ async def _check_kubelet(action: Preflight, host: Host) -> list[Finding]:
 
 
 def _written(action: Preflight, host: Host) -> list[str]:
-    """With `local` the binaries are in place already, unless the new kubelet waits beside the old."""
+    """The paths that the upgrade writes. With `local` that leaves out the binaries, unless a kubelet-new is there."""
     paths = ["/var/lib/kubelet", "/etc/kubernetes", *kubelet.REWRITTEN_BY_KUBEADM]
     if action.release_url or host.path(action.binary("kubelet-new")).exists():
         paths += [action.binary_dir, *map(action.binary, RELEASED)]
@@ -176,7 +179,8 @@ def _written(action: Preflight, host: Host) -> list[str]:
 
 def _check_path(action: Preflight, host: Host) -> list[Finding]:
     """Slipway runs each by its full path. A person who types the name would go on getting the old one."""
-    found, folders = [], node_variables(host).get("PATH", USUAL_PATH).split(":")
+    found = []
+    folders = node_variables(host).get("PATH", USUAL_PATH).split(":")
     for name in ("kubeadm", "kubectl"):
         first = next(iter(matching(host, [f"{folder}/{name}" for folder in folders if folder.startswith("/")])), "")
         if first and host.path(first) != host.path(action.binary(name)):
@@ -190,7 +194,8 @@ def _check_path(action: Preflight, host: Host) -> list[Finding]:
 
 async def stage_packages(action: Preflight, work: Work, packages: PackageManager) -> list[Finding]:
     """Downloads the new packages and those of the running version, and says what an install would undo."""
-    found, running = [], await kubelet.installed_version(work.host, action.binary_dir)
+    found = []
+    running = await kubelet.installed_version(work.host, action.binary_dir)
     await packages.wait_for_locks(work.tell)
     for version in action.versions:
         work.tell(f"{version} to be downloaded")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from slipway_operator.agent.packages import config, locks, signing_keys
+from slipway_operator.agent.packages import config, manager, signing_keys
 from slipway_operator.agent.packages.config import Source, through_proxy, without_logins
 from slipway_operator.agent.packages.holds import move_pins
 from slipway_operator.agent.packages.manager import NO_RESTARTS, Mover, PackageManager
@@ -24,8 +24,8 @@ _PINS = ("/etc/apt/preferences", "/etc/apt/preferences.d/*")
 
 
 def _apt_get(settings: dict[str, str]) -> list[str]:
-    """Without its cache files, which describe the node's own sources. It waits for a lock that was taken just now."""
-    patience = f"{locks.PATIENCE.total_seconds():.0f}"
+    """apt-get without its cache files, which describe the node's own sources. It waits if a lock is taken."""
+    patience = f"{manager.LOCK_PATIENCE.total_seconds():.0f}"
     settings = {"Dir::Cache::pkgcache": "", "Dir::Cache::srcpkgcache": "", "DPkg::Lock::Timeout": patience, **settings}
     return ["apt-get", "--quiet", *(f"--option={key}={value}" for key, value in settings.items())]
 
@@ -39,7 +39,8 @@ def _signed_by(source: Source) -> list[str]:
 
 
 class Apt(PackageManager):
-    name, format = "apt", "deb"
+    name = "apt"
+    format = "deb"
     source_files = ("/etc/apt/sources.list", "/etc/apt/sources.list.d/*.list", "/etc/apt/sources.list.d/*.sources")
     programs = ("apt-get",)
     lock_files = ("/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock", "/var/cache/apt/archives/lock")
@@ -73,7 +74,8 @@ class Apt(PackageManager):
 
     async def _served_key(self, scratch: str, source: Source) -> tuple[str, bytes]:
         """apt's own downloader knows the node's proxy, its certificates and its logins."""
-        url, into = f"{source.url}/Release.key", f"{scratch}/key-{source.minor}"
+        url = f"{source.url}/Release.key"
+        into = f"{scratch}/key-{source.minor}"
         await self._ask([*through_proxy(self.host, scratch), "/usr/lib/apt/apt-helper", "download-file", url, into])
         return url, self.host.path(into).read_bytes()
 
@@ -124,7 +126,7 @@ class Apt(PackageManager):
         return ["dpkg-deb", "--extract", file, into]
 
     async def _install(self, work: Work, name: str, downloads: Sequence[str]) -> None:
-        """Installing a held package lifts its hold."""
+        """Installing a held package lifts its hold, so the holds are noted first and put back afterwards."""
         held = (await work.remember("holds", lambda: work.probe("apt-mark", "showhold"))).split()
         ours = [package for package in held if any(f"/{package}_" in file for file in downloads)]
         settings = {

@@ -60,11 +60,6 @@ def encoded(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def replace(host: Host, file: str, text: str) -> None:
-    if text != read(host, file):
-        host.write(file, encoded(text), host.path(file).stat().st_mode & 0o777)
-
-
 def through_proxy(host: Host, scratch: str) -> list[str]:
     """The start of a command. The variables go in a private file, since every account can read a command line."""
     lines = [f"export {name}={shlex.quote(value)}\n" for name, value in proxy_variables(host).items()]

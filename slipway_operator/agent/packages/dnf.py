@@ -29,7 +29,8 @@ _PLUGINS_OFF = "--disableplugin=versionlock,expired-pgp-keys"
 
 
 class Dnf(PackageManager):
-    name, format = "dnf", "rpm"
+    name = "dnf"
+    format = "rpm"
     source_files = ("/etc/yum.repos.d/*.repo",)
     programs = ("dnf", "dnf5")
     lock_files = (
@@ -145,5 +146,5 @@ class Dnf(PackageManager):
 
 
 def _rpmkeys(scratch: str) -> list[str]:
-    """With a database of its own. It refuses a package that is not signed."""
+    """rpmkeys with a scratch database, set to refuse a package that is not signed."""
     return ["rpmkeys", f"--dbpath={scratch}/rpm", "--define=_pkgverify_level all"]

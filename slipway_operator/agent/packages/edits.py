@@ -37,7 +37,7 @@ class Edit(NamedTuple):
 
 class Survey(NamedTuple):
     files: list[str]
-    """Those on the node that the install writes."""
+    """The node's files that the install overwrites."""
     edits: list[Edit]
 
 
@@ -74,7 +74,7 @@ def is_set_aside(host: Host, folder: str) -> bool:
 
 
 def bring_back(host: Host, folder: str) -> None:
-    """The copies then go, so that a retry does not undo what a person has mended since."""
+    """The copies are then deleted, so that a retry does not undo what a person has mended since."""
     index = json.loads(host.path(f"{folder}/index").read_text())
     for edit in map(Edit._make, index["edits"]):
         if edit.kind != "removed":
@@ -90,7 +90,7 @@ def bring_back(host: Host, folder: str) -> None:
 
 
 def bring_back_programs(host: Host, version: str) -> None:
-    """Those that went with that version's kubelet. kubeadm stays new, as its package does."""
+    """Restores the programs that were replaced with that version's kubelet. kubeadm stays new, as its package does."""
     folder = f"{REPLACED}/{version}/kubelet"
     for copy in host.path(folder).rglob("*"):
         if copy.is_symlink() or copy.is_file():
@@ -114,7 +114,8 @@ def _give(place: Path, access: Sequence[int]) -> None:
 
 
 def _copy(host: Host, source: str, target: str) -> None:
-    original, copy = _place_of(host, source), _place_of(host, target)
+    original = _place_of(host, source)
+    copy = _place_of(host, target)
     if original.is_symlink() or copy.is_symlink():
         copy.unlink(missing_ok=True)
     if original.is_symlink():

@@ -29,7 +29,8 @@ def move_pins(text: str, moves: Sequence[Move]) -> Held:
     def move_stanza(stanza: str) -> str:
         fields = {name.lower(): value.strip() for name, value in re.findall(r"(?m)^([\w-]+):(.*)$", stanza)}
         names = [name.removeprefix("src:").partition(":")[0] for name in fields.get("package", "").split()]
-        pin, ours = fields.get("pin", ""), _covered(names, moves)
+        pin = fields.get("pin", "")
+        ours = _covered(names, moves)
         kind, _, pattern = " ".join(pin.split()).partition(" ")
         if kind != "version":
             is_stuck = bool(ours and re.search(r"v1\.\d+", pattern))
@@ -49,7 +50,8 @@ def move_lock_list(text: str, moves: Sequence[Move]) -> Held:
     stuck = []
 
     def move_line(line: re.Match[str]) -> str:
-        names, pattern = [line["name"]], line["version"]
+        names = [line["name"]]
+        pattern = line["version"]
         if not line["forbids"]:
             return line["start"] + _moved(pattern, names, moves) + line["end"]
         stuck.extend([line[0]] if any(_admits(pattern, move.new) for move in _covered(names, moves)) else [])
@@ -73,7 +75,8 @@ def move_lock_table(text: str, moves: Sequence[Move]) -> Held:
         for condition in package.get("conditions", []):
             if condition.get("key") != "evr" or not _covered(names, moves):
                 continue
-            comparator, value = condition.get("comparator"), condition.get("value", "")
+            comparator = condition.get("comparator")
+            value = condition.get("value", "")
             epoch, colon, pattern = value.rpartition(":")
             if comparator == "=":
                 condition["value"] = epoch + colon + _moved(pattern, names, moves)

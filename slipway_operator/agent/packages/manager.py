@@ -1,26 +1,33 @@
 """What apt and dnf have in common: packages are downloaded early, and installed later with no network."""
 
 import asyncio
+import fcntl
 import json
 import re
 import shutil
+import struct
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
 from functools import partial
 from itertools import chain
-from typing import ClassVar
+from typing import BinaryIO, ClassVar
 
 from slipway_operator.agent import kubelet
 from slipway_operator.agent.host import RELEASES, Host
-from slipway_operator.agent.packages import config, edits, locks, signing_keys
+from slipway_operator.agent.packages import config, edits, signing_keys
 from slipway_operator.agent.packages.config import Source, minor_of, without_logins
 from slipway_operator.agent.packages.edits import Survey
 from slipway_operator.agent.packages.holds import Held, Move
 from slipway_operator.agent.packages.signing_keys import KEY_TROUBLE, Key, KeyRefused
 from slipway_operator.agent.work import ActionFailed, Tell, Work
-from slipway_operator.core.text import last_lines
+from slipway_operator.core.text import format_duration, last_lines
 from slipway_operator.core.versions import Version
 
+LOCK_PATIENCE = timedelta(minutes=10)
+_FLOCK = struct.Struct("hhqqi4x")
 NO_RESTARTS = ("env", "SYSTEMD_OFFLINE=1")
 """With this, systemctl does nothing when a package's script calls it. The agent restarts the kubelet itself."""
 PARTS = ("kubeadm", "kubelet")
@@ -47,11 +54,11 @@ class PackageManager(ABC):
 
     @abstractmethod
     async def owner_of(self, file: str) -> str:
-        """The name of the package, or nothing."""
+        """The name of the package that owns the file. Empty if none does."""
 
     @abstractmethod
     async def installed(self, package: str) -> str:
-        """Its version with the revision, or nothing."""
+        """The package's version with its revision. Empty if it is not installed."""
 
     async def diversions(self) -> dict[str, str]:
         """The files that an install writes under another name."""
@@ -90,7 +97,7 @@ class PackageManager(ABC):
 
     @abstractmethod
     async def _download(self, scratch: str, command: list[str], packages: Sequence[str], version: Version) -> None:
-        """With the dependencies that the node lacks, to anywhere in the scratch folder. Signatures are checked."""
+        """Downloads into the scratch folder, with the dependencies that the node lacks, and checks signatures."""
 
     @abstractmethod
     def _unpack(self, file: str, into: str) -> list[str]: ...
@@ -106,14 +113,34 @@ class PackageManager(ABC):
         return self.host.path(_staged(version)).is_dir()
 
     async def wait_for_locks(self, tell: Tell) -> None:
-        await locks.wait_until_free(self.host, self.lock_files, tell)
+        """Waits for a program such as unattended-upgrades. It takes no lock, so it never gets in that one's way."""
+        host = self.host
+        present = [lock for lock in self.lock_files if host.path(lock).exists()]
+        deadline = time.monotonic() + LOCK_PATIENCE.total_seconds()
+        told = ""
+        with ExitStack() as stack:
+            files = {lock: stack.enter_context(host.path(lock).open("rb")) for lock in present}
+            while held := [(holder, lock) for lock, file in files.items() if (holder := _holder(host, file))]:
+                holder, lock = held[0]
+                if time.monotonic() > deadline:
+                    raise ActionFailed(
+                        f"{holder} still holds the lock {lock} after {format_duration(LOCK_PATIENCE)}. "
+                        "Let it finish or end it, and do not delete the file"
+                    )
+                if (reason := f"{holder} to release the lock {lock}") != told:
+                    told = reason
+                    tell(reason)
+                await asyncio.sleep(0.5)
+        if told:
+            tell("the package manager")
 
     async def stage(self, version: str, repository: str, tell: Tell = lambda _: None) -> None:
         """Leaves the node's package lists, sources and keys alone. The folder gets its name only when it is whole."""
         if self.is_staged(version):
             return
         await self.wait_for_locks(tell)
-        scratch, minor = f"{RELEASES}/{version}/downloading", minor_of(version)
+        scratch = f"{RELEASES}/{version}/downloading"
+        minor = minor_of(version)
         url = repository.replace("{minor}", minor).replace("{format}", self.format)
         source = self._source_for(minor, url)
         served: dict[str, list[Key]] = {}
@@ -226,8 +253,7 @@ class PackageManager(ABC):
         return done
 
     async def _renew(self, work: Work, keyring: str, keys: list[Key]) -> None:
-        file = self.host.path(keyring)
-        self.host.write(keyring, signing_keys.renewed(file.read_bytes(), keys), file.stat().st_mode & 0o777)
+        self.host.update(keyring, signing_keys.renewed(self.host.path(keyring).read_bytes(), keys))
 
     async def _moves(self, version: str, part: str) -> list[Move]:
         names = (file.rpartition("/")[2] for file in self._staged_part(version, part))
@@ -236,7 +262,7 @@ class PackageManager(ABC):
 
     def _move_holds(self, moves: Sequence[Move]) -> None:
         for file, mover in self._hold_files().items():
-            config.replace(self.host, file, mover(config.read(self.host, file), moves).text)
+            self.host.update(file, config.encoded(mover(config.read(self.host, file), moves).text))
 
     async def _ask(self, argv: Sequence[str]) -> str:
         code, output = await self.host.execute(argv)
@@ -278,12 +304,21 @@ class PackageManager(ABC):
         return next((each for each in sources if each.minor == minor), sources[-1]).at(minor, url) if sources else None
 
     def _point_at(self, minor: str) -> None:
-        """So that the node is offered this minor's patches from now on."""
+        """Moves the node's repository, so that it is offered this minor's patches from now on."""
         if own := self.source_to_move(minor):
-            config.replace(
-                self.host, own.file, config.read(self.host, own.file).replace(own.entry, own.at(minor).entry)
-            )
+            text = config.read(self.host, own.file).replace(own.entry, own.at(minor).entry)
+            self.host.update(own.file, config.encoded(text))
 
 
 def _staged(version: str) -> str:
     return f"{RELEASES}/{version}/packages"
+
+
+def _holder(host: Host, file: BinaryIO) -> str:
+    kind, *_, pid = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)))
+    if kind == fcntl.F_UNLCK:
+        return ""
+    try:
+        return f"{host.path(f'/proc/{pid}/comm').read_text().strip()} (process {pid})"
+    except OSError:
+        return f"process {pid}" if pid > 0 else "another program"

@@ -17,8 +17,10 @@ from slipway_operator.agent.packages.config import Source
 from slipway_operator.agent.work import ActionFailed
 
 _SIGNATURE, _PRIMARY_KEY, _USER_ID, _SUBKEY, _USER_ATTRIBUTE = 2, 6, 13, 14, 17
-_REVOKES_KEY, _CREATION_TIME = b"\x20", 2
-_BEGIN, _END = "-----BEGIN PGP PUBLIC KEY BLOCK-----", "-----END PGP PUBLIC KEY BLOCK-----"
+_REVOKES_KEY = b"\x20"
+_CREATION_TIME = 2
+_BEGIN = "-----BEGIN PGP PUBLIC KEY BLOCK-----"
+_END = "-----END PGP PUBLIC KEY BLOCK-----"
 _ARMOUR = re.compile(rf"{_BEGIN}(?P<body>.*?)\n(?P<indent>[ \t]*){_END}".encode(), re.DOTALL)
 KEY_TROUBLE = re.compile(
     r"(EXPKEYSIG|NO_PUBKEY|Missing key) \w+|Expired on \S+|Failed to parse keyring|key (ID|fingerprint):? \w+: NO\w+"
@@ -32,9 +34,9 @@ _MISSING_MINORS = 3
 
 class Key(NamedTuple):
     fingerprint: str
-    """Of the primary key."""
+    """The primary key's fingerprint."""
     signed: float
-    """When its newest signature was made. That of a revoked key is endless, so that no copy replaces it."""
+    """When its newest signature was made. For a revoked key this is infinity, so that no copy replaces it."""
     packets: bytes
 
 
@@ -106,9 +108,11 @@ def _packets(data: bytes) -> Iterator[tuple[int, bytes, bytes]]:
     """Each packet's tag, its body, and the whole of it."""
     while data:
         if data[0] >= 0xC0 and not 224 <= data[1] < 255:
-            tag, (size, length) = data[0] & 0x3F, _length(data[1:6])
+            tag = data[0] & 0x3F
+            (size, length) = _length(data[1:6])
         elif 0x80 <= data[0] < 0xC0 and data[0] & 3 != 3:
-            tag, size = data[0] >> 2 & 0xF, 1 << (data[0] & 3)
+            tag = data[0] >> 2 & 0xF
+            size = 1 << (data[0] & 3)
             length = int.from_bytes(data[1 : 1 + size])
         else:
             raise ValueError("a key's packets have definite lengths")
@@ -141,13 +145,12 @@ def _made(signature: bytes) -> float:
 
 
 class KeyRefused(ActionFailed):
-    pass
+    """The package manager does not trust the repository's signature."""
 
 
 def proven(host: Host) -> list[Key]:
     """The renewals with which a download has succeeded. They wait for the first install to enter a keyring."""
-    file = host.path(_PROVEN)
-    return keys_in(file.read_bytes()) if file.exists() else []
+    return keys_in(host.read(_PROVEN) or b"")
 
 
 def save_proven(host: Host, keys: list[Key]) -> None:

@@ -1,24 +1,36 @@
-"""What people changed in the files that `kubeadm upgrade` writes anew. Values may be secret, so only names are told."""
+"""What people changed in the files that `kubeadm upgrade` rewrites. Values may be secret, so only names are told."""
 
 import re
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from slipway_operator.activities.kubeadm.certificates import RESTARTED
-from slipway_operator.activities.kubeadm.cluster import flags_of
+import yaml
+
+from slipway_operator.activities.kubeadm.actions import Preflight
+from slipway_operator.activities.kubeadm.certificates import LEAVES, MANIFESTS, RESTARTED
+from slipway_operator.activities.kubeadm.cluster import COMPONENTS, flags_of, mapping_in, pod_version
 from slipway_operator.activities.kubeadm.findings import Finding
-from slipway_operator.activities.kubeadm.settings import (
+from slipway_operator.activities.kubeadm.removals import (
     FLAG,
     KUBELET,
     SECTIONS,
     Setting,
     in_configuration,
     in_words,
+    is_refused,
     patches_in,
 )
+from slipway_operator.agent import kubelet, static_pods
+from slipway_operator.agent.actions import certificates
+from slipway_operator.agent.actions.kubeadm import write_files
+from slipway_operator.agent.host import USUAL_PATH
+from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
-from slipway_operator.core.text import some
+from slipway_operator.core.text import last_lines, some
+from slipway_operator.core.versions import Version
 
 _ONLY_AT_JOIN = ("--initial-cluster", "--initial-cluster-state")
 _KUBEADMS_CHOICE = (
@@ -38,10 +50,11 @@ _SYSTEMD_RESOLVED = "/run/systemd/resolve/resolv.conf"
 _MOST_NAMED = 20
 _PATCHES = "slipway.dev/kubeadm-patches"
 
-Settings = dict[tuple[str, str], object]
+_PodSettings = dict[tuple[str, str], object]
 """By the ClusterConfiguration's field that can hold a setting (none if it takes a patch), and the setting's name."""
 IsRefused = Callable[[Setting], bool]
 """Whether a release on the way does not start with it. Nobody can keep such a setting, so its loss only warns."""
+_ENDPOINT = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"
 
 
 def requested_for(component: str, cluster: Json, patches: Mapping[str, str]) -> set[str]:
@@ -61,11 +74,13 @@ def check_manifest(
     is_refused: IsRefused = lambda _: False,
 ) -> Iterator[Finding]:
     """`rendered` is what kubeadm writes from the cluster's configuration and the Operation's patches."""
-    have, want = _settings(component, actual), _settings(component, rendered)
+    have = _settings(component, actual)
+    want = _settings(component, rendered)
     same_kubeadm = same_kubeadm and _image(actual) == _image(rendered)
     ignored = {*_ONLY_AT_JOIN, *(() if same_kubeadm else _KUBEADMS_CHOICE)}
     lost = [key for key, value in have.items() if value != want.get(key) and key[1] not in ignored]
-    subject, fixes = f"{node}/{component}", []
+    subject = f"{node}/{component}"
+    fixes = []
     if refused := [key for key in lost if _loses_only(is_refused, component, key[1], have[key], want.get(key))]:
         lost = [key for key in lost if key not in refused]
         yield _dropping(subject, [name for _, name in refused], f"{component} on {node}")
@@ -109,11 +124,12 @@ def _image(pod: Json) -> str:
     return str(pod["spec"]["containers"][0]["image"])
 
 
-def _settings(component: str, pod: Json) -> Settings:
-    section, spec = SECTIONS[component], dict(pod["spec"])
+def _settings(component: str, pod: Json) -> _PodSettings:
+    section = SECTIONS[component]
+    spec = dict(pod["spec"])
     first, *sidecars = spec.pop("containers")
     container = {key: value for key, value in first.items() if key not in ("command", "args", "image")}
-    found: Settings = {(f"{section}.extraArgs", name): values for name, values in flags_of(pod).items()}
+    found: _PodSettings = {(f"{section}.extraArgs", name): values for name, values in flags_of(pod).items()}
     # The tag is kubeadm's to change.
     repository = _image(pod).partition("@")[0].rpartition("/")[0]
     found["etcd.local.imageRepository" if component == "etcd" else "imageRepository", "the image"] = repository
@@ -151,7 +167,8 @@ def check_kubelet_config(
     own = {*_SET_FOR_EACH_NODE, *patched}
     if actual.get("resolvConf") == _SYSTEMD_RESOLVED:
         own.add("resolvConf")
-    where, subject = f"/var/lib/kubelet/config.yaml on {node}", f"{node}/kubelet"
+    where = f"/var/lib/kubelet/config.yaml on {node}"
+    subject = f"{node}/kubelet"
     gone = {*in_configuration(KUBELET, "", actual)} - {*in_configuration(KUBELET, "", shared)}
     if "featureGates" not in own and gone and all(map(is_refused, gone)):
         own.add("featureGates")
@@ -184,3 +201,99 @@ def _differs(actual: Any, shared: Any) -> bool:
     # False is no zero here: failSwapOn and its like default to true.
     is_zero = actual is not False and actual in (None, 0, "0", "0s", "", [])
     return bool(actual != shared) and not (is_zero and shared is None)
+
+
+def check_kubelet_file(action: Preflight, work: Work) -> list[Finding]:
+    file = work.host.path(kubelet.CONFIG)
+    if not action.kubelet_config or not file.exists():
+        return []
+    patched = patched_kubelet_fields(action.patches)
+    actual = mapping_in(file.read_text())
+    return list(check_kubelet_config(action.node, actual, action.kubelet_config, patched, _edit_is_refused(action)))
+
+
+def check_folder(action: Preflight, work: Work) -> list[Finding]:
+    """kubeadm knows a component only by its file's name, and the kubelet only by what is in the file."""
+    host = work.host
+    ours = {name: static_pods.manifest_of(name) for name in (*COMPONENTS, "etcd")}
+    rivals = static_pods.rivals(host, [*ours.values(), *certificates.other_readers(host, LEAVES).values()])
+    texts = [f"On {action.node}, {each}. Move the copy out of {MANIFESTS}." for each in rivals]
+    elsewhere = {pod["metadata"]["name"]: file for file, pod in static_pods.read_all(host).items()}
+    for name, file in ours.items():
+        if not static_pods.read(host, file) and (name in COMPONENTS or name in elsewhere):
+            fix = f"Rename {elsewhere[name]}" if name in elsewhere else "Put it back"
+            texts.append(f"kubeadm cannot upgrade {action.node} without a pod in {file}. {fix}.")
+    return [Finding(check="manifests", subject=action.node, text=text) for text in texts]
+
+
+async def check_manifests(action: Preflight, work: Work) -> list[Finding]:
+    """Compares each manifest with what the installed kubeadm renders. A newer kubeadm would differ by itself."""
+    actual = {name: static_pods.read(work.host, static_pods.manifest_of(name)) for name in (*COMPONENTS, "etcd")}
+    actual = {name: pod for name, pod in actual.items() if pod}
+    if "etcd" in action.images.unused:
+        actual.pop("etcd", None)
+    running = pod_version(actual["kube-apiserver"]) if "kube-apiserver" in actual else None
+    if not running or not action.cluster_config:
+        return []
+    try:
+        own = Version.find(await work.probe(action.binary("kubeadm"), "version", "-o", "short"))
+        rendered = await _render(action, work, actual, running)
+    except ActionFailed as error:
+        why = last_lines(error.output, 2, 300) or str(error)
+        text = f"Cannot look for hand edits on {action.node} ({why}). Compare with `kubeadm upgrade diff` yourself."
+        return [Finding(check="hand-edits", subject=action.node, text=text, blocking=False)]
+    found: list[Finding] = []
+    for name, pod in actual.items():
+        same = bool(own and own.minor == running.minor)
+        requested = requested_for(name, action.cluster_config, action.patches)
+        found += check_manifest(
+            action.node,
+            name,
+            pod,
+            rendered[name],
+            same_kubeadm=same,
+            requested=requested,
+            is_refused=_edit_is_refused(action),
+        )
+    return found
+
+
+def _edit_is_refused(action: Preflight) -> IsRefused:
+    return partial(is_refused, [*map(Version.parse, action.versions)], action.images)
+
+
+async def _render(action: Preflight, work: Work, actual: dict[str, Json], running: Version) -> dict[str, Json]:
+    host = work.host
+    folder = work.note_file("render")
+    cluster = action.cluster_config | {"kubernetesVersion": str(running)}
+    init: Json = {
+        "apiVersion": cluster["apiVersion"],
+        "kind": "InitConfiguration",
+        "localAPIEndpoint": _endpoint(actual["kube-apiserver"]),
+        # Naming a socket keeps kubeadm from looking for one. No manifest mentions it.
+        "nodeRegistration": {"name": action.node, "criSocket": "unix:///run/unused.sock"},
+    }
+    try:
+        _, patches_dir = write_files(action, host, folder)
+        init |= {"patches": {"directory": patches_dir}} if action.patches else {}
+        host.write(f"{folder}/init.yaml", yaml.safe_dump_all([init, cluster]).encode())
+        host.path(f"{folder}/out").mkdir(exist_ok=True)
+        # kubeadm copies its own *_proxy variables into manifests, and the upgrade will not have the agent's.
+        kubeadm = ("env", "-i", f"PATH={USUAL_PATH}", f"KUBEADM_INIT_DRYRUN_DIR={folder}/out", action.binary("kubeadm"))
+        for phase in (("control-plane", "all"), *([("etcd", "local")] if "etcd" in actual else [])):
+            await work.probe(*kubeadm, "init", "phase", *phase, "--dry-run", f"--config={folder}/init.yaml")
+        # Older releases write into a folder of their own in there.
+        found = {file.stem: mapping_in(file.read_text()) for file in host.path(f"{folder}/out").rglob("*.yaml")}
+    finally:
+        shutil.rmtree(host.path(folder), ignore_errors=True)
+    if missing := actual.keys() - found.keys():
+        raise ActionFailed(f"kubeadm wrote no {min(missing)}.yaml")
+    return found
+
+
+def _endpoint(api_server: Json) -> Json:
+    """The API server's address, from the annotation in which an upgrade also finds it."""
+    address, _, port = dig(api_server, "metadata", "annotations", _ENDPOINT, default="").rpartition(":")
+    if not port.isdigit():
+        raise ActionFailed(f"kube-apiserver.yaml lacks the annotation {_ENDPOINT}")
+    return {"advertiseAddress": address.strip("[]"), "bindPort": int(port)}

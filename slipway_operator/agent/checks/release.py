@@ -1,16 +1,20 @@
-"""Whether the new kubelet will start, and which of this node's settings the coming releases refuse."""
+"""What the coming releases refuse on this node. Where it can, this asks the new kubeadm and kubelet themselves."""
 
 import re
 from collections.abc import Iterator, Mapping
 
-from slipway_operator.activities.kubeadm import removals, settings
+from slipway_operator.activities.kubeadm import removals
+from slipway_operator.activities.kubeadm import removals as settings
 from slipway_operator.activities.kubeadm.actions import Preflight
 from slipway_operator.activities.kubeadm.findings import Finding
-from slipway_operator.activities.kubeadm.hand_edits import patched_kubelet_fields
+from slipway_operator.activities.kubeadm.removals import KUBELET, Setting
 from slipway_operator.activities.kubeadm.rules import Defect, Trait, has, rules_of, suffers
-from slipway_operator.activities.kubeadm.settings import KUBELET, Setting
-from slipway_operator.agent import kubelet, kubelet_unit
+from slipway_operator.agent import kubelet
+from slipway_operator.agent.actions.kubeadm import write_files
+from slipway_operator.agent.checks.hand_edits import patched_kubelet_fields
 from slipway_operator.agent.host import Host
+from slipway_operator.agent.work import Work
+from slipway_operator.core.text import last_lines, some
 from slipway_operator.core.versions import Version
 
 
@@ -34,7 +38,7 @@ def _of_kubelet(node: str, host: Host, flags: Mapping[str, list[str]]) -> Iterat
         root = host.path(folder)
         files += [f"{folder.rstrip('/')}/{each.relative_to(root)}" for each in sorted(root.rglob("*.conf"))]
     for file in files:
-        yield from settings.in_file(KUBELET, f"{file} on {node}", kubelet_unit.read(host, file))
+        yield from settings.in_file(KUBELET, f"{file} on {node}", kubelet.read_optional(host, file))
 
 
 def check_cgroups(action: Preflight, host: Host) -> list[Finding]:
@@ -53,9 +57,10 @@ def check_cgroups(action: Preflight, host: Host) -> list[Finding]:
 
 async def check_flags(action: Preflight, host: Host, new_kubelet: str, version: str) -> list[Finding]:
     """Asks the new kubelet itself, which parses every flag before it acts on --version, but looks at no gate."""
-    flags, release = kubelet_unit.flags_by_file(host), Version.parse(version)
+    flags = kubelet.flags_by_file(host)
+    release = Version.parse(version)
     found = check_settings(action, host, flags) if version == action.versions[0] else []
-    holds_a_flag = any(map(str.strip, kubelet_unit.variables_in(host, kubelet.KUBEADM_FLAGS).values()))
+    holds_a_flag = any(map(str.strip, kubelet.variables_in(host, kubelet.KUBEADM_FLAGS).values()))
     if suffers(release, Defect.NEEDS_A_KUBELET_FLAG) and not holds_a_flag:
         text = (
             f"kubeadm {version} fails halfway when {kubelet.KUBEADM_FLAGS} holds no flag, as on {action.node}. "
@@ -86,3 +91,46 @@ async def _rejected(host: Host, new_kubelet: str, words: list[str]) -> list[str]
         # Only a flag that holds its own value can be dropped to look for the next.
         words = rest if rest != words and what not in words else []
     return found
+
+
+_ERROR = re.compile(r"\[ERROR ([^\]]+)\]: (.{1,400})")
+
+_WARNING = re.compile(r"\[WARNING ([^\]]+)\]: (.{1,600})")
+
+_LOGGED_WARNING = re.compile(r"^W\d{4} \S+ +\d+ (\w+)\.go:\d+\] (.{1,600})", re.MULTILINE)
+
+
+async def ask_kubeadm(action: Preflight, work: Work, kubeadm: str) -> list[Finding]:
+    """Runs kubeadm's own checks for the next minor only, since it refuses a cluster that is further behind."""
+    config_file, _ = write_files(action, work.host, work.note_file("kubeadm"))
+    found: dict[str, Finding] = {}
+    for argv in action.kubeadm_checks(kubeadm, config_file):
+        work.tell("kubeadm's own checks")
+        code, output = await work.host.execute(argv)
+        found |= {each.text: each for each in _warnings(action, output)}
+        if code:
+            return [_refusal(action, output), *found.values()]
+    return list(found.values())
+
+
+def _refusal(action: Preflight, output: str) -> Finding:
+    errors = dict(_ERROR.findall(output))
+    said = "; ".join(f"{name}: {text}" for name, text in errors.items()) or " ".join(last_lines(output, 4, 600).split())
+    way = f", or add {some(errors)} to slipway.dev/ignore-preflight-errors" if errors else ""
+    text = f"kubeadm {action.next_version} would refuse to upgrade {action.node} ({said}). Mend that{way}."
+    return Finding(check="kubeadm", subject=action.node, text=text)
+
+
+def _warnings(action: Preflight, output: str) -> list[Finding]:
+    """kubeadm also warns of each error that it was told to ignore."""
+    ignored = {name.lower() for name in action.ignored_errors}
+    return [
+        Finding(
+            check="kubeadm",
+            subject=f"{action.node}/{name}",
+            text=f"kubeadm {action.next_version} warns: {text.strip()}",
+            blocking=False,
+        )
+        for name, text in (*_WARNING.findall(output), *_LOGGED_WARNING.findall(output))
+        if not {"all", name.lower()} & ignored
+    ]
