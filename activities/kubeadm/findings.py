@@ -19,7 +19,7 @@ CHECKS = (
 )
 CSI_DRIVER = Kind(api_version="storage.k8s.io/v1", name="CSIDriver", plural="csidrivers", namespaced=False)
 SELINUX_MOUNT = 37
-"""The minor that turns that feature gate on."""
+"""The minor that turns the feature gate SELinuxMount on."""
 _WITHOUT_SELINUX = ("Debian", "Ubuntu")
 
 

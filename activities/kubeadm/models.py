@@ -84,7 +84,7 @@ class UpgradeKubeletAndKubectl(AtVersion):
     local: bool = False
 
 
-class Wait(Model):
+class WaitSeconds(Model):
     seconds: int = Field(default=0, ge=0)
 
 
@@ -100,7 +100,7 @@ class TaskCommand(Model):
     preflight: Empty | None = None
     upgrade_kubeadm: UpgradeKubeadm | None = None
     upgrade_kubelet: Annotated[UpgradeKubeletAndKubectl | None, stored_as("upgradeKubeletAndKubeactl")] = None
-    wait: Wait | None = None
+    wait: WaitSeconds | None = None
 
     @model_validator(mode="after")
     def _is_one_command(self) -> Self:

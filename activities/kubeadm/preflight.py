@@ -247,7 +247,7 @@ async def _action(run: NodeRun, shared: Preflight, environment: KubeadmEnvironme
         "ignored": ignored,
         "planned_steps": titles,
     }
-    if not run.plan.detail.get(LIVE_OPTIONS):  # A plan of 0.1.0 names no next version.
+    if not run.plan.detail.get(LIVE_OPTIONS):  # The plans and the agents of 0.1.0 know none of the rest.
         return shared.but(**own)
     applying = stage_named(run.plan, Version.parse(shared.next_version), APPLY_STAGE)
     return shared.but(

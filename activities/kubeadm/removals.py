@@ -31,7 +31,7 @@ _SWITCH = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "fa
 
 
 class Setting(NamedTuple):
-    """It holds no value but a gate's, since others may be secret."""
+    """A setting's name and place. Only a gate's value is kept, since others may be secret."""
 
     component: str
     place: str

@@ -53,7 +53,7 @@ STOPPED = (
 
 
 async def perform(run: NodeRun, step: ApiStep) -> Outcome:
-    arguments, performer = _PERFORMERS[step.name]
+    arguments, performer = PERFORMERS[step.name]
     is_marked = annotations_of(run.owner_object or {}).keys() & {_TAKING, _RESTORED}
     if is_marked and arguments is not BackUp:
         return await _stop(run)
@@ -246,7 +246,7 @@ async def _verify(run: NodeRun, step: steps.VerifyCluster) -> Outcome:
     return await run.wait(look, limit=lambda policy: policy.ready_timeout, poll=2)
 
 
-_PERFORMERS: dict[str, tuple[type[Model], Callable[[NodeRun, Any], Awaitable[Outcome]]]] = {
+PERFORMERS: dict[str, tuple[type[Model], Callable[[NodeRun, Any], Awaitable[Outcome]]]] = {
     steps.RunPreflight.name: (steps.RunPreflight, preflight.preflight),
     steps.CheckVersions.name: (steps.CheckVersions, _check_versions),
     steps.BackUpWithEtcd.name: (BackUp, _back_up),

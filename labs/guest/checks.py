@@ -40,7 +40,7 @@ RUN_A_UNIT = f"""\
 import asyncio, pathlib, sys
 sys.path.insert(0, "{FOLDER}/{FILE}")
 from slipway_operator.agent.host import Host, enter_host
-from slipway_operator.agent.units import Unit
+from slipway_operator.agent.work import Unit
 print(asyncio.run(Unit(Host(pathlib.Path("/host"), enter_host), sys.argv[1]).start(sys.argv[2:])))
 """
 

@@ -27,7 +27,7 @@ _TO_ANSWER = 15
 _TO_SEND_MORE = 120
 
 
-class Credentials(NamedTuple):
+class ClientFiles(NamedTuple):
     ca: str
     certificate: str
     key: str
@@ -38,7 +38,7 @@ class Etcd:
     host: Host
     urls: list[str]
     """This node's own member, or the endpoints of an external etcd."""
-    credentials: Credentials
+    credentials: ClientFiles
     image: str = ""
     data_dir: str = ""
     """An external etcd has no image and no data folder."""
@@ -53,7 +53,7 @@ class Etcd:
         if not (url := flags.get("--advertise-client-urls", "").partition(",")[0]):
             raise ActionFailed(f"{MANIFEST} has no --advertise-client-urls=")
         names = ("ca.crt", "healthcheck-client.crt", "healthcheck-client.key")
-        credentials = Credentials(*(f"{certificates_dir}/etcd/{name}" for name in names))
+        credentials = ClientFiles(*(f"{certificates_dir}/etcd/{name}" for name in names))
         image = pod["spec"]["containers"][0]["image"]
         return cls(host, [url], credentials, image, flags.get("--data-dir", "/var/lib/etcd"))
 
@@ -62,7 +62,7 @@ class Etcd:
         """Reads the API server's manifest, since Kubespray sets files there that the ClusterConfiguration omits."""
         flags = _flags(static_pods.read(host, static_pods.manifest_of("kube-apiserver")))
         urls = [url.strip().rstrip("/") for url in flags.get("--etcd-servers", "").split(",") if url.strip()]
-        credentials = Credentials(*(flags.get(f"--etcd-{name}file", "") for name in ("ca", "cert", "key")))
+        credentials = ClientFiles(*(flags.get(f"--etcd-{name}file", "") for name in ("ca", "cert", "key")))
         return cls(host, urls, credentials) if urls else None
 
     @property

@@ -16,21 +16,21 @@ from slipway_operator.core.text import count
 from slipway_operator.core.versions import Version
 from slipway_operator.kube.in_pod import UNREACHABLE, exchange, in_thread
 
-_UNIT_FOLDERS = tuple(f"{root}/systemd/system" for root in ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc"))
-"""A file in a later folder hides one of the same name in an earlier folder."""
-_USUAL_FILES = ("/var/lib/kubelet/kubeadm-flags.env", "/etc/default/kubelet", "/etc/sysconfig/kubelet")
-_ASSIGNMENT = re.compile(
-    r"""^[ \t]*(\w+)=[ \t]*(?:"((?:\\.|[^"\\])*)"|'([^']*)'|((?:\\.|[^\n\\])*))""", re.MULTILINE | re.DOTALL
-)
-
-_Sourced = tuple[str, str]
-"""A file, and a text that is in it."""
 CONFIG = "/var/lib/kubelet/config.yaml"
 KUBECONFIG = "/etc/kubernetes/kubelet.conf"
 KUBEADM_FLAGS = "/var/lib/kubelet/kubeadm-flags.env"
 REWRITTEN_BY_KUBEADM = (CONFIG, KUBEADM_FLAGS)
 _CRASH_LOOP = 3
 _LONGEST_PROBATION = 30.0
+_UNIT_FOLDERS = tuple(f"{root}/systemd/system" for root in ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc"))
+"""A file in a later folder hides one of the same name in an earlier folder."""
+_USUAL_FILES = (KUBEADM_FLAGS, "/etc/default/kubelet", "/etc/sysconfig/kubelet")
+_ASSIGNMENT = re.compile(
+    r"""^[ \t]*(\w+)=[ \t]*(?:"((?:\\.|[^"\\])*)"|'([^']*)'|((?:\\.|[^\n\\])*))""", re.MULTILINE | re.DOTALL
+)
+
+_Sourced = tuple[str, str]
+"""A file, and a text that is in it."""
 
 
 def read_optional(host: Host, file: str) -> str:

@@ -17,6 +17,7 @@ from slipway_operator.core.text import last_lines, some
 from slipway_operator.core.versions import Version
 
 A = TypeVar("A", bound=WithBinaries)
+_NOT_FOUND = 127
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
@@ -85,9 +86,6 @@ async def fetch(work: Work, release_url: str, version: str, name: str, *, ca: st
     machine = await work.probe("uname", "-m")
     url = f"{release_url}/{version}/bin/linux/{_ARCHITECTURES.get(machine, machine)}/{name}"
     return await fetch_verified(work, url, kept, ca=ca)
-
-
-_NOT_FOUND = 127
 
 
 class MissingImages(NamedTuple):

@@ -1,10 +1,10 @@
-"""Which nodes a rollback takes, and the Operation that it makes of them."""
+"""The operations that are stored as custom workflows: a rollback and a certificate report."""
 
 import pytest
 
 from slipway_operator.activities.kubeadm.cluster import ControlPlane
-from slipway_operator.activities.kubeadm.models import ROLL_BACK, KubeadmOptions, spec_of
-from slipway_operator.activities.kubeadm.plan import plan_operation
+from slipway_operator.activities.kubeadm.models import REPORT_CERTIFICATES, ROLL_BACK, KubeadmOptions, spec_of
+from slipway_operator.activities.kubeadm.plan import certificate_report_spec, plan_operation
 from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, rollback_spec
 from slipway_operator.activities.kubeadm.steps import KubeadmEnvironment
 from slipway_operator.core.errors import BadInput
@@ -26,6 +26,26 @@ def test_a_pool_gets_a_group_for_each_version_which_looks_for_the_kubelet_before
         (nodes, f"look for the kept kubelet {version}", "drain", f"put back the kept kubelet {version}")
         for nodes, version in ((["a2"], OLDER), (["a1", "a3"], OLD))
     ]
+
+
+def test_a_rollback_is_stored_in_upstreams_spelling():
+    (group,) = rollback_spec({"a1": OLD}, NODES, [NEW])["custom"]["workflow"]
+    kubelet = {"upgradeKubeletAndKubeactl": {"kubernetesVersion": "v1.33.5", "local": True}}
+    assert group["spec"]["template"]["spec"]["commands"] == [{"kubectlDrain": {}}, kubelet, {"kubectlUncordon": {}}]
+
+
+@pytest.mark.parametrize(
+    ("purpose", "action", "non_disruptive"),
+    [(REPORT_CERTIFICATES, "read-certificates", True), ("", "check-kubeadm", False)],
+)
+def test_only_its_purpose_makes_upstreams_preflight_a_certificate_report(purpose, action, non_disruptive):
+    spec = certificate_report_spec()
+    assert spec["custom"]["workflow"][0]["spec"]["template"]["spec"]["commands"] == [{"preflight": {}}]
+    node = {"metadata": {"name": "cp", "uid": "cp", "labels": {"node-role.kubernetes.io/control-plane": ""}}}
+    environment = KubeadmEnvironment(KubeadmOptions(purpose=purpose), "")
+    (stage,) = plan_operation(spec_of({"spec": spec}), environment, [node, *NODES], ControlPlane({}, NEW)).stages
+    assert (stage.nodes, [step.action for step in stage.steps]) == (["cp"], [action])
+    assert stage.non_disruptive == non_disruptive
 
 
 @pytest.mark.parametrize(

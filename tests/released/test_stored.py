@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 
+from slipway_operator.activities.kubeadm.worker_steps import PERFORMERS
 from slipway_operator.activities.rollout.engine import read_plan, signature_of
 from slipway_operator.agent.handlers import ACTIONS
 from slipway_operator.core.kinds import Ref
@@ -58,6 +59,13 @@ async def test_the_agent_knows_every_action_of_a_plan(stored):
     for step in steps:
         action = ACTIONS[step.action]
         assert action.model_validate(step.arguments).wire().items() <= step.arguments.items()
+
+
+async def test_the_worker_knows_every_kubeadm_step_of_a_plan(stored):
+    steps = [step for stage in (await plan_of(stored)).stages for step in stage.steps if step.type == "api"]
+    for step in steps if stored["resource"]["kind"] == "Operation" else ():
+        arguments, _ = PERFORMERS[step.name]
+        assert_whole(step.arguments, arguments.model_validate(step.arguments))
 
 
 def test_a_resource_does_not_read_as_edited(stored):

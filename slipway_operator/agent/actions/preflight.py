@@ -53,62 +53,6 @@ async def preflight(action: Preflight, work: Work) -> Json:
     return {"findings": [finding.wire() for finding in found]}
 
 
-async def stage_images(action: Preflight, work: Work, kubeadm: str, version: str, needed: list[str]) -> list[Finding]:
-    with_kubeadm = await _images_command(action, work, kubeadm, version, "pull")
-    try:
-        lack = await fetch_images(work, needed, pull=action.images.pull, with_kubeadm=with_kubeadm)
-    except ActionFailed as error:
-        return [Finding(check="images", subject=action.node, text=str(error))]
-    if not lack:
-        return []
-    lacks = f"{action.node} lacks {lack}."
-    # On a control plane kubeadm pulls as Slipway does, with no login, and stops if it cannot.
-    ignores_pulls = {"all", "imagepull"} & set(map(str.lower, action.ignore_preflight_errors))
-    kubeadm_stops = action.control_plane and not ignores_pulls
-    if _WANTS_LOGIN.search(lack.cause) and not kubeadm_stops:
-        text = f"{lacks} The kubelet will pull it, with a login that Slipway does not have. Make sure that it has one."
-        return [Finding(check="images", subject=action.node, text=text, blocking=False)]
-    text = f"{lacks} Add it to the registry, or load it on the node."
-    return [Finding(check="images", subject=action.node, text=text)]
-
-
-async def _images_command(action: Preflight, work: Work, kubeadm: str, version: str, verb: str) -> list[str]:
-    name = f"images-{version}.yaml"
-    await asyncio.to_thread(work.note, name, action.images.config_file(version))
-    return action.images.argv(kubeadm, verb, work.note_file(name))
-
-
-async def _check_etcd(action: Preflight, etcd: Etcd) -> tuple[list[Finding], int]:
-    """Every member must be well, since the upgrade restarts each in turn. Also gives the size of a snapshot."""
-    members = await etcd.members()
-    found = []
-    if unwell := [each for each in members if each.ailment]:
-        tally = f"{len(members) - len(unwell)} of {len(members)} are healthy, and a quorum is {len(members) // 2 + 1}"
-        causes = "; ".join(f"the member {each.name}: {each.ailment}" if each.name else each.ailment for each in unwell)
-        text = f"{causes}{f' ({tally})' if unwell[0].name else ''}. Repair etcd first."
-        found.append(Finding(check="etcd", subject=action.node, text=text))
-    try:
-        return found, await etcd.snapshot_size()
-    except ActionFailed as error:
-        text = (
-            f"Slipway cannot take a snapshot through etcd's gateway ({error}). Set enable-grpc-gateway for etcd. "
-            "Or take a snapshot yourself, and accept this finding."
-        )
-        return found or [Finding(check="backup", subject="etcd", text=text)], 0
-
-
-async def _stage_etcd_patch(action: Preflight, work: Work, etcd: Etcd, kubeadm: str, path: Route) -> list[Finding]:
-    """Fetches the patch that etcd needs before the last release of `path`, using that release's kubeadm."""
-    release = str(path[-1][0])
-    is_needed = etcd.version and any(move.patch and str(move.release) == release for move in moves(etcd.version, path))
-    if not is_needed or release not in action.etcd_patches:
-        return []
-    image = with_tag(etcd.image, action.etcd_patches[release])
-    pinned = action.but(images=action.images.with_etcd(image))
-    other = " etcd needs it before its next minor; name a later patch that you have in slipway.dev/etcd-tag."
-    return [each.but(text=each.text + other) for each in await stage_images(pinned, work, kubeadm, release, [image])]
-
-
 async def _stage(action: Preflight, work: Work, etcd: Etcd | None) -> list[Finding]:
     packages = await package_manager(action, work.host)
     found = await stage_packages(action, work, packages) if packages else []
@@ -183,3 +127,59 @@ def _check_disk(action: Preflight, host: Host, etcd: Etcd | None, snapshot_size:
             )
             found.append(Finding(check="disk", subject=action.node, text=text))
     return found
+
+
+async def stage_images(action: Preflight, work: Work, kubeadm: str, version: str, needed: list[str]) -> list[Finding]:
+    with_kubeadm = await _images_command(action, work, kubeadm, version, "pull")
+    try:
+        lack = await fetch_images(work, needed, pull=action.images.pull, with_kubeadm=with_kubeadm)
+    except ActionFailed as error:
+        return [Finding(check="images", subject=action.node, text=str(error))]
+    if not lack:
+        return []
+    lacks = f"{action.node} lacks {lack}."
+    # On a control plane kubeadm pulls as Slipway does, with no login, and stops if it cannot.
+    ignores_pulls = {"all", "imagepull"} & set(map(str.lower, action.ignore_preflight_errors))
+    kubeadm_stops = action.control_plane and not ignores_pulls
+    if _WANTS_LOGIN.search(lack.cause) and not kubeadm_stops:
+        text = f"{lacks} The kubelet will pull it, with a login that Slipway does not have. Make sure that it has one."
+        return [Finding(check="images", subject=action.node, text=text, blocking=False)]
+    text = f"{lacks} Add it to the registry, or load it on the node."
+    return [Finding(check="images", subject=action.node, text=text)]
+
+
+async def _images_command(action: Preflight, work: Work, kubeadm: str, version: str, verb: str) -> list[str]:
+    name = f"images-{version}.yaml"
+    await asyncio.to_thread(work.note, name, action.images.config_file(version))
+    return action.images.argv(kubeadm, verb, work.note_file(name))
+
+
+async def _check_etcd(action: Preflight, etcd: Etcd) -> tuple[list[Finding], int]:
+    """Every member must be well, since the upgrade restarts each in turn. Also gives the size of a snapshot."""
+    members = await etcd.members()
+    found = []
+    if unwell := [each for each in members if each.ailment]:
+        tally = f"{len(members) - len(unwell)} of {len(members)} are healthy, and a quorum is {len(members) // 2 + 1}"
+        causes = "; ".join(f"the member {each.name}: {each.ailment}" if each.name else each.ailment for each in unwell)
+        text = f"{causes}{f' ({tally})' if unwell[0].name else ''}. Repair etcd first."
+        found.append(Finding(check="etcd", subject=action.node, text=text))
+    try:
+        return found, await etcd.snapshot_size()
+    except ActionFailed as error:
+        text = (
+            f"Slipway cannot take a snapshot through etcd's gateway ({error}). Set enable-grpc-gateway for etcd. "
+            "Or take a snapshot yourself, and accept this finding."
+        )
+        return found or [Finding(check="backup", subject="etcd", text=text)], 0
+
+
+async def _stage_etcd_patch(action: Preflight, work: Work, etcd: Etcd, kubeadm: str, path: Route) -> list[Finding]:
+    """Fetches the patch that etcd needs before the last release of `path`, using that release's kubeadm."""
+    release = str(path[-1][0])
+    is_needed = etcd.version and any(move.patch and str(move.release) == release for move in moves(etcd.version, path))
+    if not is_needed or release not in action.etcd_patches:
+        return []
+    image = with_tag(etcd.image, action.etcd_patches[release])
+    pinned = action.but(images=action.images.with_etcd(image))
+    other = " etcd needs it before its next minor; name a later patch that you have in slipway.dev/etcd-tag."
+    return [each.but(text=each.text + other) for each in await stage_images(pinned, work, kubeadm, release, [image])]

@@ -47,14 +47,14 @@ _ALWAYS_WRITTEN = (
 """kubeadm gives every kubelet these, so a node that lacks one has had it removed."""
 _SET_FOR_EACH_NODE = ("apiVersion", "kind", "containerRuntimeEndpoint")
 _SYSTEMD_RESOLVED = "/run/systemd/resolve/resolv.conf"
+_ENDPOINT = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"
 _MOST_NAMED = 20
 _PATCHES = "slipway.dev/kubeadm-patches"
 
 _PodSettings = dict[tuple[str, str], object]
 """By the ClusterConfiguration's field that can hold a setting (none if it takes a patch), and the setting's name."""
 IsRefused = Callable[[Setting], bool]
-"""Whether a release on the way does not start with it. Nobody can keep such a setting, so its loss only warns."""
-_ENDPOINT = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"
+"""Whether a release on the way refuses the setting. Nobody can keep such a setting, so its loss only warns."""
 
 
 def requested_for(component: str, cluster: Json, patches: Mapping[str, str]) -> set[str]:

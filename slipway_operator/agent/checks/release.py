@@ -17,6 +17,10 @@ from slipway_operator.agent.work import Work
 from slipway_operator.core.text import last_lines, some
 from slipway_operator.core.versions import Version
 
+_ERROR = re.compile(r"\[ERROR ([^\]]+)\]: (.{1,400})")
+_WARNING = re.compile(r"\[WARNING ([^\]]+)\]: (.{1,600})")
+_LOGGED_WARNING = re.compile(r"^W\d{4} \S+ +\d+ (\w+)\.go:\d+\] (.{1,600})", re.MULTILINE)
+
 
 def check_settings(action: Preflight, host: Host, flags: Mapping[str, list[str]]) -> list[Finding]:
     """`flags` are the kubelet's, by file. The patches may come from a folder that only this node can see."""
@@ -91,13 +95,6 @@ async def _rejected(host: Host, new_kubelet: str, words: list[str]) -> list[str]
         # Only a flag that holds its own value can be dropped to look for the next.
         words = rest if rest != words and what not in words else []
     return found
-
-
-_ERROR = re.compile(r"\[ERROR ([^\]]+)\]: (.{1,400})")
-
-_WARNING = re.compile(r"\[WARNING ([^\]]+)\]: (.{1,600})")
-
-_LOGGED_WARNING = re.compile(r"^W\d{4} \S+ +\d+ (\w+)\.go:\d+\] (.{1,600})", re.MULTILINE)
 
 
 async def ask_kubeadm(action: Preflight, work: Work, kubeadm: str) -> list[Finding]:

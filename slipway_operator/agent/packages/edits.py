@@ -35,7 +35,7 @@ class Edit(NamedTuple):
         return PurePosixPath(self.file).parent.name not in ("bin", "sbin")
 
 
-class Survey(NamedTuple):
+class FileSurvey(NamedTuple):
     files: list[str]
     """The node's files that the install overwrites."""
     edits: list[Edit]
@@ -47,7 +47,7 @@ def _place_of(host: Host, file: str) -> Path:
     return host.path(str(path.parent)) / path.name
 
 
-def compare(host: Host, owned: str, verified: str, shipped: str) -> Survey:
+def compare(host: Host, owned: str, verified: str, shipped: str) -> FileSurvey:
     """From what dpkg or rpm prints: the installed packages' files, their differences, and the new packages' files."""
     found = [
         Edit(file, "removed" if marks == "missing" else "changed", kind == "c")
@@ -56,10 +56,10 @@ def compare(host: Host, owned: str, verified: str, shipped: str) -> Survey:
     ]
     present = [file for file in _LISTED.findall(shipped) if host.path(file).exists() and not host.path(file).is_dir()]
     known = {_place_of(host, file) for file in _LISTED.findall(owned)}
-    return Survey(present, found + [Edit(file, "added") for file in present if _place_of(host, file) not in known])
+    return FileSurvey(present, found + [Edit(file, "added") for file in present if _place_of(host, file) not in known])
 
 
-def set_aside(host: Host, survey: Survey, folder: str, programs: str) -> None:
+def set_aside(host: Host, survey: FileSurvey, folder: str, programs: str) -> None:
     """The index is written last, so a folder without one is unfinished."""
     for edit in survey.edits:
         if edit.kind != "removed":

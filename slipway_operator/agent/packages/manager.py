@@ -19,7 +19,7 @@ from slipway_operator.agent import kubelet
 from slipway_operator.agent.host import RELEASES, Host
 from slipway_operator.agent.packages import config, edits, signing_keys
 from slipway_operator.agent.packages.config import Source, minor_of, without_logins
-from slipway_operator.agent.packages.edits import Survey
+from slipway_operator.agent.packages.edits import FileSurvey
 from slipway_operator.agent.packages.holds import Held, Move
 from slipway_operator.agent.packages.signing_keys import KEY_TROUBLE, Key, KeyRefused
 from slipway_operator.agent.work import ActionFailed, Tell, Work
@@ -204,7 +204,7 @@ class PackageManager(ABC):
             await asyncio.to_thread(self._point_at, minor_of(version))
         work.output += renewed  # A status shows only the last lines.
 
-    async def survey(self, version: str, part: str) -> Survey:
+    async def survey(self, version: str, part: str) -> FileSurvey:
         """How the node's files differ from the installed packages that this part would replace."""
         installed = [move.package for move in await self._moves(version, part) if move.old]
         owned = await self._ask([*self.list_installed, *installed]) if installed else ""
