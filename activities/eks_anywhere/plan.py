@@ -15,6 +15,15 @@ from slipway_operator.core.steps import ApiStep, Drain, HealthGate, Step, Uncord
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
 
+PREPARE = ApiStep(name="prepare", title="hold off remediation")
+UPGRADE = ApiStep(name="upgrade", title="run the upgrader pod")
+CONTROL_PLANE_GATE = ApiStep(name="control-plane", title="wait for its control plane")
+RECORD = ApiStep(name="record", title="update the Machine")
+KUBEADM_FIRST = "kubeadm"
+NODES = "upgrade"
+DONE_EARLIER = "doneEarlier"
+"""In a plan's detail: the listed nodes that it leaves out, because they have had the upgrade."""
+
 IMAGES = Ref(kind=CONFIG_MAP, namespace=EKSA_SYSTEM, name="in-place-upgrade")
 KUBE_VIP = Ref(kind=CONFIG_MAP, namespace=EKSA_SYSTEM, name="kube-vip-in-place-upgrade")
 KUBE_VIP_KEY = "kube-vip.yaml"
@@ -42,14 +51,6 @@ _UPGRADER = f"{_HOST_FOLDER}/eksa-upgrades/tools/upgrader"
 _BACKUPS = [
     f"{_HOST_FOLDER}/eksa-upgrades/binaries/kubernetes/usr/bin/{name}.bk" for name in ("kubeadm", "kubectl", "kubelet")
 ]
-PREPARE = ApiStep(name="prepare", title="hold off remediation")
-UPGRADE = ApiStep(name="upgrade", title="run the upgrader pod")
-CONTROL_PLANE_GATE = ApiStep(name="control-plane", title="wait for its control plane")
-RECORD = ApiStep(name="record", title="update the Machine")
-KUBEADM_FIRST = "kubeadm"
-NODES = "upgrade"
-DONE_EARLIER = "doneEarlier"
-"""In a plan's detail: the listed nodes that it leaves out, because they have had the upgrade."""
 
 
 class UpgradeOptions(Options):

@@ -69,9 +69,7 @@ def _as(ref: Ref, source: Json) -> Json:
 async def image_for(kube: Kube, version: str) -> str:
     if image := dig(await kube.read(plan.IMAGES), "data", version):
         return str(image).strip()
-    raise NotYet(
-        f"ConfigMap {plan.IMAGES.namespace}/{plan.IMAGES.name} names no upgrader image under the key {version}. Add it"
-    )
+    raise NotYet(f"ConfigMap {EKSA_SYSTEM}/{plan.IMAGES.name} names no upgrader image under the key {version}. Add it")
 
 
 def _is_ours(run: NodeRun, pod: Json) -> bool:

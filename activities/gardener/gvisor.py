@@ -152,15 +152,13 @@ async def _wait_for_nodes(job: Job, shoot: Cluster, daemon_set: Json, selector: 
             await job.report(progress.describe(), done=progress.done, total=progress.total, waiting_for=awaited)
         return not progress.waiting
 
-    subjects = (
-        Subject(NODE, labels=selector, mark=_is_live),
-        Subject(POD, NAMESPACE, labels=pods, mark=installer.pod_state),
-    )
+    node_changes = Subject(NODE, labels=selector, mark=_is_live)
+    pod_changes = Subject(POD, NAMESPACE, labels=pods, mark=installer.pod_state)
     # After a worker's restart the time may be up, and the nodes must still be read once.
     left = max(job.began + wait - datetime.now(UTC), min(wait, _SHORTEST_WAIT))
     with suppress(TimeoutError):
         async with asyncio.timeout(left.total_seconds()):
-            await shoot.waits.until(all_done, *subjects, deadline=None)
+            await shoot.waits.until(all_done, node_changes, pod_changes, deadline=None)
     advice = f"In the Shoot, see: kubectl -n {NAMESPACE} describe pods -l {pods}"
     if progress is None:
         raise ActuatorError(f"the Shoot's API server did not list its nodes within {format_duration(wait)}")

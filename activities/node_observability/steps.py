@@ -111,9 +111,8 @@ class ProfilingActivities(Activities):
         if snapshot.goal.acts:
             await self.kube.edit(about.owner, lambda obj: add_finalizer(obj, models.FINALIZER), known=snapshot.resource)
         if snapshot.inherited:
-            await self.kube.edit(
-                about.owner, lambda _: {"metadata": {"labels": {models.INHERITED: snapshot.inherited}}}
-            )
+            labels = {models.INHERITED: snapshot.inherited}
+            await self.kube.edit(about.owner, lambda _: {"metadata": {"labels": labels}})
         try:
             options = models.options_of(snapshot.resource)
         except BadInput:  # It has been reported, and must not hold up a deletion.
@@ -176,9 +175,8 @@ class ProfilingActivities(Activities):
         if snapshot.goal != Goal.DELETE:
             return
         if snapshot.leaving:
-            raise NotYet(
-                f"the config of pool {models.POOL_NAME} is in use again on {some(n.name for n in snapshot.leaving)}"
-            )
+            names = some(node.name for node in snapshot.leaving)
+            raise NotYet(f"the config of pool {models.POOL_NAME} is in use again on {names}")
         if config := snapshot.configs.get(models.CONFIG_NAME):
             await self.kube.delete(Ref.to(MACHINE_CONFIG, config))
         if pool := snapshot.pools.get(models.POOL_NAME):

@@ -8,7 +8,7 @@ import pytest
 
 from slipway_operator.activities.fleet import soak
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterState, ClusterStatus, Member
-from slipway_operator.activities.fleet.plan import choose_clusters, handing_on, manifest_for
+from slipway_operator.activities.fleet.plan import choose_clusters, handing_on, manifest_for, overrides_of
 from slipway_operator.activities.fleet.promotion import (
     ClusterTask,
     FleetStep,
@@ -22,6 +22,7 @@ from slipway_operator.activities.fleet.promotion import (
 from slipway_operator.activities.fleet.status import closing_summary, summary_in
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.core.errors import BadInput
+from slipway_operator.core.health_checks import HealthCheckSpec, PlannedCheck
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.status import Phase, Question, Summary
 
@@ -219,3 +220,16 @@ def test_a_soak_holds_only_new_trouble_on_lasting_nodes_against_the_change():
     assert faults(node(pressure="True")) == ["n has the condition DiskPressure=True"]
     assert faults(node("False"), before=node("False")) == faults(node(since="T3"), before=node("False")) == []
     assert faults(node("False", "T3", born="T3")) == faults(node("False", taints=["karpenter.sh/disrupted"])) == []
+
+
+def test_the_templates_overrides_waive_a_health_check_for_one_node_or_for_all():
+    spec = validate(fleet([DEV]))
+    overrides = overrides_of(spec.template.but(options={"override": "health/ceph/worker-1,health/dns"}))
+    judged = HealthCheckSpec(target={"apiVersion": "v1", "resource": "pods"}, expression="true")
+    waived = {
+        (name, node)
+        for name in ("ceph", "dns", "other")
+        for node in ("worker-1", "worker-2")
+        if PlannedCheck(name=name, spec=judged).is_overridden(node, overrides)
+    }
+    assert waived == {("ceph", "worker-1"), ("dns", "worker-1"), ("dns", "worker-2")}
