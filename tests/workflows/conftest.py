@@ -9,6 +9,7 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 
 from slipway_operator.lab.install import install
 from slipway_operator.lab.ports import free_port
+from tests.workflows.script import Script
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +18,7 @@ def _temporal_address():
     tuning = (
         "limit.historyCount.suggestContinueAsNew=250",
         "history.transferProcessorMaxPollRPS=1000",
+        'history.timerProcessorMaxTimeShift="10ms"',
         "system.enableActivityEagerExecution=true",
     )
     argv = [install() / "temporal", "server", "start-dev", "--disable-config-file", "--headless", "--ip=127.0.0.1"]
@@ -37,3 +39,10 @@ async def client(_temporal_address):
                 return client
             except RuntimeError:
                 await asyncio.sleep(0.1)
+
+
+@pytest.fixture
+async def script(client, request):
+    """Runs the workflows that the test's module names in WORKFLOWS, and serves any queues in its OTHER_QUEUES."""
+    async with Script(client, request.module.WORKFLOWS).serving(*getattr(request.module, "OTHER_QUEUES", ())) as script:
+        yield script

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import Worker
 
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.activities.requests import RequestActivities, ResourceInput, Start
@@ -28,6 +27,7 @@ from slipway_operator.activities.rollout.payloads import (
     UnlockCall,
     WaveCall,
 )
+from slipway_operator.core.commands import HookCommand, OnceHook
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.decisions import LoggedDecision, subject_of
 from slipway_operator.core.kinds import Ref
@@ -37,7 +37,7 @@ from slipway_operator.core.progress import NodeProgress, NodeState, Outcome, Sta
 from slipway_operator.core.status import Summary, child_workflow_id
 from slipway_operator.core.steps import OnNode
 from slipway_operator.worker.registry import all_apis, workflows_of
-from slipway_operator.worker.temporal import sandbox
+from tests.workflows.script import worker_for
 
 
 def now():
@@ -50,10 +50,17 @@ def stage(name, **waves):
     return Stage(name=name, steps=[OnNode(title="patch", action="patch")], waves=listed)
 
 
+def once_hook(name, *sides, stage=0, node="a"):
+    """`once_hook("ceph", "before", "after")`."""
+    commands = {side: [HookCommand(name=side, command=["echo", side])] for side in sides}
+    return OnceHook(name=name, stage=stage, node=node, **commands)
+
+
 class StandIns:
-    def __init__(self, client, *stages, page=200, dry_run=False, **policy):
-        self.client, self.page = client, page
-        self.owner = Ref(kind=NODE_ROLLOUT, name="job", uid=str(uuid.uuid4()))
+    def __init__(self, client, *stages, kind=NODE_ROLLOUT, once=(), page=200, dry_run=False, **policy):
+        self.client = client
+        self.page = page
+        self.owner = Ref(kind=kind, name="job", uid=str(uuid.uuid4()))
         self.plan = Plan(
             goal="Patch",
             nodes={},
@@ -61,28 +68,23 @@ class StandIns:
             owner=self.owner,
             signature="",
             policy=Policy(),
+            once=once,
             format=2,
             dry_run=dry_run,
         )
         self.controls = Controls(policy=Policy(**policy))
         self.records: dict[tuple[int, str], NodeProgress] = {}
         self.summary = Summary()
-        self.ran, self.failing, self.held = [], set(), {}
+        self.ran = []
+        self.failing = set()
+        self.held = {}
         self.calls = Counter()
         self.running = self.most_running = 0
 
     @asynccontextmanager
     async def serving(self):
         activities = [getattr(self, name) for name in dir(self) if name.startswith("stand_in_")]
-        activities.append(RequestActivities.cancel_run.__get__(self))
-        worker = Worker(
-            self.client,
-            task_queue=self.owner.uid,
-            workflows=workflows_of(all_apis()),
-            activities=activities,
-            workflow_runner=sandbox(),
-            debug_mode=True,
-        )
+        worker = worker_for(self.client, self.owner.uid, activities, [self.owner.kind.name, "Stage", "MaintainNode"])
         async with worker, asyncio.timeout(120):
             try:
                 yield await self.start()
@@ -93,7 +95,7 @@ class StandIns:
     async def start(self):
         start = Start(owner=self.owner)
         return await self.client.start_workflow(
-            "NodeRollout", start, id=self.owner.workflow_id, task_queue=self.owner.uid
+            self.owner.kind.name, start, id=self.owner.workflow_id, task_queue=self.owner.uid
         )
 
     def child(self, *parts):
@@ -131,6 +133,7 @@ class StandIns:
         begun = [
             (index, number)
             for index, node in self.records
+            if not self.plan.stage(index).hook
             for number, wave in enumerate(self.plan.stages[index].waves)
             if node in wave.nodes
         ]
@@ -174,7 +177,8 @@ class StandIns:
 
     @activity.defn(name="run-on-node")
     async def stand_in_step(self, call: NodeCall) -> Outcome:
-        node = call.node_state.node
+        stage = self.plan.stage(call.stage)
+        node = stage.name if stage.hook else call.node_state.node
         self.ran.append(node)
         self.running += 1
         self.most_running = max(self.most_running, self.running)

@@ -9,7 +9,11 @@ from temporalio.api.sdk.v1 import WorkflowMetadata
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 
 from slipway_operator.core.policy import Policy
-from tests.workflows.stand_ins import StandIns, now, stage
+from slipway_operator.worker.registry import all_apis, served_by
+from tests.workflows.stand_ins import StandIns, now, once_hook, stage
+
+KINDS = [served.kind for served in served_by(all_apis()) if served.rollout]
+WORKFLOWS = [*(kind.name for kind in KINDS), "Stage", "MaintainNode"]
 
 
 def names(count):
@@ -71,6 +75,29 @@ async def test_the_timeline_reads_as_the_runbook(client):
         "skipped a step of c in second after attempt 1",
         "Remove agents, cordons and locks",
     ]
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+async def test_every_kind_of_rollout_runs_the_same_runbook(client, kind):
+    job = StandIns(client, stage("s", workers=["a"]), kind=kind)
+    async with job.serving() as handle:
+        assert (await handle.result())["outcome"] == "succeeded"
+    assert job.ran == ["a"]
+
+
+async def test_hooks_that_run_once_nest_around_the_stages_and_need_no_approval_of_their_own(client):
+    once = [once_hook("outer", "before", "after"), once_hook("inner", "before", "after")]
+    job = StandIns(client, stage("s", workers=["a", "b"]), once=once, gates="stage")
+    job.failing = {"hook-inner-after"}
+    async with job.serving() as handle:
+        await job.until(lambda: job.summary.questions)
+        assert not job.ran
+        await job.answer("approve")
+        await job.until(lambda: job.summary.phase == "Failed")
+        assert (job.summary.done, job.summary.total) == (2, 2)
+        await job.steer(policy=Policy(gates="stage", override="hook/inner"), window_open=False)
+        await handle.result()
+    assert job.ran == ["hook-outer-before", "hook-inner-before", "a", "b", "hook-inner-after", "hook-outer-after"]
 
 
 async def test_a_dry_run_performs_nothing_and_never_reads_done(client):
