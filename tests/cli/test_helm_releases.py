@@ -42,6 +42,7 @@ def charted(constraint):
     return json.dumps({"chart": {"metadata": {"kubeVersion": constraint}}}).encode()
 
 
+@pytest.mark.e2e
 def test_constraints_mean_what_they_mean_to_helm(helm):
     chance = Random(0)
 

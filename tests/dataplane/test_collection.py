@@ -36,6 +36,7 @@ def test_the_built_in_services_resolve_against_the_named_collection(tmp_path):
 @pytest.mark.parametrize(
     ("value", "goes_on"), [(NETWORK_TEMPLATE, False), ("templates/nics.j2", False), ("network_config: []", True)]
 )
+@pytest.mark.e2e
 def test_a_later_collection_never_gets_a_path_as_the_network_config(tmp_path, value, goes_on):
     # The later role's argument, given to a module that needs no host.
     task = {"ansible.builtin.set_fact": {"content": "{{ edpm_network_config_template }}"}}

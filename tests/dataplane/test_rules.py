@@ -147,6 +147,7 @@ def test_pre_provisioned_stays_only_on_a_role_that_has_it_already(listed, presen
     assert ("baremetalSetTemplate" in role["spec"]) == (not listed)
 
 
+@pytest.mark.e2e
 def test_ansible_reads_the_same_host_from_a_roles_inventory_and_a_nodes(tmp_path):
     shared = {"ansibleUser": "core", "ansibleVars": "zone: east\nansible_port: 22\nmac: 52:54:00:12:34:56\nipv6: no"}
     shared |= {"managementNetwork": "ctl", "networks": [{"name": "InternalApi", "subnetName": "one"}]}
@@ -170,6 +171,7 @@ def test_ansible_reads_the_same_host_from_a_roles_inventory_and_a_nodes(tmp_path
 
 @quick
 @given(mappings)
+@pytest.mark.e2e
 def test_variables_reach_ansible_unchanged(variables):
     written = yaml.safe_dump(variables, default_style='"')
     assert yaml.safe_load(to_yaml(read_variables(written, "vars"))) == variables

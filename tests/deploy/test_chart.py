@@ -32,6 +32,7 @@ def test_the_generated_files_are_current():
     assert {file.name: file.read_text() for file in FOLDER.iterdir()} == generated(), "run: python -m deploy.generate"
 
 
+@pytest.mark.e2e
 def test_the_chart_grants_exactly_what_the_tests_run_under(tools):
     rendered = documents(render(tools, *REQUIRED, *EVERY_API, "installCrds=false", "priorityClassName=own"))
     access = [each for each in rendered if each["kind"] not in ("Deployment", "PodDisruptionBudget")]
@@ -41,6 +42,7 @@ def test_the_chart_grants_exactly_what_the_tests_run_under(tools):
     )
 
 
+@pytest.mark.e2e
 def test_an_api_that_is_off_brings_no_permissions_and_any_namespace_will_do(tools):
     result = render(tools, *REQUIRED, "apis.node-rollout=false", "installCrds=false", namespace="ops")
     assert {name_of(each) for each in documents(result) if "RoleBinding" in each["kind"]} == {
@@ -59,11 +61,13 @@ def test_an_api_that_is_off_brings_no_permissions_and_any_namespace_will_do(tool
         ((*REQUIRED, "temporal.server.enabled=true"), "takes no address"),
     ],
 )
+@pytest.mark.e2e
 def test_a_missing_or_wrong_value_is_named(tools, values, words):
     result = render(tools, *values)
     assert result.returncode and words in result.stderr
 
 
+@pytest.mark.e2e
 def test_each_kind_of_worker_gets_its_own_pod_settings_and_the_selector_stays(tools):
     def settings(name):
         return {
@@ -92,6 +96,7 @@ def test_each_kind_of_worker_gets_its_own_pod_settings_and_the_selector_stays(to
     assert selectors == {name: {"matchLabels": {"app.kubernetes.io/name": name}} for name in pods(result)}
 
 
+@pytest.mark.e2e
 def test_every_pod_can_pull_from_a_private_registry_and_work_behind_a_proxy(tools):
     proxy = ("proxy.https=http://proxy.example.com:3128", "proxy.noProxy=temporal")
     result = render(tools, *REQUIRED, *proxy, "ansible.replicas=1", "imagePullSecrets[0].name=registry")
@@ -105,6 +110,7 @@ def test_every_pod_can_pull_from_a_private_registry_and_work_behind_a_proxy(tool
 
 
 @pytest.mark.parametrize("flag", ["--api-versions=security.openshift.io/v1", "--set=arbitraryUid=true"])
+@pytest.mark.e2e
 def test_on_openshift_no_pod_names_its_uid(tools, flag):
     rendered = pods(render(tools, *REQUIRED, "ansible.replicas=1", flags=[flag]))
     restricted = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
@@ -112,6 +118,7 @@ def test_on_openshift_no_pod_names_its_uid(tools, flag):
     assert env_of(rendered["slipway-ansible"])["HOME"] == "/dev/shm"
 
 
+@pytest.mark.e2e
 def test_default_options_reach_the_workers_as_they_were_written(tools):
     options = {"drain": False, "max-unavailable": 2, "wait-for-pods": "app in (a, b),owner!=o'neil"}
     result = render(tools, *REQUIRED, flags=[f"--set-json=defaultOptions={json.dumps(options)}"])
@@ -122,12 +129,14 @@ def test_default_options_reach_the_workers_as_they_were_written(tools):
     ]
 
 
+@pytest.mark.e2e
 def test_agents_run_the_workers_image_unless_a_python_image_is_named(tools):
     for values, images in (((), {"AGENT": "slipway:1"}), (("pythonImage=python:3",), {"PYTHON": "python:3"})):
         env = env_of(pods(render(tools, *REQUIRED, *values))["slipway-worker"])
         assert {name.split("_")[1]: value for name, value in env.items() if name.endswith("_IMAGE")} == images
 
 
+@pytest.mark.e2e
 def test_the_charts_own_temporal_is_pinned_open_to_workers_alone_and_known_as_temporal(tools):
     result = render(tools, *OWN_TEMPORAL, "ansible.replicas=1", namespace="ops")
     own = {each["kind"]: each["spec"] for each in documents(result) if name_of(each) == "slipway-temporal"}
@@ -148,6 +157,7 @@ def test_the_charts_own_temporal_is_pinned_open_to_workers_alone_and_known_as_te
     assert [env_of(pod)["TEMPORAL_ADDRESS"] for pod in let_in] == ["slipway-temporal.ops.svc:7233"] * 2
 
 
+@pytest.mark.e2e
 def test_a_client_certificate_needs_no_ca_beside_it(tools):
     tls = ("temporal.tlsSecret=tls", "temporal.clientCertificate=true", "temporal.publicCa=true")
     env = env_of(pods(render(tools, *REQUIRED, *tls))["slipway-worker"])
@@ -158,6 +168,7 @@ def test_a_client_certificate_needs_no_ca_beside_it(tools):
     }
 
 
+@pytest.mark.e2e
 def test_an_upgrade_that_reuses_the_values_of_0_1_0_renders_the_same(tools, tmp_path):
     values = yaml.safe_load((ROOT / "deploy/chart/values.yaml").read_text())
     old = ("image", "apis", "installCrds", "temporal", "replicas", "env", "resources", "nodeSelector", "tolerations")
@@ -170,6 +181,7 @@ def test_an_upgrade_that_reuses_the_values_of_0_1_0_renders_the_same(tools, tmp_
     assert pods(render(tools, *given))["slipway-worker"]["spec"]["securityContext"]["runAsUser"] == 65532
 
 
+@pytest.mark.e2e
 def test_gardeners_registration_gives_each_seed_a_worker_that_its_network_policies_let_out(tools):
     (extension,) = yaml.safe_load_all((ROOT / "deploy/gardener/extension.yaml").read_text())
     deployment, registration = yaml.safe_load_all((ROOT / "deploy/gardener/controller-registration.yaml").read_text())
@@ -234,6 +246,7 @@ def test_the_api_server_accepts_the_chart_and_its_hook_may_install_the_crds(tool
     assert lab.kubectl("auth", "can-i", "patch", "crd/others.example.com", *as_hook, check=False).exit_code == 1
 
 
+@pytest.mark.e2e
 def test_the_compose_file_is_valid_pinned_and_on_loopback(tools):
     env = {"PATH": os.defpath, "HOME": "/home/user", "POSTGRES_PASSWORD": "x"}
     done = subprocess.run([tools / "docker-compose", "config", "--format=json"], cwd=ROOT, env=env, capture_output=True)

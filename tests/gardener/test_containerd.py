@@ -112,6 +112,7 @@ def real(request, tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.e2e
 async def test_a_real_containerd_gains_the_handler_and_keeps_the_rest(real, layout):
     for version in (2, 3) if real.major > 1 else (2,):
         text = config(version, layout)
@@ -127,10 +128,12 @@ async def test_a_real_containerd_gains_the_handler_and_keeps_the_rest(real, layo
         assert after == before
 
 
+@pytest.mark.e2e
 async def test_a_node_without_a_config_gets_the_default_and_the_handler(real):
     assert runtimes(real.dump(await real.edit(None))).keys() == {"runc", "runsc"}
 
 
+@pytest.mark.e2e
 async def test_a_handler_that_this_containerd_would_ignore_is_refused(real):
     real.host.write("/etc/containerd/more.toml", config(2, "no-runtimes").encode())
     # 1.x lets an import replace a plugin's whole section, and 2.x does not carry version 1's CRI section over.

@@ -20,7 +20,10 @@ from slipway_operator.agent.main import perform_once
 from tests.gardener.seed import runtime
 
 RUNSC = os.environ.get("SLIPWAY_TEST_RUNSC", "")
-pytestmark = pytest.mark.skipif(not RUNSC, reason="needs a runsc binary in SLIPWAY_TEST_RUNSC; see docs/gardener.md")
+pytestmark = [
+    pytest.mark.e2e,
+    pytest.mark.skipif(not RUNSC, reason="needs a runsc binary in SLIPWAY_TEST_RUNSC; see docs/gardener.md"),
+]
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ ALERTS = Path(__file__).parents[2] / "deploy" / "alerts.yaml"
 CASES = Path(__file__).with_name("alerts.test.yaml")
 SERVING = 'serving{node="$node"} == 1'
 
-pytestmark = pytest.mark.skipif(not shutil.which("apt-get"), reason="Prometheus comes from Debian")
+pytestmark = [pytest.mark.e2e, pytest.mark.skipif(not shutil.which("apt-get"), reason="Prometheus comes from Debian")]
 
 
 @pytest.fixture(scope="module")

@@ -49,6 +49,7 @@ def node(tmp_path):
         node.close()
 
 
+@pytest.mark.e2e
 async def test_exactly_the_edits_are_named_and_their_settings_keep_them(node):
     async def findings(cluster=CLUSTER, patches=None):
         action = Preflight(node="cp", control_plane=True, cluster_config=cluster, patches=patches or {})

@@ -170,6 +170,7 @@ async def test_a_refused_gate_is_found_once_wherever_the_new_kubelet_would_read_
     assert list(texts) == ["etcd/experimental-a", "kubelet/WinDSR", "n/CPUManager"]
 
 
+@pytest.mark.e2e
 async def test_the_real_kubelet_rejects_flags_in_a_drop_in_and_no_value_is_told(tmp_path):
     async def execute(argv):
         assert argv[1] == "--version"

@@ -183,6 +183,7 @@ def names(field, minors):
 
 
 @pytest.mark.parametrize("version", ["v1.33.4", "v1.34.3"])
+@pytest.mark.e2e
 def test_the_table_agrees_with_the_real_programs(version):
     minor = Version.parse(version).minor
     past, coming = range(29, minor + 1), range(minor + 1, 38)
@@ -208,6 +209,7 @@ def test_the_table_agrees_with_the_real_programs(version):
         assert not [plugin for plugin in names("plugins", past) if plugin in manual]
 
 
+@pytest.mark.e2e
 def test_the_table_lacks_no_gate_that_v1_34_takes_from_the_help_of_v1_33():
     before, after = (
         set(re.findall(r"(\w+)=true\|", run(each, "kube-scheduler", "--help"))) for each in ("v1.33.4", "v1.34.3")

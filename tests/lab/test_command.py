@@ -53,6 +53,7 @@ def test_up_to_down(lab):
     ("args", "message"),
     [(["up", "--node-version=latest"], "not a version"), (["up"], "other than a lab"), (["ledger"], "no lab in")],
 )
+@pytest.mark.e2e
 def test_bad_input_changes_nothing(lab, args, message):
     lab.home.path.mkdir()
     (lab.home.path / "notes").touch()
@@ -61,6 +62,7 @@ def test_bad_input_changes_nothing(lab, args, message):
     assert [path.name for path in lab.home.path.iterdir()] == ["notes"]
 
 
+@pytest.mark.e2e
 def test_a_failed_start_says_why_and_leaves_no_process(lab, tmp_path, monkeypatch):
     (tmp_path / "etcd").symlink_to(install() / "etcd")
     for broken in ("kube-apiserver", "temporal"):

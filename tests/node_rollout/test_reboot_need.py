@@ -53,6 +53,7 @@ async def test_yum_is_asked_through_its_own_program(tmp_path):
     assert (await need_of(host)).cause == "needs-restarting says so"
 
 
+@pytest.mark.e2e
 async def test_the_real_dnf_is_believed_only_when_it_answers(tmp_path):
     """dnf exits with 1 both for yes and for a plugin that it lacks."""
     if why := why_no_scratch_node() or ("" if shutil.which("dnf") else "dnf is not installed"):

@@ -62,7 +62,11 @@ def test_a_before_opens_its_hook_with_the_undo_and_the_after_closes_it():
 
 @pytest.mark.parametrize(
     ("gate", "before", "its_stage"),
-    [("start", "hook-outer-before", "one"), ("stage", "hook-inner-before", "two"), ("node", "hook-inner-before", "two")],
+    [
+        ("start", "hook-outer-before", "one"),
+        ("stage", "hook-inner-before", "two"),
+        ("node", "hook-inner-before", "two"),
+    ],
 )
 def test_one_approval_opens_both_a_before_and_its_stage(gate, before, its_stage):
     policy = Policy(gates=[gate])

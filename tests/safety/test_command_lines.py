@@ -11,6 +11,8 @@ from slipway_operator.activities.kubeadm.cluster import Images
 from slipway_operator.activities.kubeadm.models import CERTIFICATES
 from slipway_operator.lab.install import install
 
+pytestmark = pytest.mark.e2e
+
 
 @pytest.fixture(scope="module")
 def kubeadm():

@@ -9,6 +9,7 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 
 from slipway_operator.lab.install import install
 from slipway_operator.lab.ports import free_port
+from slipway_operator.worker.built_in_temporal import PACKAGE
 from tests.workflows.script import Script
 
 
@@ -21,8 +22,8 @@ def _temporal_address():
         'history.timerProcessorMaxTimeShift="10ms"',
         "system.enableActivityEagerExecution=true",
     )
-    argv = [install() / "temporal", "server", "start-dev", "--disable-config-file", "--headless", "--ip=127.0.0.1"]
-    argv += [f"--port={port}", f"--http-port={free_port()}", f"--metrics-port={free_port()}"]
+    argv = [install([PACKAGE]) / "temporal", "server", "start-dev", "--disable-config-file", "--headless"]
+    argv += ["--ip=127.0.0.1", f"--port={port}", f"--http-port={free_port()}", f"--metrics-port={free_port()}"]
     argv += [f"--dynamic-config-value={each}" for each in tuning]
     with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         yield f"127.0.0.1:{port}"

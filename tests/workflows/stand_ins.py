@@ -10,7 +10,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
-from slipway_operator.activities.requests import RequestActivities, ResourceInput, Start
+from slipway_operator.activities.requests import ResourceInput, Start
 from slipway_operator.activities.rollout.payloads import (
     STEP_FAILED,
     CleanUpCall,
@@ -36,7 +36,6 @@ from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import NodeProgress, NodeState, Outcome, State
 from slipway_operator.core.status import Summary, child_workflow_id
 from slipway_operator.core.steps import OnNode
-from slipway_operator.worker.registry import all_apis, workflows_of
 from tests.workflows.script import worker_for
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from slipway_operator.activities.dataplane.deploys import DeployActivities
+from slipway_operator.activities.dataplane.deploy_steps import DeployActivities
 from slipway_operator.activities.dataplane.launch import ANSIBLE_QUEUE, LaunchActivities
 from slipway_operator.activities.dataplane.models import PLANE, PLANE_NODE, ROLE
-from slipway_operator.activities.dataplane.observation import DEPLOY_FAILED, Observation, Playbook
-from slipway_operator.activities.dataplane.planes import PlaneActivities
-from slipway_operator.activities.dataplane.setup import SetupActivities
+from slipway_operator.activities.dataplane.plane_steps import PlaneActivities
+from slipway_operator.activities.dataplane.setup_steps import SetupActivities
+from slipway_operator.activities.dataplane.steps import DEPLOY_FAILED, Observation, Playbook
 from slipway_operator.activities.requests import RequestActivities
 from slipway_operator.core.status import Phase, Summary
 

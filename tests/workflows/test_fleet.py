@@ -2,9 +2,9 @@
 
 from datetime import timedelta
 
-from slipway_operator.activities.fleet.clusters import ClusterActivities, ClusterCall, ClusterNews
+from slipway_operator.activities.fleet.member_sync import ClusterActivities, ClusterCall, ClusterNews
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus
-from slipway_operator.activities.fleet.promotion import Step, Task
+from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep
 from slipway_operator.activities.fleet.steps import FleetActivities, FleetNews
 from slipway_operator.activities.requests import RequestActivities
 from slipway_operator.core.kinds import Ref
@@ -16,7 +16,7 @@ NOTHING_LEFT = FleetNews()
 
 
 def news(task, stage, *clusters):
-    return FleetNews(step=Step(task=task, stage=stage), clusters=clusters, stages={"dev": "", "prod": ""})
+    return FleetNews(step=FleetStep(task=task, stage=stage), clusters=clusters, stages={"dev": "", "prod": ""})
 
 
 async def begins(script, at):
@@ -46,19 +46,19 @@ async def finishes(script, phase):
 
 
 async def test_every_cluster_is_checked_and_then_each_stage_is_approved_rolled_out_and_soaked(script):
-    await begins(script, news(Task.CHECK, "", "a", "b"))
-    await gets_through(script, Task.CHECK, "a", "b", then=news(Task.ROLL_OUT, "dev", "a"))
-    await gets_through(script, Task.ROLL_OUT, "a", then=news(Task.SOAK, "dev", "a"))
-    await gets_through(script, Task.SOAK, "a", then=news(Task.APPROVAL, "prod", "b"))
-    await gets_through(script, Task.APPROVAL, then=news(Task.ROLL_OUT, "prod", "b"))
-    await gets_through(script, Task.ROLL_OUT, "b", then=NOTHING_LEFT)
+    await begins(script, news(ClusterTask.CHECK, "", "a", "b"))
+    await gets_through(script, ClusterTask.CHECK, "a", "b", then=news(ClusterTask.ROLL_OUT, "dev", "a"))
+    await gets_through(script, ClusterTask.ROLL_OUT, "a", then=news(ClusterTask.SOAK, "dev", "a"))
+    await gets_through(script, ClusterTask.SOAK, "a", then=news(ClusterTask.APPROVAL, "prod", "b"))
+    await gets_through(script, ClusterTask.APPROVAL, then=news(ClusterTask.ROLL_OUT, "prod", "b"))
+    await gets_through(script, ClusterTask.ROLL_OUT, "b", then=NOTHING_LEFT)
     assert await finishes(script, Phase.SUCCEEDED) == "COMPLETED"
 
 
 async def test_a_new_run_passes_over_what_is_done_and_news_midway_starts_no_cluster_twice(script):
-    first = news(Task.ROLL_OUT, "prod", "b", "c")
+    first = news(ClusterTask.ROLL_OUT, "prod", "b", "c")
     await begins(script, first)
-    waiting, b, c = await working_on(script, Task.ROLL_OUT, "b", "c")
+    waiting, b, c = await working_on(script, ClusterTask.ROLL_OUT, "b", "c")
     assert waiting.argument.told == first.mark
     paused = first.but(summary=Summary(phase=Phase.PAUSED))
     waiting.returns(paused)
@@ -79,8 +79,8 @@ async def test_a_refusal_asks_for_a_retry(script):
 
 
 async def test_a_lost_child_neither_fails_the_fleet_nor_counts_as_done(script, client):
-    await begins(script, news(Task.ROLL_OUT, "dev", "a"))
-    waiting, a = await working_on(script, Task.ROLL_OUT, "a")
+    await begins(script, news(ClusterTask.ROLL_OUT, "dev", "a"))
+    waiting, a = await working_on(script, ClusterTask.ROLL_OUT, "a")
     await client.get_workflow_handle(a.info.workflow_id).terminate()
     waiting.returns(NOTHING_LEFT)
     while (pause := await script.rests()) is None:
@@ -89,8 +89,8 @@ async def test_a_lost_child_neither_fails_the_fleet_nor_counts_as_done(script, c
 
 
 async def test_a_cancellation_goes_to_the_resource_and_the_cluster_in_hand_is_seen_to_its_end(script):
-    await begins(script, news(Task.ROLL_OUT, "dev", "a"))
-    waiting, a = await working_on(script, Task.ROLL_OUT, "a")
+    await begins(script, news(ClusterTask.ROLL_OUT, "dev", "a"))
+    waiting, a = await working_on(script, ClusterTask.ROLL_OUT, "a")
     await script.handle.cancel()
     await script.answer(RequestActivities.cancel_resource)
     waiting.returns(NOTHING_LEFT)
@@ -104,7 +104,7 @@ async def test_a_cancellation_goes_to_the_resource_and_the_cluster_in_hand_is_se
 
 async def test_a_cluster_is_followed_from_its_last_news_and_its_cancellation_cancels_the_fleet(script):
     fleet = Ref(kind=FLEET_ROLLOUT, name="it")
-    await script.start("FleetCluster", ClusterCall(owner=fleet, cluster="a", task=Task.ROLL_OUT))
+    await script.start("FleetCluster", ClusterCall(owner=fleet, cluster="a", task=ClusterTask.ROLL_OUT))
     await script.answer(ClusterActivities.follow, ClusterNews(mark="1", status=ClusterStatus(name="a", stage="dev")))
     following = await script.called(ClusterActivities.follow)
     assert following.argument.told == "1"

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from slipway_operator.activities.gardener.contract import Operation, Verb
 from slipway_operator.activities.gardener.models import CONTAINER_RUNTIME
-from slipway_operator.activities.gardener.operations import (
+from slipway_operator.activities.gardener.steps import (
     ATTEMPT_FAILED,
     ActuatorResult,
     Decision,

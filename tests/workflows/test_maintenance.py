@@ -3,8 +3,8 @@
 from datetime import timedelta
 
 from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.activities.maintenance.decisions import PolicyVerdict
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
-from slipway_operator.activities.maintenance.situation import Verdict
 from slipway_operator.activities.maintenance.steps import Assessment, PolicyActivities
 from slipway_operator.activities.requests import RequestActivities
 from slipway_operator.core.kinds import Ref
@@ -16,7 +16,7 @@ CHILD = Ref(kind=OPERATION, name="upgrade-1")
 
 
 def assessment(action, fingerprint="1", **verdict):
-    return Assessment(verdict=Verdict(action=action, reason="Testing", **verdict), fingerprint=fingerprint)
+    return Assessment(verdict=PolicyVerdict(action=action, reason="Testing", **verdict), fingerprint=fingerprint)
 
 
 async def decides(script, action, **verdict):

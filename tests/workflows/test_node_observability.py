@@ -3,16 +3,16 @@
 from datetime import timedelta
 
 from slipway_operator.activities.node_observability.models import PROFILING
-from slipway_operator.activities.node_observability.report import Reason, Report
-from slipway_operator.activities.node_observability.snapshot import Goal
-from slipway_operator.activities.node_observability.steps import Claim, ProfilingActivities, WaitResult
+from slipway_operator.activities.node_observability.plan import Goal
+from slipway_operator.activities.node_observability.status import ProfilingReport, Reason
+from slipway_operator.activities.node_observability.steps import PoolClaim, ProfilingActivities, WaitResult
 from slipway_operator.activities.requests import RequestActivities
 from tests.workflows.stand_ins import now
 
 WORKFLOWS = ["NodeObservabilityMachineConfig"]
-ENABLE = Claim(goal=Goal.ENABLE, stall_timeout=timedelta(hours=1))
-UPDATING = Report(goal=Goal.ENABLE, reason=Reason.PROGRESSING, text="Updating.", waiting_for="worker-1")
-READY = Report(goal=Goal.ENABLE, reason=Reason.READY, text="Profiling is on.")
+ENABLE = PoolClaim(goal=Goal.ENABLE, stall_timeout=timedelta(hours=1))
+UPDATING = ProfilingReport(goal=Goal.ENABLE, reason=Reason.PROGRESSING, text="Updating.", waiting_for="worker-1")
+READY = ProfilingReport(goal=Goal.ENABLE, reason=Reason.READY, text="Profiling is on.")
 
 
 async def moves_nodes(script):
@@ -43,7 +43,7 @@ async def test_a_deletion_removes_the_pool_only_once_its_nodes_are_back_even_wit
     await script.start_for(PROFILING, gone=True, needs_work=False)
     await script.answer(ProfilingActivities.claim, ENABLE.but(goal=Goal.DELETE, moves=False))
     await script.answer(ProfilingActivities.label_nodes)
-    back = Report(goal=Goal.DELETE, reason=Reason.DISABLED, text="Profiling is off.")
+    back = ProfilingReport(goal=Goal.DELETE, reason=Reason.DISABLED, text="Profiling is off.")
     await hears(script, report=back)
     await hears(script, report=back)
     await script.answer(ProfilingActivities.remove_pool)
