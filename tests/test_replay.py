@@ -33,7 +33,7 @@ class StepBeforeLock(MaintainNode):
         return await super().run(job)
 
 
-@pytest.mark.parametrize("seed", ["0", "1"])
+@pytest.mark.parametrize("seed", ["0", pytest.param("1", marks=pytest.mark.e2e)])
 def test_every_history_replays_whatever_the_order_of_sets(seed):
     env = environment({"PYTHONHASHSEED": seed})
     done = subprocess.run([*SLIPWAY, "replay", HISTORIES], env=env, capture_output=True, text=True)
@@ -48,6 +48,7 @@ async def test_a_reordered_workflow_fails_replay():
     assert isinstance(failure, workflow.NondeterminismError)
 
 
+@pytest.mark.e2e
 def test_the_command_exits_1_for_a_history_that_does_not_fit(tmp_path):
     text = (HISTORIES / "kubeadm-failure-and-retry.json").read_text()
     (tmp_path / "old.json").write_text(text.replace('"name":"plan-or-adopt"', '"name":"renamed"'))

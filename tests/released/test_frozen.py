@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,10 @@ from tests.support.histories import HISTORIES, write_histories
 
 HERE = Path(__file__).parent
 SUMS = {name: checksum for checksum, name in map(str.split, (HERE / "SHA256SUMS").read_text().splitlines())}
-IN_A_CHECKOUT_ONLY = {"slipway/guest", "slipway/guest/build", "slipway/guest/down", "slipway/guest/run"}
-NOT_PROMISED = ("activities ", "activity ", "workflow ", "signal ", "flags of slipway guest")
-"""Running workflows are migrated, so what they call is no promise. The changelog says where the guests went."""
+NOT_PROMISED = ("activities ", "activity ", "workflow ", "signal ")
+"""Running workflows are migrated, so what they call is no promise."""
+IN_A_CHECKOUT_ONLY = re.compile(r"(flags of )?slipway[ /](guest|real)\b")
+"""These labs have left the command for `./run`."""
 
 
 def test_no_released_file_has_changed_or_gone():
@@ -37,9 +39,20 @@ def test_both_ways_to_continue_as_new_are_among_the_released_histories(name):
     assert last["eventType"] == "EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW"
 
 
+def test_every_stored_sample_and_surface_has_a_checksum():
+    files = [*(HERE / "stored").rglob("*.json"), *HERE.glob("surface*.txt")]
+    assert {str(file.relative_to(HERE.parent)) for file in files} <= SUMS.keys()
+
+
 def test_no_released_name_has_gone():
     today = surface()
-    today["commands"] |= IN_A_CHECKOUT_ONLY
-    released = parse((HERE / "surface.txt").read_text())
-    promised = {heading: names for heading, names in released.items() if not heading.startswith(NOT_PROMISED)}
-    assert {heading: gone for heading, names in promised.items() if (gone := names - today[heading])} == {}
+    keys = today["annotations and labels"]
+    keys |= {key.partition("/")[0] + "/" for key in keys}  # A release also listed the prefixes that it built keys from.
+    gone = [
+        f"{heading}: {name}"
+        for file in HERE.glob("surface*.txt")
+        for heading, names in parse(file.read_text()).items()
+        for name in sorted(names - today[heading])
+        if not (heading.startswith(NOT_PROMISED) or IN_A_CHECKOUT_ONLY.match(heading) or IN_A_CHECKOUT_ONLY.match(name))
+    ]
+    assert not gone, "\n".join(gone)

@@ -19,7 +19,7 @@ from slipway_operator.worker.registry import all_apis, workflows_of
 from slipway_operator.worker.temporal import sandbox
 
 REGISTERED = {workflow._Definition.must_from_class(each).name: each for each in workflows_of(all_apis())}
-_BRIEF = timedelta(milliseconds=20)
+_BRIEF = timedelta(milliseconds=100)
 
 
 def worker_for(client, queue, activities, workflows=()):
@@ -31,6 +31,7 @@ def worker_for(client, queue, activities, workflows=()):
         activities=[*activities, RequestActivities.cancel_run.__get__(object())],
         workflow_runner=sandbox(),
         debug_mode=True,
+        build_id="stand-ins",  # The default is a digest of every loaded module, which takes a second.
         max_heartbeat_throttle_interval=_BRIEF,
         default_heartbeat_throttle_interval=_BRIEF,
     )
@@ -140,4 +141,4 @@ class Script:
                 assert self._calls.empty(), f"{self._calls.get_nowait().info.activity_type} was called"
                 if reached(described.raw_description):
                     return described
-                await asyncio.sleep(0.01)
+                await asyncio.sleep(0.025)

@@ -184,7 +184,7 @@ class StandIns:
         try:
             while node in self.held and not self.held[node].is_set():
                 activity.heartbeat()
-                await asyncio.sleep(0.02)
+                await asyncio.sleep(0.05)
         finally:
             self.running -= 1
         if node in self.failing:

@@ -7,7 +7,7 @@ from slipway_operator.activities.gardener.models import CONTAINER_RUNTIME
 from slipway_operator.activities.gardener.steps import (
     ATTEMPT_FAILED,
     ActuatorResult,
-    Decision,
+    NextOperation,
     OperationActivities,
 )
 from slipway_operator.activities.requests import RequestActivities
@@ -19,7 +19,7 @@ DELETE = RECONCILE.but(verb=Verb.DELETE, type="Delete")
 
 
 async def actuating(script, operation=RECONCILE):
-    await script.answer(OperationActivities.decide, Decision(operation=operation))
+    await script.answer(OperationActivities.decide, NextOperation(operation=operation))
     assert (await script.answer(OperationActivities.begin)).summary.phase == operation.phase
     call = await script.called(OperationActivities.actuate)
     assert call.argument.operation == operation
@@ -33,7 +33,7 @@ async def errs(script, call, **result):
 
 async def test_it_waits_for_the_shoot_and_tells_gardener_before_and_after_the_actuator(script):
     await script.start_for(CONTAINER_RUNTIME)
-    await script.answer(OperationActivities.decide, Decision(summary=Summary(waiting_for="the failed Shoot")))
+    await script.answer(OperationActivities.decide, NextOperation(summary=Summary(waiting_for="the failed Shoot")))
     await script.answer(RequestActivities.publish)
     assert await script.rests() is None
     await script.change()
@@ -46,7 +46,9 @@ async def test_it_waits_for_the_shoot_and_tells_gardener_before_and_after_the_ac
 
 async def test_a_migration_that_has_succeeded_only_lets_go(script):
     await script.start_for(CONTAINER_RUNTIME)
-    await script.answer(OperationActivities.decide, Decision(operation=RECONCILE.but(verb=Verb.MIGRATE, recorded=True)))
+    await script.answer(
+        OperationActivities.decide, NextOperation(operation=RECONCILE.but(verb=Verb.MIGRATE, recorded=True))
+    )
     await script.answer(OperationActivities.record_success)
     assert await script.ends() == "COMPLETED"
 
