@@ -15,13 +15,13 @@ import pytest
 from slipway_operator.activities.dataplane import leases, runs
 from slipway_operator.activities.fleet.models import Member, is_member
 from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep, Promotion, mirrored
+from slipway_operator.activities.kubeadm.worker_steps import PERFORMERS
 from slipway_operator.activities.maintenance.children import Child, live_options, steering
 from slipway_operator.activities.maintenance.models import Intent, PolicyStatus, Work, memory_of
 from slipway_operator.activities.rollout.engine import _unpack, is_edited, plan_ref, signature_of
 from slipway_operator.activities.rollout.hooks.commands import OpenHook, OpenHooks
 from slipway_operator.agent import journal
 from slipway_operator.agent.handlers import ACTIONS
-from slipway_operator.activities.kubeadm.worker_steps import PERFORMERS
 from slipway_operator.agent.host import STATE, Host
 from slipway_operator.agent.work import Work as AgentWork
 from slipway_operator.core.controls import Controls
