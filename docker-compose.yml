@@ -26,7 +26,7 @@ services:
       POSTGRES_SEEDS: postgres
       POSTGRES_USER: temporal
       POSTGRES_PWD: ${POSTGRES_PASSWORD}
-      DEFAULT_NAMESPACE_RETENTION: 720h
+      DEFAULT_NAMESPACE_RETENTION: 2160h
       SKIP_ADD_CUSTOM_SEARCH_ATTRIBUTES: "true"
     ports:
       - 127.0.0.1:7233:7233
@@ -72,6 +72,8 @@ services:
       KUBECONFIG: /kubeconfig
       TEMPORAL_ADDRESS: temporal:7233
       SLIPWAY_WAIT_FOR_CLUSTER: "true"
+      # For a namespace that was created with a shorter one.
+      SLIPWAY_RETENTION: 90d
       SLIPWAY_APIS: ${SLIPWAY_APIS:-kubeadm,node-rollout}
       SLIPWAY_AGENT_IMAGE: ${SLIPWAY_AGENT_IMAGE:-}
       SLIPWAY_PYTHON_IMAGE: ${SLIPWAY_PYTHON_IMAGE:-}

@@ -2,7 +2,7 @@
 
 A workflow that remembers less than has happened could repeat a drain. So workflows go on only from the very database
 that last served the cluster, which the seal on the Lease proves. After a crash, a restore or a move to another machine
-they are replaced by new ones, on a new task queue, which adopt the records.
+the worker takes a new task queue, and migrates them to it.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 from temporalio.client import Client
@@ -18,27 +19,23 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from slipway_operator.activities.api import Api
 from slipway_operator.activities.context import Cluster, Context
-from slipway_operator.activities.requests import Cursor, Start
-from slipway_operator.core.kinds import CRD, SERVICE_ACCOUNT, Ref
+from slipway_operator.core.kinds import CRD, SERVICE_ACCOUNT
 from slipway_operator.core.node_task import NODE_TASK
 from slipway_operator.core.objects import full_name, labels_of
-from slipway_operator.core.status import is_in_hand
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.worker import built_in_temporal
 from slipway_operator.worker.built_in_temporal import Server
-from slipway_operator.worker.cluster_lease import CLAIMS, all_claims
+from slipway_operator.worker.cluster_lease import CLAIMS, Identity, all_claims, cluster_id
 from slipway_operator.worker.command_install import LABEL
 from slipway_operator.worker.command_lease import FencedKube, Hold, standing_claims
 from slipway_operator.worker.install import WORKER_ACCOUNT
-from slipway_operator.worker.monitoring import Observer, notify
 from slipway_operator.worker.registry import all_apis, served_by
+from slipway_operator.worker.service import Service, beside
 from slipway_operator.worker.settings import BuiltInSettings, Settings
-from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
-from slipway_operator.worker.watcher import Watcher
-from slipway_operator.workflows import search
+from slipway_operator.worker.temporal import MAIN_QUEUE
 
-_REPLACED = "A later command could not tell that this database is up to date, and went on from the cluster's records."
+_RETENTION = timedelta(days=90)
 
 
 @asynccontextmanager
@@ -48,8 +45,8 @@ async def serving(user: Context, apis: Sequence[Api], hold: Hold, program: Path,
     is_current = sealed == await asyncio.to_thread(built_in_temporal.database_digest, folder)
     queue = queue if is_current else f"slipway-{secrets.token_hex(3)}"
     extra = [name for api in apis for name in api.queues]
-    settings = Settings.load(task_queue=queue, queues=[MAIN_QUEUE, *extra])
-    context, served = replace(user, home=Cluster(FencedKube(user.kube, hold))), served_by(apis)
+    settings = Settings.load(task_queue=queue, queues=[MAIN_QUEUE, *extra], retention=_RETENTION)
+    context = replace(user, home=Cluster(FencedKube(user.kube, hold)))
     try:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(context.home.close)
@@ -63,47 +60,14 @@ async def serving(user: Context, apis: Sequence[Api], hold: Hold, program: Path,
                 temporal = await stack.enter_async_context(
                     built_in_temporal.running(program, folder, hold.lock, hold.worker)
                 )
-            client = temporal.client
-            watcher = Watcher(context.kube, client, served, task_queue=queue, resync=settings.resync, memo={})
-            if not is_current:
-                await _replace_workflows(context, apis, client, queue)
+            me = Identity.of_this_process(await cluster_id(context.kube))
+            service = Service(context, temporal.client, apis, settings, me, built_in=True)
+            async with beside(temporal.stay_up()), service.running(resume=not is_current):
                 is_current = True
-            for worker in build_workers(client, context, apis, settings):
-                await stack.enter_async_context(worker)
-            observer = Observer(context.kube, served)
-            duties = [watcher.run(), temporal.stay_up()]
-            duties += [notify(observer, client, settings), observer.run()] if settings.webhooks else []
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(duty) for duty in duties]
                 yield temporal
-                for task in tasks:
-                    task.cancel()
     finally:
         if is_current:
             hold.seal = f"{queue} {built_in_temporal.database_digest(folder)}"
-
-
-async def _replace_workflows(context: Context, apis: Sequence[Api], temporal: Client, queue: str) -> None:
-    resources = [(served, obj) for served in served_by(apis) for obj in await context.kube.list(served.kind)]
-    # The list lags, so those whose ids will be needed are also named.
-    ids = {listed.id async for listed in temporal.list_workflows("ExecutionStatus = 'Running'")}
-    for workflow_id in ids | {Ref.to(served.kind, obj).workflow_id for served, obj in resources}:
-        try:
-            await temporal.get_workflow_handle(workflow_id).terminate(reason=_REPLACED)
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-    for served, obj in resources:
-        if is_in_hand(obj):
-            ref = Ref.to(served.kind, obj)
-            await temporal.start_workflow(
-                served.kind.name,
-                Start(owner=ref, cursor=Cursor()),  # A person has asked to go on, so it does not pause for a review.
-                id=ref.workflow_id,
-                task_queue=queue,
-                search_attributes=search.attributes(ref),
-                static_summary=str(ref),
-            )
 
 
 async def is_busy(temporal: Client, workflow_id: str) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from contextlib import AsyncExitStack
+from datetime import timedelta
 
 import structlog
 from temporalio.client import Client
@@ -21,10 +21,9 @@ from slipway_operator.kube.watch import Informer, watch_objects
 from slipway_operator.worker.cluster_lease import CLAIMS, Identity, Pairing, cluster_id
 from slipway_operator.worker.command_lease import standing_claims
 from slipway_operator.worker.enrolment import MEMBER_APIS
-from slipway_operator.worker.registry import served_by
+from slipway_operator.worker.service import Service, beside
 from slipway_operator.worker.settings import Settings
-from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
-from slipway_operator.worker.watcher import Watcher, memo_for
+from slipway_operator.worker.temporal import MAIN_QUEUE
 
 log = structlog.get_logger()
 
@@ -71,7 +70,15 @@ def _how_to_serve(secret: Json) -> object:
 async def _keep_serving(hub: Context, temporal: Client, settings: Settings, secret: Json) -> None:
     member, told = Member.of(secret), ""
     structlog.contextvars.bind_contextvars(member=member.name)
-    own = {"task_queue": settings.task_queue + queue_suffix(member.name), "queues": [MAIN_QUEUE], "default_options": {}}
+    own: Json = {
+        "task_queue": settings.task_queue + queue_suffix(member.name),
+        "queues": [MAIN_QUEUE],
+        "default_options": {},
+        # The FleetRollout tells of what happens in a member, and the hub's own service looks after Temporal.
+        "webhook_url": None,
+        "slack_webhook_url": None,
+        "retention": timedelta(),
+    }
     while True:
         try:
             text = base64.b64decode(dig(secret, "data", KUBECONFIG, default=""))
@@ -97,21 +104,6 @@ async def _serve(context: Context, temporal: Client, settings: Settings, member:
             raise BadInput(f"it is left to its own worker, {claim.worker}.")
     pairing = Pairing(context.home, temporal, settings, me, [api.name for api in MEMBER_APIS])
     await pairing.establish()
-    watcher = Watcher(
-        context.kube,
-        temporal,
-        served_by(MEMBER_APIS),
-        task_queue=settings.task_queue,
-        resync=settings.resync,
-        memo=memo_for(me.cluster, settings),
-    )
-    async with AsyncExitStack() as stack:
-        for worker in build_workers(temporal, context, MEMBER_APIS, settings, identity=str(me)):
-            await stack.enter_async_context(worker)
+    async with beside(pairing.hold()), Service(context, temporal, MEMBER_APIS, settings, me).running():
         log.info("serving a member", task_queue=settings.task_queue)
-        try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(watcher.run())
-                group.create_task(pairing.hold())
-        except* BadInput as refusals:
-            raise refusals.exceptions[0] from None
+        await asyncio.Future()

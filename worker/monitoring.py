@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -18,7 +18,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from slipway_operator.activities.api import Served
-from slipway_operator.activities.notifications import Delivery, Format, Notification, notifications, standstill
+from slipway_operator.activities.notifications import Delivery, Notification, notifications, standstill
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
@@ -31,9 +31,9 @@ from slipway_operator.kube.watch import Informer, watch_objects
 from slipway_operator.worker.settings import Settings
 from slipway_operator.workflows.notification import Notify
 
-_INTERVAL = 5
 log = structlog.get_logger()
 
+_INTERVAL = 5
 # Temporal remembers an id for a day or more. Without this limit, a restart after that would tell everything again.
 _STALE = timedelta(hours=12)
 _LONGEST_NAP = 10
@@ -121,7 +121,7 @@ async def measure(observer: Observer, meter: MetricMeter) -> None:
         await asyncio.sleep(_INTERVAL)
 
 
-async def notify(observer: Observer, temporal: Client, settings: Settings) -> None:
+async def notify(observer: Observer, temporal: Client, settings: Settings, memo: Json) -> None:
     started: set[str] = set()
     patience = settings.blocked_after.total_seconds()
     while True:
@@ -130,7 +130,7 @@ async def notify(observer: Observer, temporal: Client, settings: Settings) -> No
         started &= due.keys()
         try:
             for key in [key for key in due if key not in started]:
-                await _start(temporal, settings.task_queue, due[key], settings.webhooks)
+                await _start(temporal, settings, memo, due[key])
                 started.add(key)
         except RPCError as error:
             log.warning("cannot start a notification; will try again", cause=error.message)
@@ -150,14 +150,15 @@ def _due(observer: Observer, patience: float) -> dict[str, Notification]:
     return due
 
 
-async def _start(temporal: Client, task_queue: str, notification: Notification, formats: Collection[Format]) -> None:
-    for format in formats:
+async def _start(temporal: Client, settings: Settings, memo: Json, notification: Notification) -> None:
+    for format in settings.webhooks:
         with suppress(WorkflowAlreadyStartedError):
             await temporal.start_workflow(
                 Notify.run,
                 Delivery(format=format, notification=notification),
                 id=f"notify/{format}/{notification.event}/{notification.id}",
-                task_queue=task_queue,
+                task_queue=settings.task_queue,
+                memo=memo,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 static_summary=f"{notification.kind} {notification.name}: {notification.event}"[:200],
                 rpc_timeout=timedelta(seconds=10),

@@ -17,11 +17,10 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.worker.cluster_lease import Identity, Pairing, cluster_id
 from slipway_operator.worker.connections import connect_temporal, open_context
 from slipway_operator.worker.hub import serve_members
-from slipway_operator.worker.monitoring import Observer, measure, notify, serve_health
-from slipway_operator.worker.registry import select_apis, served_by
+from slipway_operator.worker.monitoring import serve_health
+from slipway_operator.worker.registry import select_apis
+from slipway_operator.worker.service import Service, beside
 from slipway_operator.worker.settings import Settings
-from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
-from slipway_operator.worker.watcher import Watcher, memo_for
 
 log = structlog.get_logger()
 
@@ -32,50 +31,28 @@ async def run_worker(settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         context = open_context(settings)
         stack.push_async_callback(context.close)
-        watcher: Watcher | None = None
+        service: Service | None = None
         health = serve_health(
-            settings.health_address, lambda: bool(watcher and watcher.ready and not stopping.is_set())
+            settings.health_address, lambda: bool(service and service.watcher.ready and not stopping.is_set())
         )
         await stack.enter_async_context(health)
         _on_signal(sys.exit)  # Process 1 of a container has no default handler.
         me = Identity.of_this_process(await _reach_cluster(context.kube, patient=settings.wait_for_cluster))
         runtime = _runtime(settings)
         temporal = await connect_temporal(settings, runtime, identity=str(me))
-        claimed = apis if MAIN_QUEUE in settings.queues else ()
-        watched = served_by(claimed)
-        workers = build_workers(temporal, context, apis, settings)
-        pairing = Pairing(context.home, temporal, settings, me, [api.name for api in claimed])
+        starting = Service(context, temporal, apis, settings, me)
+        pairing = Pairing(context.home, temporal, settings, me, [api.name for api in starting.watched_apis])
         await pairing.establish()
-        holding = asyncio.create_task(pairing.hold())
-        holding.add_done_callback(lambda _: stopping.set())
-        stack.callback(holding.cancel)
-        watcher = Watcher(
-            context.kube,
-            temporal,
-            watched,
-            task_queue=settings.task_queue,
-            resync=settings.resync,
-            memo=memo_for(me.cluster, settings),
-        )
-        _on_signal(stopping.set)
-        for worker in workers:
-            await stack.enter_async_context(worker)
-        gc.freeze()  # What start-up built lasts for good, and every full collection would walk it.
-        places = {"cluster": str(context.kube.credentials.choice), "temporal": settings.temporal_address}
-        log.info("worker started", apis=[api.name for api in apis], **places)
-        observer = Observer(context.kube, watched)
-        reporters = [notify(observer, temporal, settings)] if watched and settings.webhooks else []
-        reporters += [measure(observer, runtime.metric_meter)] if watched and runtime else []
-        duties = [watcher.run(), *reporters, *([observer.run()] if reporters else [])]
-        duties += [serve_members(context, temporal, settings)] if fleet.API in claimed else []
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(duty) for duty in duties]
-            await stopping.wait()
-            log.info("worker stopping")
-            for task in tasks:
-                task.cancel()
-        if holding.done():
-            holding.result()
+        async with beside(pairing.hold()), starting.running(runtime.metric_meter if runtime else None):
+            service = starting
+            _on_signal(stopping.set)
+            gc.freeze()  # What start-up built lasts for good, and every full collection would walk it.
+            places = {"cluster": str(context.kube.credentials.choice), "temporal": settings.temporal_address}
+            log.info("worker started", apis=[api.name for api in apis], **places)
+            hub = [serve_members(context, temporal, settings)] if fleet.API in service.watched_apis else []
+            async with beside(*hub):
+                await stopping.wait()
+                log.info("worker stopping")
 
 
 def _on_signal(act: Callable[[], None]) -> None:

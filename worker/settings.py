@@ -85,6 +85,8 @@ class Settings(BaseSettings):
     resync: Seconds = 60
     watch_silence: Annotated[Seconds, AfterValidator(_long_enough)] = 30
     workflow_cache: int = Field(default=200, ge=0)
+    retention: Annotated[Duration, NoDecode] = timedelta()
+    """The Temporal namespace is made to keep finished workflows at least this long. Only for a Temporal of our own."""
 
     webhook_url: Webhook | None = None
     slack_webhook_url: Webhook | None = None

@@ -52,7 +52,7 @@ def sandbox() -> SandboxedWorkflowRunner:
 
 
 def build_workers(
-    client: Client, context: Context, apis: Sequence[Api], settings: Settings, *, identity: str | None = None
+    client: Client, context: Context, apis: Sequence[Api], settings: Settings, *, identity: str
 ) -> list[Worker]:
     extra = {name: build for api in apis for name, build in api.queues.items()}
     if unknown := set(settings.queues) - {MAIN_QUEUE, *extra}:

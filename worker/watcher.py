@@ -14,19 +14,16 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from slipway_operator.activities.api import Related, Served
-from slipway_operator.activities.requests import Start
+from slipway_operator.activities.requests import Cursor, Start
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.status import child_workflow_id, fingerprint, is_in_hand, summary_of
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.watch import Informer, watch_objects
-from slipway_operator.worker.cluster_lease import CLUSTER_MEMO
 from slipway_operator.worker.intake import Intake
-from slipway_operator.worker.settings import Settings
 from slipway_operator.workflows import search
-from slipway_operator.workflows.base import CHANGED, GENERATION, GENERATION_MEMO
-from slipway_operator.workflows.calls import UNCACHED
+from slipway_operator.workflows.base import CHANGED
 
 log = structlog.get_logger()
 
@@ -105,6 +102,12 @@ class Watcher:
 
         return Informer(related.fingerprint, changed, _remnant)
 
+    async def resume(self) -> None:
+        """Start the workflows that work in hand has lost, with no pause for a review: a person has asked to go on."""
+        for served in self._served:
+            for obj in filter(is_in_hand, await self._kube.list(served.kind)):
+                await self._start(served, Ref.to(served.kind, obj), signal=None, cursor=Cursor())
+
     async def _follow(self, kind: Kind, labels: str, informers: Sequence[Informer[object]]) -> None:
         problem = ""
         async for change in watch_objects(self._kube, kind, labels=labels):
@@ -172,12 +175,13 @@ class Watcher:
         ref: Ref,
         *,
         signal: str | None,
+        cursor: Cursor | None = None,
         if_running: WorkflowIDConflictPolicy = WorkflowIDConflictPolicy.USE_EXISTING,
     ) -> None:
         try:
             await self._temporal.start_workflow(
                 served.kind.name,
-                Start(owner=ref),
+                Start(owner=ref, cursor=cursor),
                 id=ref.workflow_id,
                 task_queue=self._task_queue,
                 id_conflict_policy=if_running,
@@ -203,10 +207,6 @@ class Watcher:
                 raise
             return False
         return True
-
-
-def memo_for(cluster: str, settings: Settings) -> Json:
-    return {GENERATION_MEMO: GENERATION, CLUSTER_MEMO: cluster, **({} if settings.workflow_cache else {UNCACHED: True})}
 
 
 def _remnant(obj: Json) -> Json:

@@ -155,6 +155,8 @@ def test_the_charts_own_temporal_is_pinned_open_to_workers_alone_and_known_as_te
     labelled = [pod for pod in pods(result).values() if "metadata" in pod]
     let_in = [pod for pod in labelled if pod["metadata"]["labels"][allowed["key"]] in allowed["values"]]
     assert [env_of(pod)["TEMPORAL_ADDRESS"] for pod in let_in] == ["slipway-temporal.ops.svc:7233"] * 2
+    assert env_of(let_in[0])["SLIPWAY_RETENTION"] == "90d"
+    assert "SLIPWAY_RETENTION" not in env_of(pods(render(tools, *REQUIRED))["slipway-worker"])
 
 
 @pytest.mark.e2e

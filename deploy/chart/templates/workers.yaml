@@ -12,7 +12,7 @@ metadata:
   labels: {app.kubernetes.io/name: {{ .name }}}
 spec:
   replicas: {{ int .replicas }}
-  # Every old worker is gone before a new one starts, so an old worker never meets a newer history.
+  # Every old worker is gone before a new one starts, or it would take up workflows that have been migrated.
   strategy: {type: Recreate}
   selector:
     matchLabels: {app.kubernetes.io/name: {{ .name }}}
@@ -95,6 +95,9 @@ spec:
             {{- with $.Values.temporal }}
             - {name: TEMPORAL_ADDRESS, value: {{ include "slipway.temporalAddress" $ | quote }}}
             - {name: TEMPORAL_NAMESPACE, value: {{ quote .namespace }}}
+            {{- if (.server).enabled }}
+            - {name: SLIPWAY_RETENTION, value: 90d}
+            {{- end }}
             {{- if or .tls .publicCa }}
             - {name: TEMPORAL_TLS, value: "true"}
             {{- end }}

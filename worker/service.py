@@ -1,0 +1,137 @@
+"""The one way to serve a cluster, for `slipway worker`, for a fleet's member and for a command's built-in worker."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+import structlog
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, UpdateNamespaceRequest
+from temporalio.client import Client
+from temporalio.common import MetricMeter
+from temporalio.service import RPCError
+
+from slipway_operator.activities.api import Api
+from slipway_operator.activities.context import Context
+from slipway_operator.core.errors import BadInput
+from slipway_operator.core.kinds import Ref
+from slipway_operator.core.status import is_in_hand
+from slipway_operator.kube.errors import KubeError
+from slipway_operator.worker.cluster_lease import CLUSTER_MEMO, Identity
+from slipway_operator.worker.migrate import Migration
+from slipway_operator.worker.monitoring import Observer, measure, notify
+from slipway_operator.worker.registry import served_by
+from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
+from slipway_operator.worker.watcher import Watcher
+from slipway_operator.workflows.base import GENERATION, GENERATION_MEMO
+from slipway_operator.workflows.calls import UNCACHED
+
+log = structlog.get_logger()
+Duty = Coroutine[Any, Any, None]
+
+
+class Service:
+    """Making one checks the settings, and changes nothing."""
+
+    def __init__(
+        self,
+        context: Context,
+        temporal: Client,
+        apis: Sequence[Api],
+        settings: Settings,
+        me: Identity,
+        *,
+        built_in: bool = False,
+    ) -> None:
+        self._kube = context.kube
+        self._temporal = temporal
+        self._settings = settings
+        self._workers = build_workers(temporal, context, apis, settings, identity=str(me))
+        self.watched_apis = apis if MAIN_QUEUE in settings.queues else ()
+        self._served = served_by(self.watched_apis)
+        self._memo = {GENERATION_MEMO: GENERATION, CLUSTER_MEMO: me.cluster}
+        self._memo |= {} if settings.workflow_cache else {UNCACHED: True}
+        self._migration = Migration(temporal, settings.task_queue, self._memo, alone=built_in)
+        self.watcher = Watcher(
+            context.kube,
+            temporal,
+            self._served,
+            task_queue=settings.task_queue,
+            resync=settings.resync,
+            memo=self._memo,
+        )
+
+    @asynccontextmanager
+    async def running(self, meter: MetricMeter | None = None, *, resume: bool = False) -> AsyncIterator[None]:
+        """With `resume`, work that has lost its workflow goes on without the usual pause for a review."""
+        if self._served:
+            await self._prepare()
+        if resume:
+            await self.watcher.resume()
+        async with AsyncExitStack() as stack:
+            for worker in self._workers:
+                await stack.enter_async_context(worker)
+            async with beside(*self._duties(meter)):
+                yield
+
+    def _duties(self, meter: MetricMeter | None) -> list[Duty]:
+        if not self._served:
+            return []
+        observer = Observer(self._kube, self._served)
+        reporters = [notify(observer, self._temporal, self._settings, self._memo)] if self._settings.webhooks else []
+        reporters += [measure(observer, meter)] if meter else []
+        return [self.watcher.run(), self._keep_prepared(), *reporters, *([observer.run()] if reporters else [])]
+
+    async def _prepare(self) -> None:
+        await self._extend_retention()
+        unfinished = await self._unfinished()
+        while True:
+            try:
+                return await self._migration.before_polling(unfinished)
+            except RPCError as error:
+                log.warning("cannot look for workflows to migrate; will try again", cause=error.message)
+                await asyncio.sleep(2)
+
+    async def _keep_prepared(self) -> None:
+        """An older worker may still be running, and Temporal may come back with an empty database."""
+        while True:
+            await asyncio.sleep(self._settings.resync)
+            await self._extend_retention()
+            with suppress(RPCError):
+                await self._migration.catch_up()
+
+    async def _unfinished(self) -> list[Ref]:
+        found = []
+        for served in self._served:
+            with suppress(KubeError):  # The watcher reports a kind that it cannot list.
+                async for obj in self._kube.each(served.kind):
+                    found += [Ref.to(served.kind, obj)] if is_in_hand(obj) or served.needs_work(obj) else []
+        return found
+
+    async def _extend_retention(self) -> None:
+        if not (wanted := self._settings.retention):
+            return
+        service = self._temporal.workflow_service
+        name = self._temporal.namespace
+        try:
+            config = (await service.describe_namespace(DescribeNamespaceRequest(namespace=name))).config
+            if config.workflow_execution_retention_ttl.ToTimedelta() < wanted:
+                request = UpdateNamespaceRequest(namespace=name)
+                request.config.workflow_execution_retention_ttl.FromTimedelta(wanted)
+                await service.update_namespace(request)
+        except RPCError as error:
+            log.warning("cannot set how long Temporal keeps finished workflows", cause=error.message)
+
+
+@asynccontextmanager
+async def beside(*duties: Duty) -> AsyncIterator[None]:
+    """Runs the duties for as long as the block does. One that fails ends the block."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(duty) for duty in duties]
+            yield
+            for task in tasks:
+                task.cancel()
+    except* BadInput as refusals:
+        raise refusals.exceptions[0] from None
