@@ -1,6 +1,9 @@
 """Labs for end-to-end tests. Each pytest process keeps one running, and resets it for each test."""
 
+import json
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -75,3 +78,25 @@ def make_lab(_fresh_lab):
 def second_lab(_fresh_lab):
     """`second_lab(workers=2, ...)`: another cluster, with Slipway's manifests and CRDs but no Temporal or worker."""
     return lambda **fleet: _fresh_lab("second-lab", fleet, temporal=False, worker=False)
+
+
+@pytest.fixture
+def webhook():
+    """It keeps what it is sent, by path. While `dead`, /slack hangs up instead."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body, name = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.path.split("/")[1]
+            if not (name == "slack" and server.dead):
+                server.received[name].append(body)
+                self.send_response(204)
+                self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.received, server.dead = {"json": [], "slack": []}, True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()

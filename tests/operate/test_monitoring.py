@@ -2,9 +2,7 @@
 
 import json
 import re
-import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -26,28 +24,6 @@ from tests.support.node_rollouts import WORKERS, echo, node_rollout
 
 SECRET = "s3cr3t-path"
 ALERTS = Path(__file__).parents[2] / "deploy" / "alerts.yaml"
-
-
-@pytest.fixture
-def webhook():
-    """It keeps what it is sent, by path. While `dead`, /slack hangs up instead."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body, name = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.path.split("/")[1]
-            if not (name == "slack" and server.dead):
-                server.received[name].append(body)
-                self.send_response(204)
-                self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.received, server.dead = {"json": [], "slack": []}, True
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_two_workers_tell_each_event_once_and_export_what_the_alerts_ask_for(make_lab, webhook):

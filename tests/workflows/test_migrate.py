@@ -1,6 +1,5 @@
 """The migration's own rules, on workflows that only wait. tests/released/test_migration.py has the real releases."""
 
-from temporalio.service import RPCError
 import asyncio
 import uuid
 from contextlib import asynccontextmanager, suppress
@@ -9,6 +8,7 @@ from datetime import timedelta
 import pytest
 from temporalio import activity, workflow
 from temporalio.client import WorkflowExecutionStatus as Status
+from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
