@@ -27,9 +27,8 @@ from slipway_operator.starter.views.progress import follow_all
 from slipway_operator.starter.views.text import table, warn
 from slipway_operator.worker import built_in_temporal
 from slipway_operator.worker.built_in_worker import built_in_apis, is_busy, serving
-from slipway_operator.worker.cluster_lease import CLAIMS
-from slipway_operator.worker.command_install import Footprint
-from slipway_operator.worker.command_lease import Displaced, Hold, Superseded, is_held
+from slipway_operator.worker.cluster_lease import CLAIMS, Displaced, Hold, Superseded, is_held
+from slipway_operator.worker.install import Footprint
 from slipway_operator.worker.registry import all_apis, select_apis, served_by
 from slipway_operator.worker.settings import BuiltInSettings, state_folder
 

@@ -38,12 +38,12 @@ from slipway_operator.starter.resources import everything
 from slipway_operator.starter.views.text import roughly, say, say_json
 from slipway_operator.worker import cluster_lease, install
 from slipway_operator.worker.built_in_worker import built_in_apis
-from slipway_operator.worker.command_install import Footprint
-from slipway_operator.worker.command_lease import holder_of, is_held
+from slipway_operator.worker.cluster_lease import holder_of, is_held
 from slipway_operator.worker.connections import connect_temporal, open_context
-from slipway_operator.worker.install import AGENT_GRANTS, WORKER_ACCOUNT, worker_grants
+from slipway_operator.worker.install import AGENT_GRANTS, WORKER_ACCOUNT, Footprint, worker_grants
 from slipway_operator.worker.registry import select_apis, served_by
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.task_queue import live_pollers
 from slipway_operator.workflows import search
 
 _GRANT_ACCESS = "slipway rbac | kubectl apply -f -"
@@ -184,7 +184,7 @@ class Doctor:
         except (BadInput, KubeError, RPCError) as error:
             return [_verdict("pairing", "", f"not checked: {error}", "see to the findings above", serious=False)]
         fine = f"neither this cluster nor the task queue {settings.task_queue} has another partner"
-        return [_verdict("pairing", "", *conflict) for conflict in found] or [_verdict("pairing", fine, "", "")]
+        return [_verdict("pairing", "", each.detail, each.fix) for each in found] or [_verdict("pairing", fine, "", "")]
 
 
 async def _built_in(context: Context, apis: Sequence[Api]) -> AsyncIterator[Finding]:
@@ -270,7 +270,7 @@ async def _search_attributes(client: Client) -> Finding:
 
 
 async def _workers(client: Client, queue: str, command: str, *, serious: bool) -> Finding:
-    pollers = await cluster_lease.live_pollers(client, queue)
+    pollers = await live_pollers(client, queue)
     alive = [f"{identity.partition(' ')[0]} ({roughly(silence)} ago)" for identity, silence in pollers.items()]
     fine = f"{count(len(alive), 'worker')} polled {queue}: {some(alive)}"
     fault = "" if alive else f"no worker polls the task queue {queue}"

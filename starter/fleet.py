@@ -33,8 +33,8 @@ from slipway_operator.starter.resources import MEMBER_PATIENCE, connected
 from slipway_operator.starter.views.text import say, say_json, table, warn
 from slipway_operator.worker import enrolment
 from slipway_operator.worker.built_in_worker import standing_worker
-from slipway_operator.worker.cluster_lease import cluster_id
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.task_queue import cluster_id
 
 _WORD = "[A-Za-z0-9]([\\w.-]{0,61}[A-Za-z0-9])?"
 _LABEL = re.compile(f"([a-z0-9.-]+/)?{_WORD}(=({_WORD})?|-)", re.ASCII)

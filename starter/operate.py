@@ -27,11 +27,9 @@ from slipway_operator.starter.flags import (
 from slipway_operator.starter.resources import Target, connected, everything, without_traceback
 from slipway_operator.starter.views.json_logs import log_as_json
 from slipway_operator.starter.views.text import say, say_yaml, table, warn
-from slipway_operator.worker import command_install
 from slipway_operator.worker import install as installer
 from slipway_operator.worker.built_in_worker import standing_worker
-from slipway_operator.worker.cluster_lease import CLAIMS, all_claims
-from slipway_operator.worker.command_lease import Displaced, Hold, Superseded
+from slipway_operator.worker.cluster_lease import CLAIMS, Displaced, Hold, Superseded, all_claims
 from slipway_operator.worker.registry import all_apis, select_apis
 from slipway_operator.worker.serve import run_worker
 from slipway_operator.worker.settings import BuiltInSettings, Settings, state_folder
@@ -98,7 +96,7 @@ async def _uninstall(context: Context, *, yes: bool) -> None:
     kube = context.kube
     if sign := await standing_worker(kube):
         raise _not_ours(sign)
-    refs, lease = await command_install.installed(kube), await kube.read(CLAIMS)
+    refs, lease = await installer.installed(kube), await kube.read(CLAIMS)
     if not refs and not lease:
         say("No slipway command has installed anything in this cluster.")
         return
@@ -130,7 +128,7 @@ async def _uninstall(context: Context, *, yes: bool) -> None:
             with ungrouped():
                 async with hold.held([]):
                     await require_finished()
-                    await command_install.remove(kube, refs)
+                    await installer.remove(kube, refs)
         except Displaced as error:
             raise second_copy(str(error)) from None
         except Superseded as error:

@@ -1,4 +1,4 @@
-"""Today's workflows can take over every recorded history. See tests/support/histories.py for recording them."""
+"""The histories of this generation replay. See tests/support/histories.py for recording them."""
 
 import base64
 import re
@@ -39,6 +39,7 @@ def test_every_history_replays_whatever_the_order_of_sets(seed):
     done = subprocess.run([*SLIPWAY, "replay", HISTORIES], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [line.split()[:2] for line in done.stdout.splitlines()] == [["ok", str(file)] for file in FILES]
+    assert "migrated" not in done.stdout, "these are of an earlier generation. Record them again"
 
 
 async def test_a_reordered_workflow_fails_replay():

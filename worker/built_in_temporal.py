@@ -84,7 +84,7 @@ def database_options(database: Path, *, synchronous: str) -> list[str]:
 
 
 def database_digest(folder: Path) -> str:
-    """For a server that has stopped."""
+    """The server must have stopped."""
     total = hashlib.sha256()
     for file in (folder / _DATABASE, folder / f"{_DATABASE}-wal"):
         with suppress(FileNotFoundError), file.open("rb") as content:
@@ -100,7 +100,8 @@ def set_database_aside(folder: Path) -> bool:
 @asynccontextmanager
 async def running(program: Path, folder: Path, lock: int, identity: str) -> AsyncIterator[Server]:
     """The server inherits the descriptor `lock`, so that no second one can open its database."""
-    port, ui, log = *_two_free_ports(), folder / "temporal.log"
+    port, ui = _two_free_ports()
+    log = folder / "temporal.log"
     argv = [str(program), "server", "start-dev", "--disable-config-file", "--ip=127.0.0.1"]
     argv += [f"--port={port}", f"--ui-port={ui}", *database_options(folder / _DATABASE, synchronous="FULL")]
     quiet = Runtime(telemetry=TelemetryConfig(logging=None))

@@ -26,13 +26,12 @@ from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.worker import built_in_temporal
 from slipway_operator.worker.built_in_temporal import Server
-from slipway_operator.worker.cluster_lease import CLAIMS, Identity, all_claims, cluster_id
-from slipway_operator.worker.command_install import LABEL
-from slipway_operator.worker.command_lease import FencedKube, Hold, standing_claims
-from slipway_operator.worker.install import WORKER_ACCOUNT
+from slipway_operator.worker.cluster_lease import CLAIMS, FencedKube, Hold, all_claims, standing_claims
+from slipway_operator.worker.install import LABEL, WORKER_ACCOUNT
 from slipway_operator.worker.registry import all_apis, served_by
 from slipway_operator.worker.service import Service, beside
 from slipway_operator.worker.settings import BuiltInSettings, Settings
+from slipway_operator.worker.task_queue import Identity, cluster_id
 from slipway_operator.worker.temporal import MAIN_QUEUE
 
 _RETENTION = timedelta(days=90)
@@ -71,7 +70,7 @@ async def serving(user: Context, apis: Sequence[Api], hold: Hold, program: Path,
 
 
 async def is_busy(temporal: Client, workflow_id: str) -> bool:
-    """Whether it or a child has more to do than wait for a person or a timer."""
+    """Whether the workflow or a child has more to do than wait for a person or a timer."""
     try:
         state = (await temporal.get_workflow_handle(workflow_id).describe()).raw_description
     except RPCError as error:
@@ -103,8 +102,9 @@ async def built_in_apis(kube: Kube, settings: Settings | None = None) -> list[st
 
 
 async def standing_worker(kube: Kube) -> str:
-    """The sign that one serves this cluster, in words, if there is any."""
-    lease, insisted = await kube.read(CLAIMS) or {}, BuiltInSettings.load().built_in
+    """The sign that a standing worker serves this cluster, in words, if there is any."""
+    lease = await kube.read(CLAIMS) or {}
+    insisted = BuiltInSettings.load().built_in
     if not insisted and (claims := standing_claims(lease)):
         return f"the worker {claims[0].worker} has claimed it"
     if accounts := await kube.list(SERVICE_ACCOUNT, fields=f"metadata.name={WORKER_ACCOUNT}"):

@@ -1,37 +1,52 @@
-"""One task queue serves one cluster, and one cluster has one task queue for each API.
+"""The Lease that says who serves a cluster. Every worker writes a claim on it for each of its APIs.
 
-Temporal knows whose queue it is from its pollers' identities and its workflows' memos. The cluster knows from a claim
-on a Lease. A claim is never renewed: a newcomer overwrites it, and a holder that is alive writes it back.
+A standing worker's claim is never renewed, since its replicas share it and must outlast an API server that is down.
+A newcomer overwrites it, and a worker that is alive writes it back. That is `Pairing`.
+
+A command that is its own worker may be on a laptop that goes to sleep, so it also holds the Lease and renews it. It
+writes to the cluster only while its last renewal is recent, and whoever takes over waits for longer than that. It gives
+way to any standing worker's claim. That is `Hold`.
 """
 
 import asyncio
+import fcntl
 import os
-import re
+import secrets
 import socket
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from itertools import count
+from pathlib import Path
+from typing import Any
 
+import aiohttp
 import structlog
 from pydantic import AwareDatetime, ValidationError
-from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client
 from temporalio.service import RPCError
 
+from slipway_operator.activities.api import Conflict
 from slipway_operator.activities.context import Cluster
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import LEASE, NAMESPACE, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotate, annotations_of, dig
 from slipway_operator.core.rbac import EDIT, Grant
-from slipway_operator.core.text import some
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.task_queue import (
+    Identity,
+    cluster_id,
+    foreign_pollers,
+    namespace_id_of,
+    polled_by,
+    shared_queue,
+    this_process,
+)
 
 log = structlog.get_logger()
 
@@ -40,41 +55,24 @@ PAIRING_GRANTS = (
     Grant(NAMESPACE, ("get",), names=("kube-system",)),
     Grant(LEASE, (*EDIT, "create"), names=(CLAIMS.name,)),
 )
-CLUSTER_MEMO = "cluster"
+CLAIM_PREFIX = "claim.slipway.dev/"
 BUILT_IN = "built-in"
 """The namespace id in the claim of a command that is its own worker. Such a claim is never defended."""
-_POLLER_ALIVE = timedelta(seconds=75)
-"""A worker's poll lasts a minute at most, but Temporal goes on listing a dead worker for five."""
 
 _TIME_TO_OBJECT = timedelta(seconds=10)
 _BETWEEN_LOOKS = 15
-_RPC_TIMEOUT = timedelta(seconds=5)
-_MOST_WORKFLOWS = 1000
-_IDENTITY = re.compile(r"(?P<worker>.+) cluster (?P<cluster>\w+) since (?P<since>\S+)")
-CLAIM_PREFIX = "claim.slipway.dev/"
+_BETWEEN_RENEWALS = 2
+_GOOD_FOR = 25
+_LAPSES_AFTER = 30
+_SEAL = "slipway.dev/database"
 
 
-class Conflict(NamedTuple):
-    problem: str
-    fix: str
-
-    def refusal(self) -> BadInput:
-        return BadInput(f"{self.problem}.\nTo go on, {self.fix}.")
+class Displaced(Exception):
+    """Another command has the cluster."""
 
 
-class Identity(NamedTuple):
-    """Who polls. Of two rivals that are both running, the one that started later gives way."""
-
-    worker: str
-    cluster: str
-    since: str
-
-    @classmethod
-    def of_this_process(cls, cluster: str) -> "Identity":
-        return cls(f"{os.getpid()}@{socket.gethostname()}", cluster, datetime.now(UTC).isoformat("T", "milliseconds"))
-
-    def __str__(self) -> str:
-        return f"{self.worker} cluster {self.cluster} since {self.since}" if self.cluster else self.worker
+class Superseded(Exception):
+    """A standing worker has the cluster."""
 
 
 class Claim(Model):
@@ -95,32 +93,59 @@ class Claim(Model):
         )
 
 
-async def cluster_id(kube: Kube) -> str:
-    """The start of kube-system's uid. Empty for an account whose roles are older than this check."""
-    try:
-        return str(dig(await kube.get(NAMESPACE, "kube-system"), "metadata", "uid", default=""))[:8]
-    except KubeError as error:
-        if error.code != 403:
-            raise
-        return ""
+def all_claims(lease: Json) -> dict[str, Claim]:
+    keys = [key for key in annotations_of(lease) if key.startswith(CLAIM_PREFIX)]
+    return _claims(lease, [key.removeprefix(CLAIM_PREFIX) for key in keys])
+
+
+def _claims(lease: Json, apis: Sequence[str]) -> dict[str, Claim]:
+    found = {}
+    for api in apis:
+        with suppress(ValidationError):
+            found[api] = Claim.model_validate_json(annotations_of(lease).get(CLAIM_PREFIX + api, ""))
+    return found
+
+
+def standing_claims(lease: Json) -> list[Claim]:
+    return [claim for claim in all_claims(lease).values() if claim.namespace_id != BUILT_IN]
+
+
+def holder_of(lease: Json) -> str:
+    """The process id and machine of the command that holds the Lease, if one does."""
+    return str(dig(lease, "spec", "holderIdentity", default="")).partition(" ")[0]
+
+
+def is_held(lease: Json) -> bool:
+    """By this machine's clock, so it is for telling people and decides nothing."""
+    if not holder_of(lease):
+        return False
+    return (datetime.now(UTC) - datetime.fromisoformat(lease["spec"]["renewTime"])).total_seconds() < _LAPSES_AFTER
+
+
+def _refusal(conflict: Conflict) -> BadInput:
+    return BadInput(f"{conflict.detail}.\nTo go on, {conflict.fix}.")
 
 
 async def conflicts(kube: Kube, temporal: Client, settings: Settings, apis: Sequence[str]) -> list[Conflict]:
     """What `doctor` reports. It writes nothing, so it cannot tell whether a claim's holder is alive."""
-    ours = await _namespace_id(temporal), settings.task_queue
+    ours = await namespace_id_of(temporal), settings.task_queue
     claims = _claims(await kube.read(CLAIMS) or {}, apis)
     found = [claim.conflict(api) for api, claim in claims.items() if (claim.namespace_id, claim.task_queue) != ours]
-    shared = await _shared_queue(temporal, settings.task_queue, await cluster_id(kube))
+    shared = await shared_queue(temporal, settings.task_queue, await cluster_id(kube))
     return [*found[:1], *([shared] if shared else [])]
 
 
 class Pairing:
-    """A worker's hold on its cluster and its task queue. One that starts no workflows claims no API."""
+    """A standing worker's claim to its cluster and its task queue. One that starts no workflows claims no API."""
 
     def __init__(self, home: Cluster, temporal: Client, settings: Settings, me: Identity, apis: Sequence[str]) -> None:
-        self._home, self._temporal, self._settings, self._me, self._apis = home, temporal, settings, me, apis
+        self._home = home
+        self._temporal = temporal
+        self._settings = settings
+        self._me = me
+        self._apis = apis
         self._namespace_ids: list[str] = []
-        """The last is today's. Temporal has a new one when it has lost its database."""
+        """The last is the current one. Temporal has a new one when it has lost its database."""
         self._claimed = False
         self._trouble = ""
 
@@ -131,8 +156,8 @@ class Pairing:
         except RPCError as error:
             raise BadInput(f"Cannot use the Temporal namespace {self._temporal.namespace}: {error.message}") from None
         try:
-            if shared := await _shared_queue(self._temporal, self._settings.task_queue, self._me.cluster):
-                raise shared.refusal()
+            if shared := await shared_queue(self._temporal, self._settings.task_queue, self._me.cluster):
+                raise _refusal(shared)
         except RPCError as error:
             self._warn(error.message)
         if self._apis:
@@ -147,11 +172,11 @@ class Pairing:
         """A command that is its own worker holds the Lease. It lets go when it sees our claim, or its hold lapses."""
 
         async def released() -> bool:
-            return not dig(await self._home.kube.read(CLAIMS), "spec", "holderIdentity")
+            return not holder_of(await self._home.kube.read(CLAIMS) or {})
 
         with suppress(KubeError):
             lease = await self._home.kube.read(CLAIMS) or {}
-            if dig(lease, "spec", "holderIdentity"):
+            if holder_of(lease):
                 lapse = datetime.now(UTC) + timedelta(seconds=dig(lease, "spec", "leaseDurationSeconds", default=0))
                 if not await self._home.waits.until(released, deadline=lapse, poll=1):
                     await self._home.kube.edit(CLAIMS, lambda _: {"spec": {"holderIdentity": None}})
@@ -184,9 +209,9 @@ class Pairing:
             with suppress(RPCError):
                 if await self._look_up_namespace() and self._apis:
                     await self._try_to_claim()
-                rivals = await _foreign_pollers(self._temporal, self._settings.task_queue, self._me.cluster)
+                rivals = await foreign_pollers(self._temporal, self._settings.task_queue, self._me.cluster)
                 if senior := [rival for rival in rivals if rival.since <= self._me.since]:
-                    raise _polled_by(senior, self._settings.task_queue).refusal()
+                    raise _refusal(polled_by(senior, self._settings.task_queue))
 
     async def _try_to_claim(self) -> bool:
         try:
@@ -209,10 +234,12 @@ class Pairing:
 
         def overwrite(current: Json) -> Json:
             nonlocal rivals
-            rivals, ours, claims = self._rivals(current), self._own_claim(), _claims(current, self._apis)
+            rivals = self._rivals(current)
+            ours = self._own_claim()
+            claims = _claims(current, self._apis)
             for api, rival in rivals.items():
                 if self._claimed and (rival.since, rival.worker) < (ours.since, ours.worker):
-                    raise rival.conflict(api).refusal()
+                    raise _refusal(rival.conflict(api))
             held = {api for api, claim in claims.items() if claim.namespace_id == ours.namespace_id} - rivals.keys()
             return annotate({CLAIM_PREFIX + api: ours.model_dump_json() for api in self._apis if api not in held})
 
@@ -242,7 +269,7 @@ class Pairing:
 
     async def _look_up_namespace(self) -> bool:
         """Whether its id is new."""
-        found = await _namespace_id(self._temporal)
+        found = await namespace_id_of(self._temporal)
         is_new = self._namespace_ids[-1:] != [found]
         self._namespace_ids += [found] if is_new else []
         return is_new
@@ -253,62 +280,173 @@ class Pairing:
         self._trouble = cause
 
 
-def all_claims(lease: Json) -> dict[str, Claim]:
-    keys = [key for key in annotations_of(lease) if key.startswith(CLAIM_PREFIX)]
-    return _claims(lease, [key.removeprefix(CLAIM_PREFIX) for key in keys])
+class Hold:
+    """A command's hold on the Lease and on the cluster's state folder."""
+
+    def __init__(self, kube: Kube, folder: Path, *, insists: bool) -> None:
+        """`insists` takes over the claims of standing workers that are gone."""
+        self._kube = kube
+        self._folder = folder
+        self._insists = insists
+        self.worker = this_process()
+        self._identity = f"{self.worker} {secrets.token_hex(4)}"
+        self._lapsed: Json = {}
+        self._renewed = (0.0, 0.0)
+        self._lost = False
+        self._overwrote: list[Claim] = []
+        self.seal = ""
+        """What the last holder said of its database when it stopped, or nothing if it never said."""
+        try:
+            folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700, exist_ok=True)
+            self.lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise BadInput(f"Cannot write to {folder}: {error.strerror}. Set XDG_STATE_HOME.") from None
+
+    def close(self) -> None:
+        os.close(self.lock)
+
+    async def rival(self, tell: Callable[[str], None]) -> str:
+        """The command that serves the cluster now, if any. It writes nothing to the cluster."""
+        if not await self._lock():
+            return self._read_lock()[0] or f"unknown, which has locked {self._folder}"
+        self._sign_lock(self._read_lock()[1])
+        first = await self._spec()
+        began = time.monotonic()
+        for look in count():
+            if not first.get("holderIdentity") or first == self._lapsed or self._died_here(first):
+                break
+            if look == 10:
+                tell(f"Process {holder_of({'spec': first})} has fallen silent. Waiting for its hold to lapse.")
+            await asyncio.sleep(0.5)
+            if (spec := await self._spec()) != first:
+                if spec.get("holderIdentity"):
+                    fcntl.flock(self.lock, fcntl.LOCK_UN)
+                    return holder_of({"spec": spec})
+                first = spec
+            elif time.monotonic() - began > first.get("leaseDurationSeconds", 0):
+                break
+        self._lapsed = first
+        return ""
+
+    @asynccontextmanager
+    async def held(self, apis: Sequence[str]) -> AsyncIterator[None]:
+        """Call `rival` first. At the end, `seal` is left on the Lease for the next holder."""
+        lease = await self._take(apis)
+        try:
+            async with asyncio.TaskGroup() as group:
+                renewing = group.create_task(self._renew(lease))
+                if self._overwrote:
+                    await asyncio.sleep(5 * _BETWEEN_RENEWALS)  # A worker that is alive writes its claim back.
+                yield
+                renewing.cancel()
+        finally:
+            self._lost = True
+            with suppress(KubeError, TimeoutError):
+                async with asyncio.timeout(3):
+                    await self._kube.edit(CLAIMS, self._released)
+
+    async def require_recent(self) -> None:
+        for _ in range(_GOOD_FOR * 10):
+            if self._lost:
+                break
+            # The monotonic clock stands still while a machine sleeps, and the other can be set back.
+            if max(time.monotonic() - self._renewed[0], time.time() - self._renewed[1]) < _GOOD_FOR:
+                return
+            await asyncio.sleep(0.1)
+        raise KubeError(0, f"cannot renew the Lease {CLAIMS.namespace}/{CLAIMS.name}, so nothing is changed for now")
+
+    async def _take(self, apis: Sequence[str]) -> Json:
+        def take(lease: Json) -> Json:
+            self._overwrote = standing_claims(lease)
+            if self._overwrote and not self._insists:
+                raise Superseded(self._overwrote[0].worker)
+            if holder_of(lease) and lease["spec"] != self._lapsed:
+                raise Displaced(holder_of(lease))
+            self.seal = "" if self._overwrote else annotations_of(lease).get(_SEAL, "")
+            claims = self._claims([*apis, *all_claims(lease)])
+            return {"metadata": {"annotations": {**claims, _SEAL: None}}, "spec": self._renewal()}
+
+        self._sign_lock(f"{self._identity} {self._folder}")
+        existing = await self._kube.ensure(LEASE, LEASE.new(CLAIMS.name, CLAIMS.namespace))
+        began = time.monotonic(), time.time()
+        if not (lease := await self._kube.edit(CLAIMS, take, known=existing)):
+            raise Displaced("whoever deleted the Lease")
+        self._renewed = began
+        self._lost = False
+        return lease
+
+    async def _renew(self, lease: Json | None) -> None:
+        def renew(current: Json) -> Json:
+            if standing := standing_claims(current):
+                raise Superseded(standing[0].worker)
+            if dig(current, "spec", "holderIdentity") != self._identity:
+                raise Displaced(holder_of(current) or "another command")
+            return {"spec": self._renewal()}
+
+        try:
+            while True:
+                await asyncio.sleep(_BETWEEN_RENEWALS)
+                began = time.monotonic(), time.time()
+                with suppress(KubeError, TimeoutError):
+                    async with asyncio.timeout(_GOOD_FOR):
+                        if not (lease := await self._kube.edit(CLAIMS, renew, known=lease)):
+                            raise Displaced("whoever deleted the Lease")
+                    self._renewed = began
+        except (Displaced, Superseded):
+            self._lost = True
+            raise
+
+    def _released(self, lease: Json) -> Json:
+        if dig(lease, "spec", "holderIdentity") != self._identity:
+            return {}
+        return {"metadata": {"annotations": {_SEAL: self.seal or None}}, "spec": {"holderIdentity": None}}
+
+    def _renewal(self) -> Json:
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+        return {"holderIdentity": self._identity, "renewTime": now, "leaseDurationSeconds": _LAPSES_AFTER}
+
+    def _claims(self, apis: Sequence[str]) -> dict[str, str]:
+        """The claims outlast the command. They say which APIs are installed, and make a standing worker wait its turn."""
+        places = {"task_queue": "slipway", "namespace": "default", "address": "the built-in Temporal"}
+        claim = Claim(namespace_id=BUILT_IN, worker=self.worker, since=datetime.now(UTC), **places)
+        return {CLAIM_PREFIX + api: claim.model_dump_json() for api in apis}
+
+    async def _spec(self) -> Json:
+        return dict(dig(await self._kube.read(CLAIMS), "spec", default={}))
+
+    async def _lock(self) -> bool:
+        for _ in range(10):  # The Temporal of a command that was just killed has it for a moment longer.
+            with suppress(BlockingIOError):
+                fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+            await asyncio.sleep(0.1)
+        return False
+
+    def _read_lock(self) -> tuple[str, str]:
+        """Who has the folder's lock, and who last held the Lease from this folder."""
+        owner, _, holder = os.pread(self.lock, 4096, 0).decode(errors="replace").partition("\n")
+        return owner, holder
+
+    def _sign_lock(self, holder: str) -> None:
+        os.ftruncate(self.lock, os.pwrite(self.lock, f"{self.worker}\n{holder}".encode(), 0))
+
+    def _died_here(self, spec: Json) -> bool:
+        """The Lease's holder had the folder's lock, which this process now has. So that holder is dead."""
+        same_machine = holder_of({"spec": spec}).endswith(f"@{socket.gethostname()}")
+        return same_machine and self._read_lock()[1] == f"{spec['holderIdentity']} {self._folder}"
 
 
-def _claims(lease: Json, apis: Sequence[str]) -> dict[str, Claim]:
-    found = {}
-    for api in apis:
-        with suppress(ValidationError):
-            found[api] = Claim.model_validate_json(annotations_of(lease).get(CLAIM_PREFIX + api, ""))
-    return found
+class FencedKube(Kube):
+    """Writes only under a hold."""
 
+    def __init__(self, kube: Kube, hold: Hold) -> None:
+        super().__init__(kube.credentials, silence=kube.silence)
+        self._hold = hold
 
-async def _namespace_id(temporal: Client) -> str:
-    request = DescribeNamespaceRequest(namespace=temporal.namespace)
-    return (await temporal.workflow_service.describe_namespace(request, timeout=_RPC_TIMEOUT)).namespace_info.id
-
-
-async def _shared_queue(temporal: Client, queue: str, cluster: str) -> Conflict | None:
-    if rivals := await _foreign_pollers(temporal, queue, cluster):
-        return _polled_by(rivals, queue)
-    # With that cluster's worker away, this one would find none of its resources, and end their workflows.
-    running = f"TaskQueue = {queue!r} AND ExecutionStatus = 'Running'"
-    async for listed in temporal.list_workflows(running, limit=_MOST_WORKFLOWS):
-        theirs = await listed.memo_value(CLUSTER_MEMO, "")
-        if cluster and theirs not in ("", cluster):
-            described = await temporal.get_workflow_handle(listed.id).describe()  # The list lags.
-            if described.status == WorkflowExecutionStatus.RUNNING:
-                return Conflict(
-                    f"The task queue {queue} has running workflows of another cluster ({theirs}), such as {listed.id}",
-                    "give this cluster its own --task-queue, or, if the other is gone for good, "
-                    f'run: temporal workflow terminate --query "{running}"',
-                )
-    return None
-
-
-async def _foreign_pollers(temporal: Client, queue: str, cluster: str) -> list[Identity]:
-    named = (_IDENTITY.fullmatch(identity) for identity in await live_pollers(temporal, queue))
-    return [Identity(**each.groupdict()) for each in named if each and cluster and each["cluster"] != cluster]
-
-
-async def live_pollers(temporal: Client, queue: str) -> dict[str, timedelta]:
-    """The time since each worker's last poll, by its identity."""
-    request = DescribeTaskQueueRequest(
-        namespace=temporal.namespace,
-        task_queue=TaskQueue(name=queue),
-        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
-    )
-    pollers = (await temporal.workflow_service.describe_task_queue(request, timeout=_RPC_TIMEOUT)).pollers
-    silences = {each.identity: datetime.now(UTC) - each.last_access_time.ToDatetime(UTC) for each in pollers}
-    return {identity: silence for identity, silence in silences.items() if silence < _POLLER_ALIVE}
-
-
-def _polled_by(rivals: Sequence[Identity], queue: str) -> Conflict:
-    workers = some(f"{rival.worker} (cluster {rival.cluster})" for rival in rivals)
-    return Conflict(
-        f"The task queue {queue} serves another cluster, whose workers poll it: {workers}",
-        f"give each cluster its own --task-queue, or stop those workers and wait {_POLLER_ALIVE.seconds} seconds",
-    )
+    @asynccontextmanager
+    async def open(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        if method != "GET":
+            await self._hold.require_recent()
+        async with super().open(method, path, **options) as response:
+            yield response

@@ -18,7 +18,7 @@ from slipway_operator.kube.client import Kube
 from slipway_operator.kube.waits import changes_to
 from slipway_operator.worker import install
 from slipway_operator.worker.cluster_lease import CLAIM_PREFIX, CLAIMS, all_claims
-from slipway_operator.worker.command_install import Footprint
+from slipway_operator.worker.install import Footprint
 
 MEMBER_APIS = (kubeadm.API, node_rollout.API)
 DRIVERS = {served.kind: served.rollout for api in MEMBER_APIS for served in api.served if served.rollout}

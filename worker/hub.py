@@ -18,20 +18,21 @@ from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import from_text
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.watch import Informer, watch_objects
-from slipway_operator.worker.cluster_lease import CLAIMS, Identity, Pairing, cluster_id
-from slipway_operator.worker.command_lease import standing_claims
+from slipway_operator.worker.cluster_lease import CLAIMS, Pairing, standing_claims
 from slipway_operator.worker.enrolment import MEMBER_APIS
 from slipway_operator.worker.service import Service, beside
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.task_queue import Identity, cluster_id
 from slipway_operator.worker.temporal import MAIN_QUEUE
 
 log = structlog.get_logger()
 
-_AFTER_OUTAGE, _AFTER_REFUSAL = 3, 30
+_AFTER_OUTAGE = 3
+_AFTER_REFUSAL = 30
 
 
 async def serve_members(hub: Context, temporal: Client, settings: Settings) -> None:
-    """A member's trouble stays in its own task."""
+    """Each member has a task of its own, so that one's trouble holds up no other."""
     serving: dict[str, asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as group:
 
@@ -46,7 +47,8 @@ async def serve_members(hub: Context, temporal: Client, settings: Settings) -> N
                 before.cancel()
             serving[full_name(secret)] = group.create_task(take_over(before, None if deleted else secret))
 
-        informer, problem = Informer(_how_to_serve, changed), ""
+        informer = Informer(_how_to_serve, changed)
+        problem = ""
         async for change in watch_objects(hub.kube, SECRET, hub.namespace, labels=MEMBER_LABEL):
             informer.see(change)
             if change.type == "BROKEN" and problem != change.object["message"]:
@@ -55,7 +57,7 @@ async def serve_members(hub: Context, temporal: Client, settings: Settings) -> N
 
 
 async def _outlast(task: asyncio.Task[None]) -> None:
-    """Even when this one is replaced meanwhile, since its successor waits only for this."""
+    """Waits for the task even when the caller is cancelled, since the caller's successor waits only for the caller."""
     try:
         await asyncio.wait([task])
     finally:
@@ -68,7 +70,8 @@ def _how_to_serve(secret: Json) -> object:
 
 
 async def _keep_serving(hub: Context, temporal: Client, settings: Settings, secret: Json) -> None:
-    member, told = Member.of(secret), ""
+    member = Member.of(secret)
+    told = ""
     structlog.contextvars.bind_contextvars(member=member.name)
     own: Json = {
         "task_queue": settings.task_queue + queue_suffix(member.name),

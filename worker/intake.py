@@ -15,7 +15,8 @@ class Intake:
     """
 
     def __init__(self, *, window: int = WINDOW, patience: float = _PATIENCE) -> None:
-        self._window, self._patience = window, patience
+        self._window = window
+        self._patience = patience
         self._waiting: dict[str, Callable[[], None]] = {}
         self._let_in: dict[str, asyncio.TimerHandle | None] = {}
 

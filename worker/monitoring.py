@@ -64,7 +64,8 @@ class Sighting:
 
 class Observer:
     def __init__(self, kube: Kube, served: Sequence[Served]) -> None:
-        self._kube, self.served = kube, served
+        self._kube = kube
+        self.served = served
         self.changed = asyncio.Event()
         self._informers: dict[Kind, Informer[Sighting | None]] = {
             each.kind: Informer(partial(self._sight, each), lambda *_: self.changed.set()) for each in served
@@ -81,7 +82,9 @@ class Observer:
             self._informers[kind].see(change)
 
     def _sight(self, served: Served, obj: Json) -> Sighting | None:
-        ref, summary, policy = Ref.to(served.kind, obj), summary_of(obj), Policy()
+        ref = Ref.to(served.kind, obj)
+        summary = summary_of(obj)
+        policy = Policy()
         # Another resource's record, or one that another controller finished: it has no story of its own.
         if summary.workflow_id != ref.workflow_id and (summary.workflow_id or not served.needs_work(obj)):
             return None
@@ -109,7 +112,8 @@ async def measure(observer: Observer, meter: MetricMeter) -> None:
     own = {g.name: meter.create_gauge(g.name, g.description) for served in observer.served for g in served.gauges}
     while True:
         for served in observer.served:
-            seen, kind = observer.sightings(served), served.kind.name
+            seen = observer.sightings(served)
+            kind = served.kind.name
             phases = Counter(each.summary.phase for each in seen)
             for phase in Phase:
                 resources.set(phases[phase], {"kind": kind, "phase": phase.value})

@@ -14,13 +14,14 @@ from slipway_operator.activities.fleet import api as fleet
 from slipway_operator.core.errors import BadInput
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.worker.cluster_lease import Identity, Pairing, cluster_id
+from slipway_operator.worker.cluster_lease import Pairing
 from slipway_operator.worker.connections import connect_temporal, open_context
 from slipway_operator.worker.hub import serve_members
 from slipway_operator.worker.monitoring import serve_health
 from slipway_operator.worker.registry import select_apis
 from slipway_operator.worker.service import Service, beside
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.task_queue import Identity, cluster_id
 
 log = structlog.get_logger()
 
@@ -70,7 +71,7 @@ def _runtime(settings: Settings) -> Runtime | None:
 
 
 async def _reach_cluster(kube: Kube, *, patient: bool) -> str:
-    """Its id. No work is taken before it is known whose work it is."""
+    """Returns the cluster's id, without which a worker cannot tell its own workflows from another cluster's."""
     while True:
         try:
             return await cluster_id(kube)

@@ -17,11 +17,11 @@ from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.status import is_in_hand
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.worker.cluster_lease import CLUSTER_MEMO, Identity
 from slipway_operator.worker.migrate import Migration
 from slipway_operator.worker.monitoring import Observer, measure, notify
 from slipway_operator.worker.registry import served_by
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.task_queue import CLUSTER_MEMO, Identity
 from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
 from slipway_operator.worker.watcher import Watcher
 from slipway_operator.workflows.base import GENERATION, GENERATION_MEMO

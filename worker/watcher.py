@@ -43,8 +43,11 @@ class Watcher:
         resync: float,
         memo: Json,
     ) -> None:
-        self._kube, self._temporal, self._served = kube, temporal, served
-        self._task_queue, self._resync = task_queue, resync
+        self._kube = kube
+        self._temporal = temporal
+        self._served = served
+        self._task_queue = task_queue
+        self._resync = resync
         self._searchable = True
         self._memo = memo
         self._outbox: dict[tuple[str, str], Delivery] = {}
@@ -160,7 +163,8 @@ class Watcher:
 
     async def _tell(self, served: Served, obj: Json) -> None:
         """A signal is a row in the resource's timeline, so a new run gets none, and a running stage takes it."""
-        ref, stage = Ref.to(served.kind, obj), summary_of(obj).stage_name
+        ref = Ref.to(served.kind, obj)
+        stage = summary_of(obj).stage_name
         if stage and await self._signal_if_running(child_workflow_id(ref, stage)):
             return
         if not is_in_hand(obj):

@@ -26,10 +26,9 @@ from slipway_operator.kube.credentials import from_environment
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.lab.install import install
 from slipway_operator.lab.processes import SLIPWAY, environment
-from slipway_operator.worker import command_lease as holds
+from slipway_operator.worker import cluster_lease as holds
 from slipway_operator.worker.built_in_worker import built_in_apis
-from slipway_operator.worker.cluster_lease import CLAIMS
-from slipway_operator.worker.command_lease import Displaced, FencedKube, Hold, Superseded
+from slipway_operator.worker.cluster_lease import CLAIMS, Displaced, FencedKube, Hold, Superseded
 from tests.support import stays, wait_until
 from tests.support.bare import only_a_kubeconfig, strip, traces
 from tests.support.node_rollouts import echo

@@ -7,10 +7,11 @@ from datetime import timedelta
 import pytest
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.worker import cluster_lease
-from slipway_operator.worker.cluster_lease import Identity, Pairing, cluster_id
+from slipway_operator.worker import cluster_lease, task_queue
+from slipway_operator.worker.cluster_lease import Pairing
 from slipway_operator.worker.connections import connect_temporal, open_context
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.task_queue import Identity, cluster_id
 from tests.support import wait_until
 from tests.support.rollouts import custom
 
@@ -59,7 +60,7 @@ async def test_a_second_temporal_or_a_second_cluster_is_refused_and_named(make_l
     with pytest.raises(BadInput, match=r"(?s)slipway serves another cluster.*its own --task-queue"):
         await start(other, **shared)
     assert doctor(lab, KUBECONFIG=str(other.kubeconfig))["result"] == "failed"
-    monkeypatch.setattr(cluster_lease, "_POLLER_ALIVE", timedelta(0))
+    monkeypatch.setattr(task_queue, "_POLLER_ALIVE", timedelta(0))
     wait_until(
         lambda: "operation/-/" in lab.run("temporal", "workflow", "list", "-q", "ExecutionStatus='Running'").stdout
     )
@@ -94,7 +95,7 @@ async def test_replicas_other_apis_a_lost_database_and_a_move_all_go_on(make_lab
     assert {api: claim["taskQueue"] for api, claim in claims().items()} == {"kubeadm": "new", "gardener": "seed"}
 
 
-async def test_a_worker_whose_roles_predate_the_claim_still_starts(make_lab, start, tmp_path):
+async def test_a_worker_that_may_not_claim_still_starts(make_lab, start, tmp_path):
     lab = make_lab(control_planes=0, workers=0, worker=False)
     config = json.loads(lab.kubeconfig.read_text())
     config["users"][0]["user"]["as"] = "someone-without-roles"

@@ -1,14 +1,15 @@
 """What a release wrote or offered stays as it is. SHA256SUMS gains lines at each release, and never loses one."""
 
 import hashlib
-import json
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from slipway_operator.lab.processes import SLIPWAY, environment
 from tests.released.surface import parse, surface
-from tests.support.histories import HISTORIES, write_histories
+from tests.support.histories import write_histories
 
 HERE = Path(__file__).parent
 SUMS = {name: checksum for checksum, name in map(str.split, (HERE / "SHA256SUMS").read_text().splitlines())}
@@ -31,12 +32,11 @@ def test_the_recorder_refuses_to_replace_a_history(tmp_path, existing):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["released"]
 
 
-@pytest.mark.parametrize("name", ["rollout-first-page.json", "rollout-long-history.json"])
-def test_both_ways_to_continue_as_new_are_among_the_released_histories(name):
-    """The first was recorded with pages of 3 nodes, and the second on a server that suggests a new run early."""
-    assert f"histories/{name}" in SUMS
-    last = json.loads((HISTORIES / name).read_text())["events"][-1]
-    assert last["eventType"] == "EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW"
+def test_replay_says_of_each_released_history_that_it_will_be_migrated():
+    done = subprocess.run([*SLIPWAY, "replay", HERE / "histories"], env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    migrated = [line.split()[1] for line in done.stdout.splitlines() if "it will be migrated" in line]
+    assert sorted(migrated) == sorted(str(HERE.parent / name) for name in SUMS if "/histories/" in name)
 
 
 def test_every_stored_sample_and_surface_has_a_checksum():

@@ -138,12 +138,6 @@ def test_every_api_goes_on_through_a_kill_in_the_migration(make_lab, second_lab,
     eks = Fleet(lab, other)
     other.fault("hang", "worker-1", "kubeadm upgrade node")
     machines = eks.upgrade_workers(["worker-1"])
-    seed = Seed(lab)
-    seed.trust(other)
-    for name, node in (("kept", "worker-2"), ("cancelled", "worker-3")):
-        join_pool(other, node, name)
-        other.fault("hang", node, RESTART)
-        seed.create(runtime(name, pool=name))
 
     def rollout(name, *nodes, drain=False, **policy):
         return node_rollout(lab, name, nodeSelector=only(*nodes), steps=[echo(name)], drain=drain, policy=wide | policy)
@@ -157,6 +151,13 @@ def test_every_api_goes_on_through_a_kill_in_the_migration(make_lab, second_lab,
     gone.until("Failed")
     lab.fault("hang", "cp-2", "upgrade node")
     up = upgrade(lab, PATCH, exclude="worker-2,worker-3,worker-4,worker-5", max_unavailable=7)
+    wait_until(lambda: lab.ledger("upgrade apply"))
+    seed = Seed(lab)  # Last, since it waits for a node for only two minutes.
+    seed.trust(other)
+    for name, node in (("kept", "worker-2"), ("cancelled", "worker-3")):
+        join_pool(other, node, name)
+        other.fault("hang", node, RESTART)
+        seed.create(runtime(name, pool=name))
 
     def told(format, words):
         return [each for each in webhook.received[format] if words in json.dumps(each)]
