@@ -21,7 +21,7 @@ from slipway_operator.core.text import some
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import changes_to
 from slipway_operator.starter.flags import Format
-from slipway_operator.starter.resources import Target, everything
+from slipway_operator.starter.resources import Resource, everything
 from slipway_operator.starter.views.json_logs import logging_to
 from slipway_operator.starter.views.progress import follow_all
 from slipway_operator.starter.views.text import table, warn
@@ -35,45 +35,45 @@ from slipway_operator.worker.settings import BuiltInSettings, state_folder
 _UNDER_A_POLICY = ("kubeadm", "node-rollout")
 
 
-async def host_for(context: Context, kinds: Sequence[Kind]) -> "Host | None":
-    """For new work of these kinds. None means that it is left to a standing worker."""
+async def built_in_for(context: Context, kinds: Sequence[Kind]) -> "BuiltInWorker | None":
+    """The worker for new resources of these kinds. None means that a standing worker will do the work."""
     if (names := await built_in_apis(context.kube)) is None:
         return None
     if FLEET_ROLLOUT in kinds:
         raise BadInput("A FleetRollout needs a hub with a standing worker. Install the chart with apis.fleet=true.")
     needed = [api for api in all_apis() if {served.kind for served in api.served} & set(kinds)]
     names += _UNDER_A_POLICY if any(served.standing for served in served_by(needed)) else ()
-    host = Host(context, [*names, *(api.name for api in needed)])
-    await host.require_clearance()
-    return host
+    worker = BuiltInWorker(context, [*names, *(api.name for api in needed)])
+    await worker.require_clearance()
+    return worker
 
 
-async def host_of(target: Target) -> "Host | None":
-    """For work that is there. It installs no API that nobody has agreed to."""
-    names = await built_in_apis(target.context.kube)
-    ours = names and any(served.kind == target.ref.kind for served in served_by(select_apis(names)))
-    return Host(target.context, names) if names and ours else None
+async def built_in_of(resource: Resource) -> "BuiltInWorker | None":
+    """The worker for a resource that exists. It serves only the APIs that an earlier command was allowed to install."""
+    names = await built_in_apis(resource.context.kube)
+    ours = names and any(served.kind == resource.ref.kind for served in served_by(select_apis(names)))
+    return BuiltInWorker(resource.context, names) if names and ours else None
 
 
 async def see_through(
-    target: Target, *, wait: bool, output: Format = Format.TEXT, hoped: Phase | None = Phase.SUCCEEDED
+    resource: Resource, *, wait: bool, output: Format = Format.TEXT, hoped: Phase | None = Phase.SUCCEEDED
 ) -> None:
-    """Follow it if asked to, and also if nothing would come of its latest change unless this command stays."""
-    idle = target.has_stopped and not is_deleting(target.obj)
-    if idle or not (host := await host_of(target)) or not await host.may_serve():
+    """Follow the resource if `wait` says so, or if its latest change needs this command as its worker."""
+    idle = resource.has_stopped and not is_deleting(resource.obj)
+    if idle or not (worker := await built_in_of(resource)) or not await worker.may_serve():
         if wait:
-            await follow_all([target], output, hoped)
+            await follow_all([resource], output, hoped)
         return
-    async with host.attending():
-        if wait or await host.is_needed_for(target):
-            await follow_all([target], output, hoped, attended=True)
+    async with worker.attending():
+        if wait or await worker.is_needed_for(resource):
+            await follow_all([resource], output, hoped, attended=True)
 
 
-async def is_unattended(target: Target) -> bool:
-    """Whether it has work left that stands still until a command serves it."""
-    if target.has_stopped or not await host_of(target):
+async def is_unattended(resource: Resource) -> bool:
+    """Whether the resource has work left that stands still until a command serves it."""
+    if resource.has_stopped or not await built_in_of(resource):
         return False
-    return not is_held(await target.context.kube.read(CLAIMS) or {})
+    return not is_held(await resource.context.kube.read(CLAIMS) or {})
 
 
 def confirm(question: str, *, yes: bool) -> None:
@@ -81,7 +81,7 @@ def confirm(question: str, *, yes: bool) -> None:
         return
     if not (sys.stdin and sys.stdin.isatty()):
         raise BadInput("There is no terminal on which to ask, so nothing was changed. To go ahead, add --yes.")
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # The event loop's would wait for Enter.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # Otherwise Ctrl-C would wait for Enter.
     try:
         if not typer.confirm(question, err=True):
             raise BadInput("Nothing was changed.")
@@ -103,7 +103,7 @@ def second_copy(rival: str) -> BadInput:
 
 @contextmanager
 def ungrouped() -> Iterator[None]:
-    """A task group wraps whatever ends it."""
+    """Raise the error that ended a task group, in place of the ExceptionGroup around it."""
     try:
         yield
     except BaseExceptionGroup as group:
@@ -113,12 +113,14 @@ def ungrouped() -> Iterator[None]:
         raise first from None
 
 
-class Host:
+class BuiltInWorker:
     def __init__(self, context: Context, apis: Sequence[str]) -> None:
-        self._context, self._apis, self._settings = context, select_apis(apis), BuiltInSettings.load()
+        self._context = context
+        self._apis = select_apis(apis)
+        self._settings = BuiltInSettings.load()
         self._footprint = Footprint(context.kube, context.namespace, self._apis)
         self._decided = asyncio.Event()
-        """It serves, or has found that someone else does."""
+        """Set once this command serves the cluster, or has found that another process does."""
         self._temporal: Client | None = None
         self._has_served = False
 
@@ -147,7 +149,8 @@ class Host:
         with closing(self._hold(folder)) as hold:
             if rival := await hold.rival(warn):
                 raise second_copy(rival)
-            missing, others = await self._footprint.missing(), await self._others(own)
+            missing = await self._footprint.missing()
+            others = await self._others(own)
             lines = ["", "This cluster has no Slipway worker, so this command is the worker until it ends."]
             if missing:
                 lines += ["It will install these, and `slipway uninstall` removes them:", *listing(missing)]
@@ -170,14 +173,14 @@ class Host:
             async with self._beside(hold, folder, alone=False):
                 yield
 
-    async def is_needed_for(self, target: Target) -> bool:
-        """False once another worker has taken its latest change up."""
+    async def is_needed_for(self, resource: Resource) -> bool:
+        """Wait until this command serves (True), or another worker has seen the resource's latest change (False)."""
 
         async def settled() -> bool:
-            obj = await self._context.kube.read(target.ref)
-            return bool(self._temporal) or not obj or Target(self._context, target.served, obj).is_current
+            obj = await self._context.kube.read(resource.ref)
+            return bool(self._temporal) or not obj or Resource(self._context, resource.served, obj).is_current
 
-        await self._context.home.waits.until(settled, changes_to(target.ref), deadline=None, poll=1)
+        await self._context.home.waits.until(settled, changes_to(resource.ref), deadline=None, poll=1)
         return bool(self._temporal)
 
     def _hold(self, folder: Path) -> Hold:
@@ -234,7 +237,7 @@ class Host:
             await asyncio.sleep(2)
 
     async def _serve(self, hold: Hold, folder: Path) -> str:
-        """Ends only by an error."""
+        """Serve the cluster until this is cancelled or fails."""
         program = await built_in_temporal.find_program(self._settings)
         async with hold.held([api.name for api in self._apis]):
             await self._footprint.install()
@@ -249,19 +252,21 @@ class Host:
                     finally:
                         self._temporal = None
 
-    async def _resources(self) -> list[Target]:
+    async def _resources(self) -> list[Resource]:
         kinds = [served for served in served_by(self._apis) if await self._context.kube.serves(served.kind)]
         found = await everything(self._context, None, kinds) if kinds else []
-        return [target for target in found if target.summary.workflow_id or target.served.needs_work(target.obj)]
+        return [
+            resource for resource in found if resource.summary.workflow_id or resource.served.needs_work(resource.obj)
+        ]
 
     async def _others(self, own: Sequence[Ref]) -> list[str]:
-        unstopped = [target.ref for target in await self._resources() if not target.has_stopped]
+        unstopped = [resource.ref for resource in await self._resources() if not resource.has_stopped]
         return [str(ref) for ref in unstopped if ref.but(uid="") not in own]
 
     async def _wind_down(self) -> None:
-        """A failure is shown while other nodes are still in flight, and an end just before the last of the tidying."""
+        """Wait until no workflow is busy. A status can say Failed or Succeeded while work is still in hand."""
         quiet = looks = 0
-        while (temporal := self._temporal) and quiet < 2:  # One look could fall between a child's end and its parent.
+        while (temporal := self._temporal) and quiet < 2:  # A single look could miss a hand-over between workflows.
             with suppress(KubeError):
                 busy = [str(each.ref) for each in await self._resources() if await _is_moving(temporal, each)]
                 quiet = 0 if busy else quiet + 1
@@ -271,6 +276,6 @@ class Host:
             await asyncio.sleep(0.1 if quiet else min(1, 0.1 + looks / 20))
 
 
-async def _is_moving(temporal: Client, target: Target) -> bool:
-    unheard = target.served.needs_work(target.obj) and (is_deleting(target.obj) or not target.is_current)
-    return unheard or await is_busy(temporal, target.ref.workflow_id)
+async def _is_moving(temporal: Client, resource: Resource) -> bool:
+    unheard = resource.served.needs_work(resource.obj) and (is_deleting(resource.obj) or not resource.is_current)
+    return unheard or await is_busy(temporal, resource.ref.workflow_id)

@@ -17,7 +17,7 @@ from slipway_operator.activities.context import Context
 from slipway_operator.core.agent_pods import AGENT_ACCOUNT
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import SERVICE_ACCOUNT, Kind
-from slipway_operator.core.model import Json, Model
+from slipway_operator.core.model import Model
 from slipway_operator.core.node_task import NODE_TASK
 from slipway_operator.core.rbac import Permission
 from slipway_operator.core.text import count, first_line, some
@@ -74,7 +74,7 @@ async def doctor(
         raise typer.Exit(1)
 
 
-class Finding(Model):
+class Diagnosis(Model):
     check: str
     result: Literal["ok", "warning", "failed"]
     detail: str
@@ -84,19 +84,26 @@ class Finding(Model):
         return f"{self.result:9}{self.check:20}{self.detail}" + (f"\n{'':29}Fix: {self.fix}" if self.fix else "")
 
 
-def _verdict(check: str, fine: str, fault: str, fix: str, *, serious: bool = True) -> Finding:
-    if not fault:
-        return Finding(check=check, result="ok", detail=fine)
-    return Finding(check=check, result="failed" if serious else "warning", detail=fault, fix=fix)
+def _ok(check: str, detail: str) -> Diagnosis:
+    return Diagnosis(check=check, result="ok", detail=detail)
+
+
+def _fault(check: str, detail: str, fix: str, *, serious: bool = True) -> Diagnosis:
+    return Diagnosis(check=check, result="failed" if serious else "warning", detail=detail, fix=fix)
+
+
+def _verdict(check: str, fine: str, fault: str, fix: str, *, serious: bool = True) -> Diagnosis:
+    return _fault(check, fault, fix, serious=serious) if fault else _ok(check, fine)
 
 
 class Doctor:
     def __init__(self, settings: Settings, worker_user: str | None) -> None:
-        self._settings, self._worker_user = settings, worker_user
+        self._settings = settings
+        self._worker_user = worker_user
         self._apis: Sequence[Api] = select_apis(settings.apis)
         self._built_in = False
 
-    async def examine(self) -> AsyncIterator[Finding]:
+    async def examine(self) -> AsyncIterator[Diagnosis]:
         """A cluster that is down does not hide what is wrong with Temporal, nor the other way round."""
         try:
             context = open_context(self._settings)
@@ -106,16 +113,16 @@ class Doctor:
             finally:
                 await context.close()
         except (BadInput, KubeError) as error:
-            yield _verdict("cluster", "", str(error), "check that it is up, and --kubeconfig, --context or KUBECONFIG")
+            yield _fault("cluster", str(error), "check that it is up, and --kubeconfig, --context or KUBECONFIG")
         if self._built_in:
             return
         async for finding in self._temporal():
             yield finding
 
-    async def _cluster(self, context: Context) -> AsyncIterator[Finding]:
+    async def _cluster(self, context: Context) -> AsyncIterator[Diagnosis]:
         version = await context.kube.request("GET", "/version")
         server = (await context.kube.credentials.current()).server
-        yield Finding(check="cluster", result="ok", detail=f"{server} runs {version['gitVersion']}")
+        yield _ok("cluster", f"{server} runs {version['gitVersion']}")
         if (served := await built_in_apis(context.kube, self._settings)) is not None:
             self._built_in = True
             async for finding in _built_in(context, select_apis(self._settings.apis or served or ["kubeadm"])):
@@ -131,17 +138,17 @@ class Doctor:
         except KubeError as error:
             if error.code != 403:
                 raise
-            yield _verdict("permissions", "", f"not checked: {error}", _AS_ADMINISTRATOR, serious=False)
+            yield _fault("permissions", f"not checked: {error}", _AS_ADMINISTRATOR, serious=False)
         for api in self._apis:
             for finding in await _upstream(context, api):
                 yield finding
         try:
             yield await _resources(context)
         except KubeError as error:
-            yield _verdict("resources", "", f"not checked: {error}", "see to the findings above", serious=False)
+            yield _fault("resources", f"not checked: {error}", "see to the findings above", serious=False)
 
-    async def _crds(self, context: Context) -> Finding:
-        """Most clusters use one API or two. Unless --apis names it, one without any CRD is taken to be unused."""
+    async def _crds(self, context: Context) -> Diagnosis:
+        """An API with none of its CRDs counts as unused, unless --apis names it."""
         lacking = {api.name: [crd for crd in _kinds(api) if not await context.kube.serves(crd)] for api in self._apis}
         in_use = [api for api in self._apis if len(lacking[api.name]) < len(_kinds(api))]
         unused = [] if self._settings.apis or not in_use else [api.name for api in self._apis if api not in in_use]
@@ -154,13 +161,13 @@ class Doctor:
         fault = f"missing: {some(missing)}" if missing else ""
         return _verdict("CRDs", fine, fault, f"slipway crds --install --apis {names}")
 
-    async def _temporal(self) -> AsyncIterator[Finding]:
+    async def _temporal(self) -> AsyncIterator[Diagnosis]:
         place = f"namespace {self._settings.temporal_namespace} at {self._settings.temporal_address}"
         try:
             client = await connect_temporal(self._settings)
             request = DescribeNamespaceRequest(namespace=client.namespace)
             await client.workflow_service.describe_namespace(request, timeout=_RPC_TIMEOUT)
-            yield Finding(check="Temporal", result="ok", detail=place)
+            yield _ok("Temporal", place)
             yield await _search_attributes(client)
             for finding in await self._pairing(client):
                 yield finding
@@ -170,39 +177,36 @@ class Doctor:
                 yield await _workers(client, f"{queue}-{name}", f"slipway worker --queues {name}", serious=False)
         except BadInput as error:
             fix = "start Temporal, or set TEMPORAL_ADDRESS and the TLS variables as the worker has them"
-            yield _verdict("Temporal", "", f"cannot use {place}: {str(error).splitlines()[-1].strip()}", fix)
+            yield _fault("Temporal", f"cannot use {place}: {str(error).splitlines()[-1].strip()}", fix)
         except RPCError as error:
             create = f"temporal operator namespace create --namespace {self._settings.temporal_namespace}"
             fix = f"check TEMPORAL_NAMESPACE and the credentials, or run: {create}"
-            yield _verdict("Temporal", "", f"cannot use {place}: {error.message}", fix)
+            yield _fault("Temporal", f"cannot use {place}: {error.message}", fix)
 
-    async def _pairing(self, client: Client) -> list[Finding]:
+    async def _pairing(self, client: Client) -> list[Diagnosis]:
         settings = self._settings
         try:
             async with Kube(from_environment(settings.kubeconfig, settings.context)) as kube:
                 found = await cluster_lease.conflicts(kube, client, settings, [api.name for api in self._apis])
         except (BadInput, KubeError, RPCError) as error:
-            return [_verdict("pairing", "", f"not checked: {error}", "see to the findings above", serious=False)]
+            return [_fault("pairing", f"not checked: {error}", "see to the findings above", serious=False)]
         fine = f"neither this cluster nor the task queue {settings.task_queue} has another partner"
-        return [_verdict("pairing", "", each.detail, each.fix) for each in found] or [_verdict("pairing", fine, "", "")]
+        return [_fault("pairing", each.detail, each.fix) for each in found] or [_ok("pairing", fine)]
 
 
-async def _built_in(context: Context, apis: Sequence[Api]) -> AsyncIterator[Finding]:
-    holder = holder_of(lease) if is_held(lease := await _lease(context)) else ""
+async def _built_in(context: Context, apis: Sequence[Api]) -> AsyncIterator[Diagnosis]:
+    holder = ""
+    with suppress(KubeError):
+        lease = await context.kube.read(cluster_lease.CLAIMS) or {}
+        holder = holder_of(lease) if is_held(lease) else ""
     now = f"process {holder} serves it now" if holder else "none runs now, and `slipway watch NAME` goes on with work"
-    yield Finding(check="workers", result="ok", detail=f"no standing one, so each command brings its own; {now}")
+    yield _ok("workers", f"no standing one, so each command brings its own; {now}")
     lacking = await Footprint(context.kube, context.namespace, apis).lacking_rights()
     fault = f"you may not {some(lacking)}" if lacking else ""
     yield _verdict("your permissions", "you have all that such a command needs", fault, _AS_ADMINISTRATOR)
     for api in apis:
         for finding in await _upstream(context, api):
             yield finding
-
-
-async def _lease(context: Context) -> Json:
-    with suppress(KubeError):
-        return await context.kube.read(cluster_lease.CLAIMS) or {}
-    return {}
 
 
 def _kinds(api: Api) -> list[Kind]:
@@ -217,19 +221,19 @@ def _kinds(api: Api) -> list[Kind]:
     ]
 
 
-async def _permissions(context: Context, who: str, user: str, grants: Sequence[Permission]) -> Finding:
+async def _permissions(context: Context, who: str, user: str, grants: Sequence[Permission]) -> Diagnosis:
     groups = ["system:authenticated"]
     if user.startswith("system:serviceaccount:"):
         namespace, _, account = user.removeprefix("system:serviceaccount:").partition(":")
         groups += ["system:serviceaccounts", f"system:serviceaccounts:{namespace}"]
         if not await context.kube.get(SERVICE_ACCOUNT, account, namespace):
-            return _verdict(f"{who} permissions", "", f"no ServiceAccount {namespace}/{account}", _GRANT_ACCESS)
+            return _fault(f"{who} permissions", f"no ServiceAccount {namespace}/{account}", _GRANT_ACCESS)
     refused = await install.refused(context.kube, grants, context.namespace, {"user": user, "groups": groups})
     fault = f"{user} may not {some(refused)}" if refused else ""
     return _verdict(f"{who} permissions", f"{user} has all that it needs", fault, _GRANT_ACCESS)
 
 
-async def _upstream(context: Context, api: Api) -> list[Finding]:
+async def _upstream(context: Context, api: Api) -> list[Diagnosis]:
     if api.upstream is None:
         return []
     try:
@@ -237,31 +241,30 @@ async def _upstream(context: Context, api: Api) -> list[Finding]:
     except KubeError as error:
         if error.code != 403:
             raise
-        return [_verdict("upstream", "", f"{api.name}: not checked: {error}", _AS_ADMINISTRATOR, serious=False)]
-    faults = [
-        _verdict("upstream", "", f"{api.name}: {each.detail}", each.fix, serious=each.serious) for each in conflicts
-    ]
-    return faults or [Finding(check="upstream", result="ok", detail=f"{api.name}: nothing of upstream's is in the way")]
+        return [_fault("upstream", f"{api.name}: not checked: {error}", _AS_ADMINISTRATOR, serious=False)]
+    faults = [_fault("upstream", f"{api.name}: {each.detail}", each.fix, serious=each.serious) for each in conflicts]
+    return faults or [_ok("upstream", f"{api.name}: nothing of upstream's is in the way")]
 
 
-async def _resources(context: Context) -> Finding:
-    targets = await everything(context, None)
-    troubled = [target for target in targets if target.summary.retrying or not target.is_current]
+async def _resources(context: Context) -> Diagnosis:
+    resources = await everything(context, None)
+    troubled = [resource for resource in resources if resource.summary.retrying or not resource.is_current]
     fault = "; ".join(
-        f"{target.ref}: {first_line(target.summary.retrying) or 'no worker has picked it up'}"
-        for target in troubled[:3]
+        f"{resource.ref}: {first_line(resource.summary.retrying) or 'no worker has picked it up'}"
+        for resource in troubled[:3]
     )
     fix = f"see the worker's log, and: slipway status {troubled[0].ref.argument}" if troubled else ""
-    return _verdict("resources", f"{len(targets)} found, none of them held up by a worker", fault, fix, serious=False)
+    return _verdict("resources", f"{len(resources)} found, none of them held up by a worker", fault, fix, serious=False)
 
 
-async def _search_attributes(client: Client) -> Finding:
-    request, names = ListSearchAttributesRequest(namespace=client.namespace), [key.name for key in search.KEYS]
+async def _search_attributes(client: Client) -> Diagnosis:
+    request = ListSearchAttributesRequest(namespace=client.namespace)
+    names = [key.name for key in search.KEYS]
     try:
         known = (await client.operator_service.list_search_attributes(request, timeout=_RPC_TIMEOUT)).custom_attributes
     except RPCError as error:
         fix = f"make sure that these exist as Keyword: {', '.join(names)}"
-        return _verdict("search attributes", "", f"not checked: {error.message}", fix, serious=False)
+        return _fault("search attributes", f"not checked: {error.message}", fix, serious=False)
     missing = [name for name in names if known.get(name) != IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD]
     fault = f"{', '.join(missing)} not registered, so the UI cannot search by resource or node" if missing else ""
     flags = " ".join(f"--name {name} --type Keyword" for name in missing)
@@ -269,7 +272,7 @@ async def _search_attributes(client: Client) -> Finding:
     return _verdict("search attributes", "registered", fault, fix, serious=False)
 
 
-async def _workers(client: Client, queue: str, command: str, *, serious: bool) -> Finding:
+async def _workers(client: Client, queue: str, command: str, *, serious: bool) -> Diagnosis:
     pollers = await live_pollers(client, queue)
     alive = [f"{identity.partition(' ')[0]} ({roughly(silence)} ago)" for identity, silence in pollers.items()]
     fine = f"{count(len(alive), 'worker')} polled {queue}: {some(alive)}"

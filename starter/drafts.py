@@ -1,4 +1,4 @@
-"""From documents to manifests that are ready to send, and what sending each of them would do."""
+"""Checks the documents that a person gave, and turns them into manifests that are ready to send."""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ _SET_BY_THE_SERVER = (
     "selfLink",
     "uid",
 )
-# Not the worker's name, so that an apply never takes over, and later drops, what the worker wrote.
+# The worker has another field manager. With the same one, an apply would remove the fields that the worker wrote.
 _MANAGER = "slipway-cli"
 
 
@@ -82,7 +82,7 @@ def served_for(body: Json) -> Served | None:
 
 
 def cleaned(body: Json, kind: Kind, namespace: str | None, default_namespace: str) -> Json:
-    """With its name and namespace settled, and without what `kubectl get -o yaml` adds about the exported object."""
+    """The document with its name and namespace filled in, and without the fields that the API server sets."""
     given = body.get("metadata") or {}
     if isinstance(given, dict):
         given = {key: value for key, value in given.items() if key not in _SET_BY_THE_SERVER and value is not None}
@@ -103,7 +103,7 @@ def cleaned(body: Json, kind: Kind, namespace: str | None, default_namespace: st
 
 
 def checked(manifest: Json, served: Served, flags: Mapping[str, str]) -> Json:
-    """A rollout gets `flags` as annotations, which win over its own."""
+    """Validate a manifest of a served kind. A rollout gets `flags` as annotations, which win over its own."""
     parse(_Envelope, manifest, exact=True)
     annotations = {key: value for key, value in annotations_of(manifest).items() if key not in WRITTEN_BY_SLIPWAY}
     annotations |= flags if served.rollout else {}

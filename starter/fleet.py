@@ -156,7 +156,7 @@ async def _as_known(hub: Context, name: str, there: Context, *, look_for_worker:
 
 
 def _kubeconfig(credentials: Credentials, server: str, token: str) -> Json:
-    """Nothing of the user's own: neither their credentials nor their proxy, whose address may hold a password."""
+    """The hub's kubeconfig has neither the user's credentials nor their proxy, whose address may hold a password."""
     kept = {"certificate_authority_data", "tls_server_name", "insecure_skip_tls_verify"}
     cluster = credentials.choice.cluster.model_dump(include=kept, exclude_defaults=True) | {"server": server}
     return {

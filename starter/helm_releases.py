@@ -29,7 +29,8 @@ _VERSION = rf"v?({_PART}(?:\.{_PART}){{0,2}})(-{_TAG})?(?:\+{_TAG})?"
 _RANGE = re.compile(rf"(?P<low>{_VERSION}) - (?P<high>{_VERSION})", re.ASCII)
 _COMPARISON = re.compile(rf"(!=|>=|=>|<=|=<|~>|[=<>~^]|) ?{_VERSION}(?: ?, ?(?!$)| |$)", re.ASCII)
 _LONGEST = 500
-DEPLOYED, OF_HELM = "owner=helm,status=deployed,name,version", "type=helm.sh/release.v1"
+DEPLOYED = "owner=helm,status=deployed,name,version"
+OF_HELM = "type=helm.sh/release.v1"
 """The label selector and the field selector of the Secrets to read."""
 _LARGEST_RELEASE = 16 * 2**20
 
@@ -54,11 +55,14 @@ def _holds(version: Version, operator: str, numbers: str, prerelease: str | None
     """The numbers end at the first wildcard, and those that are missing count as zero where a bound is needed."""
     given = tuple(map(int, takewhile(str.isdigit, numbers.split("."))))
     bound = (*given, 0, 0, 0)[:3]
-    reached, equal = version >= bound, version == bound and not prerelease
+    reached = version >= bound
+    equal = version == bound and not prerelease
     if len(given) in (1, 2):
-        above, within = version[: len(given)] > given, version[: len(given)] == given
+        above = version[: len(given)] > given
+        within = version[: len(given)] == given
     else:
-        above, within = reached and not equal, equal
+        above = reached and not equal
+        within = equal
     line = given[:2] if len(given) in (1, 2) or any(given) else ()
     near = reached and version[: len(line)] == line
     return {
@@ -74,7 +78,7 @@ def _holds(version: Version, operator: str, numbers: str, prerelease: str | None
 
 
 def latest_revisions(secrets: Iterable[Json]) -> dict[str, Json]:
-    """By release, as namespace/name. An interrupted upgrade can leave several marked as deployed."""
+    """The newest Secret of each release, by namespace/name. An interrupted upgrade can leave several deployed."""
 
     def revision(secret: Json) -> tuple[int, str]:
         return len(number := labels_of(secret)["version"]), number
@@ -137,7 +141,7 @@ def _api_server_target(plan: Plan) -> Version | None:
 
 
 async def _check(kube: Kube, target: Version) -> list[str]:
-    """One Secret at a time, since a page of whole ones could take 500 MB."""
+    """Read one Secret at a time, since a page of whole ones could take 500 MB."""
     listed = [each async for each in kube.each(SECRET, labels=DEPLOYED, fields=OF_HELM, metadata_only=True)]
     constraints = {}
     for release, each in latest_revisions(listed).items():

@@ -199,10 +199,10 @@ async def _follow(lab: Lab) -> Phase | None:
     from slipway_operator.starter.views.progress import Follower, display_for
 
     display = display_for()
-    async with named(Scope(), _DEMO, announce=False) as target:
-        workflow = quote(target.ref.workflow_id, safe="")
+    async with named(Scope(), _DEMO, announce=False) as resource:
+        workflow = quote(resource.ref.workflow_id, safe="")
         say(f"Temporal UI: {lab.temporal_ui}/namespaces/default/workflows/{workflow}", "")
-        following = asyncio.create_task(Follower(target, display).run())
+        following = asyncio.create_task(Follower(resource, display).run())
         crash = asyncio.create_task(demo.crash_the_worker(lab, lambda text: display.note(f">>> {text}")))
         await asyncio.wait([following, crash], return_when=asyncio.FIRST_COMPLETED)
         if crash.done():

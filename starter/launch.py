@@ -15,13 +15,13 @@ from slipway_operator.core.plan import Plan
 from slipway_operator.core.status import summary_of
 from slipway_operator.core.text import first_line
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.built_in import Host, host_for
+from slipway_operator.starter.built_in import BuiltInWorker, built_in_for
 from slipway_operator.starter.drafts import Draft, blaming, drafts_of, request_of
 from slipway_operator.starter.flags import Format, Launch, Scope
 from slipway_operator.starter.helm_releases import with_helm_warnings
 from slipway_operator.starter.manifests import Document
 from slipway_operator.starter.plans import fleet_warnings, plan_of, show_plans
-from slipway_operator.starter.resources import Target, connected
+from slipway_operator.starter.resources import Resource, connected
 from slipway_operator.starter.views.progress import follow_all
 from slipway_operator.starter.views.text import say, warn
 from slipway_operator.worker.connections import connect_temporal
@@ -39,7 +39,7 @@ async def apply(scope: Scope, documents: Sequence[Document], flags: Mapping[str,
         if how.plan:
             await show_plans(context, drafts, how.output)
         else:
-            await _start(context, await host_for(context, [draft.kind for draft in drafts]), drafts, how)
+            await _start(context, await built_in_for(context, [draft.kind for draft in drafts]), drafts, how)
 
 
 async def launch(
@@ -51,7 +51,7 @@ async def launch(
     if how.plan:
         await show_plans(context, await drafts_of(context, documents, flags, None), how.output)
         return
-    host = await host_for(context, [kind])
+    worker = await built_in_for(context, [kind])
     for number in itertools.count(2):
         (draft,) = await drafts_of(context, documents, flags, None)
         existing = await _stored(context, draft)
@@ -65,7 +65,7 @@ async def launch(
             f"{draft.ref} is under way with other options. Follow it with `slipway watch {draft.ref}`, "
             f"change its pacing with `slipway set {draft.ref}`, cancel it, or start another with --name."
         )
-    await _start(context, host, [draft], how, first)
+    await _start(context, worker, [draft], how, first)
 
 
 async def _stored(context: Context, draft: Draft) -> Json | None:
@@ -73,14 +73,14 @@ async def _stored(context: Context, draft: Draft) -> Json | None:
 
 
 async def _start(
-    context: Context, host: Host | None, drafts: Sequence[Draft], how: Launch, first: First = None
+    context: Context, worker: BuiltInWorker | None, drafts: Sequence[Draft], how: Launch, first: First = None
 ) -> None:
-    if not host:
-        targets = await _write(context, drafts, first, shown={})
+    if not worker:
+        resources = await _write(context, drafts, first, shown={})
         if how.wait:
-            await follow_all(targets)
-        elif len(targets) == 1:
-            say(f"To follow it, run: slipway watch {targets[0].ref.argument}")
+            await follow_all(resources)
+        elif len(resources) == 1:
+            say(f"To follow it, run: slipway watch {resources[0].ref.argument}")
         return
     new = [draft for draft in drafts if draft.served and not await _stored(context, draft)]
     shown = await show_plans(context, [*(draft for draft in drafts if not draft.served), *new], Format.TEXT)
@@ -88,14 +88,14 @@ async def _start(
     for draft in new:
         if draft.served and draft.served.standing:
             warn(f"warning: {draft.ref} will act only while a slipway command runs. It wants the Helm chart.")
-    async with host.starting([draft.ref for draft in drafts], is_new=bool(new), yes=how.yes):
-        targets = await _write(context, drafts, first, shown if datetime.now(UTC) < stale_at else {})
-        await follow_all(targets, attended=True)
+    async with worker.starting([draft.ref for draft in drafts], is_new=bool(new), yes=how.yes):
+        resources = await _write(context, drafts, first, shown if datetime.now(UTC) < stale_at else {})
+        await follow_all(resources, attended=True)
 
 
 async def _write(
     context: Context, drafts: Sequence[Draft], first: First, shown: Mapping[Ref, Plan | None]
-) -> list[Target]:
+) -> list[Resource]:
     """`shown` has the plans that a person has just confirmed, when this command is the worker."""
     changing: list[Draft] = []
     rehearsed = []
@@ -110,13 +110,13 @@ async def _write(
     await _require_temporal()
     if first:
         await first()
-    targets = []
+    resources = []
     for draft, outcome in rehearsed:
         stored = await draft.write(context.kube)
         summary = summary_of(stored)
         say(f"{draft.ref} {outcome}" + (f"; it has already ended ({summary.phase})" if summary.finished else ""))
-        targets += [Target(context, draft.served, stored)] if draft.served else []
-    return targets
+        resources += [Resource(context, draft.served, stored)] if draft.served else []
+    return resources
 
 
 async def _rehearse(context: Context, draft: Draft, changing: Sequence[Draft], *, is_planned: bool) -> str:
@@ -142,7 +142,7 @@ async def _rehearse(context: Context, draft: Draft, changing: Sequence[Draft], *
 
 
 async def _warn_of_plan(context: Context, draft: Draft, obj: Json, changing: Sequence[Draft]) -> None:
-    """It also raises whatever refusal the worker's planning would."""
+    """Plan a resource to print its warnings, and to refuse now what the worker would refuse later."""
     try:
         if plan := await plan_of(context, draft, obj, changing):
             warnings = (await with_helm_warnings(context, plan)).warnings

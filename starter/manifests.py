@@ -33,7 +33,7 @@ _TAG = "tag:yaml.org,2002:"
 
 class Document(NamedTuple):
     origin: str
-    """Where it stands, for error messages. Empty for one that a command built."""
+    """Its file and its number there, for error messages. Empty for a document that a command built."""
     body: Json
 
 
@@ -65,14 +65,10 @@ for _name in ("timestamp", "value"):
 
 
 def read_manifests(sources: Sequence[str]) -> list[Document]:
-    documents = _parse_all(_read(sources))
+    documents = parse(_read(sources))
     if not documents:
         raise BadInput(f"{', '.join(sources)} holds no resource.")
     return documents
-
-
-def parse(data: bytes, name: str) -> list[Document]:
-    return _parse_all({name: data}.items())
 
 
 def _read(sources: Sequence[str]) -> Iterator[tuple[str, bytes]]:
@@ -107,9 +103,10 @@ def _files(path: Path) -> list[Path]:
     return sorted(files)
 
 
-def _parse_all(files: Iterable[tuple[str, bytes]]) -> list[Document]:
+def parse(files: Iterable[tuple[str, bytes]]) -> list[Document]:
     """Building YAML is the slow part, so none is built until all of the input is known to be within the limits."""
-    budget, measured = Budget(), []
+    budget = Budget()
+    measured = []
     for name, data in list(files):
         text = _decoded(data, name)
         with _explained(name, text):
@@ -165,7 +162,8 @@ def _values(text: str, budget: Budget) -> Iterable[object]:
 
 
 def _json_values(text: str) -> Iterator[object]:
-    decoder, end = json.JSONDecoder(object_pairs_hook=_without_repeats), 0
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    end = 0
     while start := _NOT_BLANK.search(text, end):
         value, end = decoder.raw_decode(text, start.start())
         yield value

@@ -24,10 +24,10 @@ from slipway_operator.starter.flags import (
     TemporalNamespace,
     Yes,
 )
-from slipway_operator.starter.resources import Target, connected, everything, without_traceback
+from slipway_operator.starter.resources import Resource, connected, everything, without_traceback
 from slipway_operator.starter.views.json_logs import log_as_json
 from slipway_operator.starter.views.text import say, say_yaml, table, warn
-from slipway_operator.worker import install as installer
+from slipway_operator.worker import install
 from slipway_operator.worker.built_in_worker import standing_worker
 from slipway_operator.worker.cluster_lease import CLAIMS, Displaced, Hold, Superseded, all_claims
 from slipway_operator.worker.registry import all_apis, select_apis
@@ -68,23 +68,23 @@ async def worker(
 
 
 async def crds(
-    install: Annotated[bool, typer.Option("--install", help="Install them. Others' CRDs are left alone.")] = False,
+    apply: Annotated[bool, typer.Option("--install", help="Install them. Others' CRDs are left alone.")] = False,
     apis: Apis = None,
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
 ) -> None:
     chosen = select_apis(Settings.load(apis=apis).apis)
-    if install:
+    if apply:
         async with connected(Scope(kubeconfig, context)) as opened:
-            outcomes = await installer.install_crds(opened.kube, chosen)
+            outcomes = await install.install_crds(opened.kube, chosen)
         say(*table(list(outcomes.items())))
     else:
-        say_yaml(installer.crds(chosen))
+        say_yaml(install.crds(chosen))
 
 
 def rbac(apis: Apis = None, system_namespace: SystemNamespace = None) -> None:
     settings = Settings.load(apis=apis, system_namespace=system_namespace)
-    say_yaml(installer.manifests(settings.system_namespace, select_apis(settings.apis)))
+    say_yaml(install.manifests(settings.system_namespace, select_apis(settings.apis)))
 
 
 async def uninstall(yes: Yes = False, kubeconfig: Kubeconfig = None, context: KubeContext = None) -> None:
@@ -96,7 +96,8 @@ async def _uninstall(context: Context, *, yes: bool) -> None:
     kube = context.kube
     if sign := await standing_worker(kube):
         raise _not_ours(sign)
-    refs, lease = await installer.installed(kube), await kube.read(CLAIMS)
+    refs = await install.installed(kube)
+    lease = await kube.read(CLAIMS)
     if not refs and not lease:
         say("No slipway command has installed anything in this cluster.")
         return
@@ -128,7 +129,7 @@ async def _uninstall(context: Context, *, yes: bool) -> None:
             with ungrouped():
                 async with hold.held([]):
                     await require_finished()
-                    await installer.remove(kube, refs)
+                    await install.remove(kube, refs)
         except Displaced as error:
             raise second_copy(str(error)) from None
         except Superseded as error:
@@ -138,10 +139,14 @@ async def _uninstall(context: Context, *, yes: bool) -> None:
     say("Slipway is uninstalled.")
 
 
-def _is_unfinished(target: Target) -> bool:
+def _is_unfinished(resource: Resource) -> bool:
     """A finalizer means that a worker still has something to undo, such as a cordon."""
-    ended = target.summary.finished or target.has_no_workflow or (target.has_stopped and not target.summary.questions)
-    return bool(finalizers_of(target.obj)) or not ended or target.summary.phase == Phase.DELETING
+    ended = (
+        resource.summary.finished
+        or resource.has_no_workflow
+        or (resource.has_stopped and not resource.summary.questions)
+    )
+    return bool(finalizers_of(resource.obj)) or not ended or resource.summary.phase == Phase.DELETING
 
 
 def _not_ours(sign: str) -> BadInput:

@@ -58,16 +58,16 @@ async def show_plans(context: Context, drafts: Sequence[Draft], output: Format) 
 
 async def show_frozen(scope: Scope, name: str, output: Format) -> None:
     """With the pacing that the resource has now."""
-    async with named(scope, name) as target:
-        if target.ref.kind == FLEET_ROLLOUT:
-            _show_checked(target.obj, output)
+    async with named(scope, name) as resource:
+        if resource.ref.kind == FLEET_ROLLOUT:
+            _show_checked(resource.obj, output)
             return
-        plan = await read_plan(target.context, target.ref)
-        if not plan or not (driver := target.driver):
-            raise BadInput(f"{target.ref} has no stored plan. See: slipway status {target.ref.argument}")
-        options = driver.options(target.obj)
+        plan = await read_plan(resource.context, resource.ref)
+        if not plan or not (driver := resource.driver):
+            raise BadInput(f"{resource.ref} has no stored plan. See: slipway status {resource.ref.argument}")
+        options = driver.options(resource.obj)
         pacing = {name: getattr(options, name) for name in Policy.model_fields.keys() - Policy.PLANNED}
-        await _show(target.context, {target.ref: plan.but(policy=plan.policy.but(**pacing))}, output)
+        await _show(resource.context, {resource.ref: plan.but(policy=plan.policy.but(**pacing))}, output)
 
 
 async def _show(context: Context, plans: Mapping[Ref, Plan | None], output: Format) -> None:

@@ -30,12 +30,12 @@ async def list_resources(
     scope: ScopeFlags,
 ) -> None:
     async with connected(scope, announce=False) as context:
-        targets = await everything(context, scope.namespace, [kind_named(kind)] if kind else None)
-    targets.sort(key=lambda target: target.obj["metadata"]["creationTimestamp"])
+        resources = await everything(context, scope.namespace, [kind_named(kind)] if kind else None)
+    resources.sort(key=lambda resource: resource.obj["metadata"]["creationTimestamp"])
     if output == Format.JSON:
-        say_json([resource_json(target) for target in targets])
-    elif targets:
-        say(*list_lines(targets))
+        say_json([resource_json(resource) for resource in resources])
+    elif resources:
+        say(*list_lines(resources))
     else:
         warn("No resources found.")
 
@@ -47,25 +47,25 @@ async def status(
     *,
     scope: ScopeFlags,
 ) -> None:
-    async with named(scope, name, announce=False) as target:
-        rows = [NodeRow.of(progress) async for progress in target.records()]
+    async with named(scope, name, announce=False) as resource:
+        rows = [NodeRow.of(progress) async for progress in resource.records()]
         if output == Format.JSON:
-            say_json(resource_json(target) | {"nodes": [row.json() for row in most_telling(rows, len(rows))]})
+            say_json(resource_json(resource) | {"nodes": [row.json() for row in most_telling(rows, len(rows))]})
         else:
-            say(*status_lines(target, rows, len(rows) if every_row else _MOST_ROWS))
-        if await is_unattended(target):
-            warn(f"No command is working on it now. To go on, run: slipway watch {target.ref.argument}")
+            say(*status_lines(resource, rows, len(rows) if every_row else _MOST_ROWS))
+        if await is_unattended(resource):
+            warn(f"No command is working on it now. To go on, run: slipway watch {resource.ref.argument}")
 
 
 async def watch(name: Name, output: Output = Format.TEXT, *, scope: ScopeFlags) -> None:
-    async with named(scope, name, announce=False) as target:
-        await see_through(target, wait=True, output=output)
+    async with named(scope, name, announce=False) as resource:
+        await see_through(resource, wait=True, output=output)
 
 
 async def logs(name: Name, nodes: Nodes = None, output: Output = Format.TEXT, *, scope: ScopeFlags) -> None:
-    async with named(scope, name, announce=False) as target:
-        history = await history_of(target, nodes or [])
-        history.steps = history.steps or await events_of(target)
+    async with named(scope, name, announce=False) as resource:
+        history = await history_of(resource, nodes or [])
+        history.steps = history.steps or await events_of(resource)
     if output == Format.JSON:
         say_json([entry.model_dump(mode="json") for entry in history.steps])
     elif lines := history.lines():
@@ -84,8 +84,8 @@ async def report(
 ) -> None:
     if file in tuple(Format):
         raise BadInput(f"--output: a report is HTML, and this names its file. Try: slipway logs {name} -o {file}")
-    async with named(scope, name, announce=False) as target:
-        page = (await report_on(target)).encode(errors="replace")
+    async with named(scope, name, announce=False) as resource:
+        page = (await report_on(resource)).encode(errors="replace")
     if file == "-":
         sys.stdout.buffer.write(page)
         return

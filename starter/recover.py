@@ -27,10 +27,10 @@ from slipway_operator.core.status import PREFIX, Phase
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
 from slipway_operator.kube.waits import changes_to
-from slipway_operator.starter.built_in import host_for
+from slipway_operator.starter.built_in import built_in_for
 from slipway_operator.starter.flags import Format, Launch, OnlyPlan, Output, PacingFlags, ScopeFlags, Wait, Yes
 from slipway_operator.starter.launch import launch
-from slipway_operator.starter.resources import Target, connected, find
+from slipway_operator.starter.resources import Resource, connected, find
 from slipway_operator.starter.steer import request_cancel
 from slipway_operator.starter.views.text import say, say_json, table, warn
 
@@ -110,14 +110,14 @@ async def _roll_back(
     await launch(context, OPERATION, stem, spec, options, how, first)
 
 
-async def _find_upgrade(context: Context, name: str) -> Target:
+async def _find_upgrade(context: Context, name: str) -> Resource:
     try:
         return await find(context, name, None)
     except BadInput as error:
         raise BadInput(f"{error}\n{_WITHOUT_IT}") from None
 
 
-async def _ask_records(upgrade: Target, nodes: Mapping[str, Json]) -> tuple[dict[str, Version], set[str]]:
+async def _ask_records(upgrade: Resource, nodes: Mapping[str, Json]) -> tuple[dict[str, Version], set[str]]:
     """The kubelet that each node ran before it was last upgraded, and the nodes that the upgrade still holds."""
     plan = await read_plan(upgrade.context, upgrade.ref)
     before: dict[str, Version] = {}
@@ -135,8 +135,8 @@ async def _ask_records(upgrade: Target, nodes: Mapping[str, Json]) -> tuple[dict
 
 async def certs(output: Output = Format.TEXT, yes: Yes = False, *, scope: ScopeFlags) -> None:
     async with connected(scope) as context:
-        host = await host_for(context, [OPERATION])
-        async with host.starting([], is_new=False, yes=yes) if host else nullcontext():
+        worker = await built_in_for(context, [OPERATION])
+        async with worker.starting([], is_new=False, yes=yes) if worker else nullcontext():
             await _report_certificates(context, output)
 
 
@@ -148,15 +148,15 @@ async def _report_certificates(context: Context, output: Format) -> None:
     ref = Ref.to(OPERATION, created)
 
     async def ended() -> bool:
-        target = await find(context, str(ref), None)
-        if target.summary.phase not in (Phase.SUCCEEDED, Phase.FAILED):
+        resource = await find(context, str(ref), None)
+        if resource.summary.phase not in (Phase.SUCCEEDED, Phase.FAILED):
             return False
-        return all([progress.state != State.RUNNING async for progress in target.records()])
+        return all([progress.state != State.RUNNING async for progress in resource.records()])
 
     try:
         await context.home.waits.until(ended, changes_to(ref), deadline=datetime.now(UTC) + _REPORT_PATIENCE)
-        target = await find(context, str(ref), None)
-        nodes = {progress.node: progress.data.get("certificates", []) async for progress in target.records()}
+        resource = await find(context, str(ref), None)
+        nodes = {progress.node: progress.data.get("certificates", []) async for progress in resource.records()}
     finally:
         await context.kube.delete(ref)
     found = [(node, Certificate.model_validate(each)) for node in sorted(nodes) for each in nodes[node]]
@@ -164,8 +164,8 @@ async def _report_certificates(context: Context, output: Format) -> None:
         say_json([{"node": node, **each.model_dump(mode="json")} for node, each in found])
     elif found:
         say(*table([("NODE", "CERTIFICATE", "EXPIRES", "LEFT", "CA"), *(_row(*each) for each in found)]))
-    if target.summary.phase != Phase.SUCCEEDED:
-        warn(target.summary.message.partition("\nFix the cause")[0] or "No worker answered. Run: slipway doctor")
+    if resource.summary.phase != Phase.SUCCEEDED:
+        warn(resource.summary.message.partition("\nFix the cause")[0] or "No worker answered. Run: slipway doctor")
         raise typer.Exit(1)
 
 

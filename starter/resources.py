@@ -39,7 +39,9 @@ _ENDS = (Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED)
 
 
 @dataclass(frozen=True)
-class Target:
+class Resource:
+    """An object of a kind that Slipway serves."""
+
     context: Context
     served: Served
     obj: Json
@@ -79,12 +81,12 @@ class Target:
 
     @property
     def is_at_rest(self) -> bool:
-        """It has all that was asked of it, although that was nothing: a data plane that is not to be deployed."""
+        """Whether it is Pending only because it asks for no work, as a data plane does that is not to be deployed."""
         return self.summary.settled and self.summary.phase == Phase.PENDING and not self.summary.waiting_for
 
     @property
     def has_no_workflow(self) -> bool:
-        """Such as one that another controller completed, or one that is a step of a larger rollout."""
+        """True of a resource that another controller completed, and of one that is part of a larger rollout."""
         return not summary_of(self.obj).workflow_id and not self.served.needs_work(self.obj)
 
     async def records(self) -> AsyncIterator[NodeProgress]:
@@ -125,7 +127,7 @@ async def connected(scope: Scope, *, announce: bool = True) -> AsyncIterator[Con
 
 
 @asynccontextmanager
-async def named(scope: Scope, name: str, *, announce: bool = True) -> AsyncIterator[Target]:
+async def named(scope: Scope, name: str, *, announce: bool = True) -> AsyncIterator[Resource]:
     """The resource that a NAME argument stands for."""
     async with connected(scope, announce=announce) as context:
         yield await find(context, name, scope.namespace)
@@ -134,7 +136,7 @@ async def named(scope: Scope, name: str, *, announce: bool = True) -> AsyncItera
 def _complete_name(invocation: typer.Context, incomplete: str) -> list[str]:
     flags = invocation.params
 
-    async def listed() -> list[Target]:
+    async def listed() -> list[Resource]:
         async with connected(Scope(flags.get("kubeconfig"), flags.get("context")), announce=False) as context:
             return await everything(context, flags.get("namespace"))
 
@@ -142,7 +144,7 @@ def _complete_name(invocation: typer.Context, incomplete: str) -> list[str]:
         found = asyncio.run(listed())
     except BadInput:
         return []
-    names = {name for target in found for name in (target.ref.name, str(target.ref)) if incomplete or "/" in name}
+    names = {name for resource in found for name in (resource.ref.name, str(resource.ref)) if incomplete or "/" in name}
     return sorted(name for name in names if name.startswith(incomplete))
 
 
@@ -159,13 +161,13 @@ async def default_namespace(context: Context) -> str:
     return (await context.kube.credentials.current()).namespace
 
 
-async def everything(context: Context, namespace: str | None, kinds: list[Served] | None = None) -> list[Target]:
+async def everything(context: Context, namespace: str | None, kinds: list[Served] | None = None) -> list[Resource]:
     """No namespace means all of them. Kinds that the cluster lacks, or that the user may not read, are left out."""
     refusals: list[KubeError] = []
 
-    async def of_kind(served: Served) -> list[Target] | None:
+    async def of_kind(served: Served) -> list[Resource] | None:
         try:
-            return [Target(context, served, obj) async for obj in context.kube.each(served.kind, namespace or "")]
+            return [Resource(context, served, obj) async for obj in context.kube.each(served.kind, namespace or "")]
         except KubeError as error:
             if error.code not in (403, 404):
                 raise
@@ -175,41 +177,41 @@ async def everything(context: Context, namespace: str | None, kinds: list[Served
     lists = await asyncio.gather(*map(of_kind, kinds or served_kinds()))
     if all(found is None for found in lists):
         raise min(refusals, key=lambda error: error.code)
-    return [target for found in lists for target in found or []]
+    return [resource for found in lists for resource in found or []]
 
 
-async def find(context: Context, argument: str, namespace: str | None) -> Target:
+async def find(context: Context, argument: str, namespace: str | None) -> Resource:
     kind, _, name = argument.rpartition("/")
     if not name.strip("."):
         raise BadInput(f"{argument!r} names no resource. Give name or kind/name; slipway list shows them.")
     kinds = [kind_named(kind)] if kind else served_kinds()
     namespace = namespace or await default_namespace(context)
 
-    async def look(served: Served) -> Target | None:
+    async def look(served: Served) -> Resource | None:
         try:
             obj = await context.kube.get(served.kind, name, namespace)
         except KubeError as error:
             if kind or error.code not in (403, 404):
                 raise
             return None
-        return Target(context, served, obj) if obj else None
+        return Resource(context, served, obj) if obj else None
 
-    found = [target for target in await asyncio.gather(*map(look, kinds)) if target]
+    found = [resource for resource in await asyncio.gather(*map(look, kinds)) if resource]
     if len(found) > 1:
-        raise BadInput(f"{name} is ambiguous. Say {' or '.join(str(target.ref) for target in found)}.")
+        raise BadInput(f"{name} is ambiguous. Say {' or '.join(str(resource.ref) for resource in found)}.")
     if not found:
         raise BadInput(f"{argument} was not found.{_hint(name, await everything(context, None, kinds))}")
     return found[0]
 
 
-def _hint(name: str, known: list[Target]) -> str:
-    if elsewhere := [target.ref.argument for target in known if target.ref.name == name]:
+def _hint(name: str, known: list[Resource]) -> str:
+    if elsewhere := [resource.ref.argument for resource in known if resource.ref.name == name]:
         return f" Did you mean {' or '.join(elsewhere[:3])}?"
-    return did_you_mean(name, {target.ref.name for target in known}) or " To see what there is, run: slipway list"
+    return did_you_mean(name, {resource.ref.name for resource in known}) or " To see what there is, run: slipway list"
 
 
 def kind_named(word: str) -> Served:
-    """By any name that kubectl takes for it."""
+    """The served kind that kubectl would take `word` for."""
     kinds = served_kinds()
     for served in kinds:
         kind = served.kind

@@ -22,7 +22,7 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.built_in import see_through
 from slipway_operator.starter.drafts import as_flags
 from slipway_operator.starter.flags import PacingFlags, ScopeFlags, Wait
-from slipway_operator.starter.resources import Name, Target, named
+from slipway_operator.starter.resources import Name, Resource, named
 from slipway_operator.starter.views.text import say
 
 _WHO_AM_I = Kind(
@@ -30,7 +30,7 @@ _WHO_AM_I = Kind(
 )
 _ANSWERS = ("approve", "retry", "skip", "skip-node", "skip-cluster")
 _KEPT_TOKENS = 2 * WIDEST
-"""An answer matters until its node starts. Should one be dropped before that, its question is only asked again."""
+"""How many answers an annotation keeps. If one is dropped before its node starts, the question is asked again."""
 Subjects = Annotated[
     list[str] | None,
     typer.Option("--node", "--cluster", metavar="NAME", help="Only this node, or this cluster of a fleet. Repeatable."),
@@ -38,23 +38,23 @@ Subjects = Annotated[
 
 
 async def pause(name: Name, *, scope: ScopeFlags) -> None:
-    async with named(scope, name) as target:
-        await _set_paused(target, True)
+    async with named(scope, name) as resource:
+        await _set_paused(resource, True)
 
 
 async def resume(name: Name, wait: Wait = False, *, scope: ScopeFlags) -> None:
-    async with named(scope, name) as target:
-        await _set_paused(target, False, wait=wait)
+    async with named(scope, name) as resource:
+        await _set_paused(resource, False, wait=wait)
 
 
 async def approve(name: Name, nodes: Subjects = None, wait: Wait = False, *, scope: ScopeFlags) -> None:
-    async with named(scope, name) as target:
-        await _answer(target, "approve", nodes or [], wait=wait)
+    async with named(scope, name) as resource:
+        await _answer(resource, "approve", nodes or [], wait=wait)
 
 
 async def retry(name: Name, nodes: Subjects = None, wait: Wait = False, *, scope: ScopeFlags) -> None:
-    async with named(scope, name) as target:
-        await _answer(target, "retry", nodes or [], wait=wait)
+    async with named(scope, name) as resource:
+        await _answer(resource, "retry", nodes or [], wait=wait)
 
 
 async def skip(
@@ -67,8 +67,8 @@ async def skip(
     scope: ScopeFlags,
 ) -> None:
     verb = "skip-cluster" if whole_cluster else "skip-node" if whole_node else "skip"
-    async with named(scope, name) as target:
-        await _answer(target, verb, nodes or [], wait=wait)
+    async with named(scope, name) as resource:
+        await _answer(resource, verb, nodes or [], wait=wait)
 
 
 async def cancel(
@@ -77,67 +77,67 @@ async def cancel(
     *,
     scope: ScopeFlags,
 ) -> None:
-    async with named(scope, name) as target:
-        await request_cancel(target, wait=wait)
+    async with named(scope, name) as resource:
+        await request_cancel(resource, wait=wait)
 
 
 async def delete(name: Name, *, scope: ScopeFlags) -> None:
-    async with named(scope, name) as target:
-        await target.context.kube.delete(target.ref)
-        if remains := await target.context.kube.read(target.ref):
-            await see_through(replace(target, obj=remains), wait=True, hoped=None)
+    async with named(scope, name) as resource:
+        await resource.context.kube.delete(resource.ref)
+        if remains := await resource.context.kube.read(resource.ref):
+            await see_through(replace(resource, obj=remains), wait=True, hoped=None)
         else:
-            say(f"{target.ref} was deleted.")
+            say(f"{resource.ref} was deleted.")
 
 
 async def set_pacing(name: Name, *, flags: PacingFlags, scope: ScopeFlags) -> None:
     if not flags:
         raise BadInput("Say what to change, as in: slipway set NAME --max-unavailable 3")
-    async with named(scope, name) as target:
-        # An override is how a deletion that waits for a command is let through.
-        driver = target.driver if flags.keys() == {PREFIX + "override"} and is_deleting(target.obj) else None
-        driver = driver or _rollout(target, "set")
+    async with named(scope, name) as resource:
+        # A resource that is being deleted still takes --override, since its deletion may wait for a command.
+        driver = resource.driver if flags.keys() == {PREFIX + "override"} and is_deleting(resource.obj) else None
+        driver = driver or _rollout(resource, "set")
         with as_flags(flags):
-            driver.options(target.obj | annotate({**annotations_of(target.obj), **flags}))
+            driver.options(resource.obj | annotate({**annotations_of(resource.obj), **flags}))
         done = ", ".join(f"{key.removeprefix(PREFIX)}={value or '(default)'}" for key, value in flags.items())
         patch = annotate({key: value or None for key, value in flags.items()})
-        await _write(target, lambda _: patch, f"now has {done}", needs_worker=False)
+        await _write(resource, lambda _: patch, f"now has {done}", needs_worker=False)
 
 
-async def _set_paused(target: Target, paused: bool, *, wait: bool = False) -> None:
+async def _set_paused(resource: Resource, paused: bool, *, wait: bool = False) -> None:
     verb = "pause" if paused else "resume"
-    _require_live(target, verb)
-    patch = (target.served.rollout or RolloutDriver).pause(paused)
+    _require_live(resource, verb)
+    patch = (resource.served.rollout or RolloutDriver).pause(paused)
     done = "paused; steps in hand will finish first" if paused else "resumed"
-    if Controls.of(target.obj).paused == paused:
+    if Controls.of(resource.obj).paused == paused:
         patch = {}
         done = "is already paused" if paused else "is not paused"
-    await _write(target, lambda _: patch, done, wait=wait, needs_worker=not paused)
+    await _write(resource, lambda _: patch, done, wait=wait, needs_worker=not paused)
 
 
-async def request_cancel(target: Target, *, wait: bool, needs_worker: bool = True) -> None:
-    if target.has_stopped and target.summary.phase == Phase.CANCELLED:
-        return say(f"{target.ref} is already cancelled")
-    _require_live(target, "cancel")
-    if target.has_stopped and target.summary.phase == Phase.SUCCEEDED:
-        raise BadInput(f"{target.ref} has succeeded, and there is nothing to cancel.")
+async def request_cancel(resource: Resource, *, wait: bool, needs_worker: bool = True) -> None:
+    if resource.has_stopped and resource.summary.phase == Phase.CANCELLED:
+        return say(f"{resource.ref} is already cancelled")
+    _require_live(resource, "cancel")
+    if resource.has_stopped and resource.summary.phase == Phase.SUCCEEDED:
+        raise BadInput(f"{resource.ref} has succeeded, and there is nothing to cancel.")
     done = "is being cancelled; commands in hand will finish first"
     patch = annotate({PREFIX + "cancel": "true"})
-    return await _write(target, lambda _: patch, done, wait=wait, hoped=Phase.CANCELLED, needs_worker=needs_worker)
+    return await _write(resource, lambda _: patch, done, wait=wait, hoped=Phase.CANCELLED, needs_worker=needs_worker)
 
 
-async def _answer(target: Target, verb: str, nodes: Sequence[str], *, wait: bool) -> None:
+async def _answer(resource: Resource, verb: str, nodes: Sequence[str], *, wait: bool) -> None:
     """Answer the open questions, or those about `nodes`. `verb` names the annotation."""
-    is_fleet = target.ref.kind == FLEET_ROLLOUT
+    is_fleet = resource.ref.kind == FLEET_ROLLOUT
     if verb == "skip-cluster" and not is_fleet:
-        raise BadInput(f"--whole-cluster applies only to a FleetRollout, which {target.ref} is not.")
+        raise BadInput(f"--whole-cluster applies only to a FleetRollout, which {resource.ref} is not.")
     if verb.startswith("skip") and not is_fleet:
-        _rollout(target, "skip")
-    questions = _questions(target, verb, nodes)
-    answered = {token for other in _ANSWERS for token in Controls.of(target.obj).tokens(other)}
+        _rollout(resource, "skip")
+    questions = _questions(resource, verb, nodes)
+    answered = {token for other in _ANSWERS for token in Controls.of(resource.obj).tokens(other)}
     fresh = [question for question in questions if question.token not in answered]
-    if not fresh and any(question.token not in Controls.of(target.obj).tokens(verb) for question in questions):
-        raise BadInput(f"{target.ref} already has another answer to that, which no worker has acted on yet.")
+    if not fresh and any(question.token not in Controls.of(resource.obj).tokens(verb) for question in questions):
+        raise BadInput(f"{resource.ref} already has another answer to that, which no worker has acted on yet.")
 
     def add(obj: Json) -> Json:
         tokens = list(dict.fromkeys([*Controls.of(obj).tokens(verb), *(question.token for question in fresh)]))
@@ -145,25 +145,25 @@ async def _answer(target: Target, verb: str, nodes: Sequence[str], *, wait: bool
 
     subject = some(question.node for question in fresh if question.node)
     done = {
-        "approve": f"approved: {subject or target.summary.waiting_for.removeprefix('approval of ')}",
+        "approve": f"approved: {subject or resource.summary.waiting_for.removeprefix('approval of ')}",
         "retry": f"will retry {subject}".strip(),
         "skip": f"will skip what failed in {subject}" if is_fleet else f"will skip the failed step on {subject}",
         "skip-node": f"will leave out the failed nodes of {subject}" if is_fleet else f"will leave out {subject}",
         "skip-cluster": f"will leave out {subject}",
     }[verb]
-    await _write(target, add, done if fresh else "already has that answer", wait=wait)
+    await _write(resource, add, done if fresh else "already has that answer", wait=wait)
 
 
-def _questions(target: Target, verb: str, nodes: Sequence[str]) -> list[Question]:
-    summary = target.summary
+def _questions(resource: Resource, verb: str, nodes: Sequence[str]) -> list[Question]:
+    summary = resource.summary
     command = verb.partition("-")[0]
     wanted = "approve" if verb == "approve" else "retry"
     questions = [each for each in summary.questions if each.answer == wanted and (command != "skip" or each.node)]
     if not questions:
         waiting = f", waiting for {summary.waiting_for}" if summary.waiting_for else ""
         raise BadInput(
-            f"{target.ref} has nothing to {command}: it is {summary.phase}{waiting}. "
-            f"See: slipway status {target.ref.argument}"
+            f"{resource.ref} has nothing to {command}: it is {summary.phase}{waiting}. "
+            f"See: slipway status {resource.ref.argument}"
         )
     asking = {question.node for question in questions if question.node}
     if unknown := set(nodes) - asking:
@@ -172,33 +172,33 @@ def _questions(target: Target, verb: str, nodes: Sequence[str]) -> list[Question
     return [question for question in questions if not nodes or question.node in nodes]
 
 
-def _rollout(target: Target, command: str) -> RolloutDriver:
-    if (driver := target.driver) is None:
-        raise _does_not_apply(target, command)
-    _require_live(target, command)
+def _rollout(resource: Resource, command: str) -> RolloutDriver:
+    if (driver := resource.driver) is None:
+        raise _does_not_apply(resource, command)
+    _require_live(resource, command)
     return driver
 
 
-def _does_not_apply(target: Target, command: str) -> BadInput:
-    takes = "pause, resume, cancel and retry" if target.served.steerable else "only retry"
-    takes = "edits to its spec instead" if target.ref.kind == FLEET_ROLLOUT else takes
-    return BadInput(f"{command} does not apply to the kind {target.ref.kind.name}, which takes {takes}.")
+def _does_not_apply(resource: Resource, command: str) -> BadInput:
+    takes = "pause, resume, cancel and retry" if resource.served.steerable else "only retry"
+    takes = "edits to its spec instead" if resource.ref.kind == FLEET_ROLLOUT else takes
+    return BadInput(f"{command} does not apply to the kind {resource.ref.kind.name}, which takes {takes}.")
 
 
-def _require_live(target: Target, command: str) -> None:
-    ref = target.ref
-    if not (target.served.rollout or target.served.steerable):
-        raise _does_not_apply(target, command)
-    if is_deleting(target.obj):
+def _require_live(resource: Resource, command: str) -> None:
+    ref = resource.ref
+    if not (resource.served.rollout or resource.served.steerable):
+        raise _does_not_apply(resource, command)
+    if is_deleting(resource.obj):
         raise BadInput(f"{ref} is being deleted, so {command} would have no effect.")
-    if target.has_no_workflow and (owner := controller_of(target.obj)):
+    if resource.has_no_workflow and (owner := controller_of(resource.obj)):
         raise BadInput(f"{ref} is part of {owner['kind'].lower()}/{owner['name']}. Run {command} on that.")
-    if target.summary.finished or target.has_no_workflow:
-        raise BadInput(f"{ref} has ended ({target.summary.phase}), so {command} would have no effect.")
+    if resource.summary.finished or resource.has_no_workflow:
+        raise BadInput(f"{ref} has ended ({resource.summary.phase}), so {command} would have no effect.")
 
 
 async def _write(
-    target: Target,
+    resource: Resource,
     change: Callable[[Json], Json],
     done: str,
     *,
@@ -206,13 +206,13 @@ async def _write(
     hoped: Phase = Phase.SUCCEEDED,
     needs_worker: bool = True,
 ) -> None:
-    kube = target.context.kube
-    written = await kube.edit(target.ref, change, known=target.obj, manager=await _field_manager(kube))
+    kube = resource.context.kube
+    written = await kube.edit(resource.ref, change, known=resource.obj, manager=await _field_manager(kube))
     if written is None:
-        raise BadInput(f"{target.ref} has just been deleted.")
-    say(f"{target.ref} {done}")
+        raise BadInput(f"{resource.ref} has just been deleted.")
+    say(f"{resource.ref} {done}")
     if needs_worker:
-        await see_through(replace(target, obj=written), wait=wait, hoped=hoped)
+        await see_through(replace(resource, obj=written), wait=wait, hoped=hoped)
 
 
 async def _field_manager(kube: Kube) -> str:

@@ -26,7 +26,7 @@ class _Importer:
         exec(compile(self.get_source(module.__name__), f"bundle/{self._files[module.__name__]}", "exec"), vars(module))
 
     def get_source(self, name: str) -> str:
-        """Tracebacks use it too."""
+        """Python also calls this to show source lines in a traceback."""
         return self._bundle.read(self._files[name]).decode()
 
 

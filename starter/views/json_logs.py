@@ -12,9 +12,11 @@ import structlog
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
-    """For a worker inside a command, whose terminal shows progress."""
-    before, root = structlog.get_config(), logging.getLogger()
-    handlers, root.handlers = root.handlers, []
+    """Send the built-in worker's log to a file, since the terminal shows progress."""
+    before = structlog.get_config()
+    root = logging.getLogger()
+    handlers = root.handlers
+    root.handlers = []
     with path.open("a", buffering=1) as file:
         log_as_json(file)
         try:

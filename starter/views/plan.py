@@ -63,13 +63,13 @@ def _pace(stage: Stage, wave: Wave, policy: Policy) -> str:
 
 
 def _names(wave: Wave) -> str:
-    """In the plan's order. Where workers are drained, their pods and budgets may change it."""
+    """The wave's first nodes, in the plan's order. Pods and budgets may change the order of drains."""
     rest = len(wave.nodes) - _MOST_NAMES
     return ", ".join(wave.nodes[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def outline_lines(fleet: Json, clusters: Sequence[tuple[ClusterStatus, str]]) -> list[str]:
-    """Each cluster comes with its plan in a line."""
+    """`clusters` pairs each cluster with a one-line summary of its plan."""
     spec = spec_of(fleet)
     size = f"{count(len(clusters), 'cluster')} in {count(len(spec.stages), 'stage')}"
     lines = [f"{Ref.to(FLEET_ROLLOUT, fleet)}: {size}. Each is planned and checked before the first changes."]
@@ -90,7 +90,7 @@ def _fleet_pace(stage: FleetStage) -> str:
 
 
 def checked_lines(fleet: Json) -> list[str]:
-    """The plan of one that has begun, as its checks found it."""
+    """The plan of a FleetRollout that has begun, as its checks found it."""
     clusters = Promotion.of(fleet).status.clusters
     if not clusters:
         return []

@@ -1,4 +1,4 @@
-"""Three ways to show progress: redrawn on a terminal, as plain lines in a log, and as JSON lines."""
+"""Follows a resource until it stops, and shows its progress: redrawn on a terminal, as plain lines, or as JSON."""
 
 import asyncio
 import re
@@ -24,7 +24,7 @@ from slipway_operator.core.text import printable
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.watch import Informer, watch_objects
 from slipway_operator.starter.flags import Format
-from slipway_operator.starter.resources import Target
+from slipway_operator.starter.resources import Resource
 from slipway_operator.starter.views.status import (
     NODE_HEADINGS,
     NodeRow,
@@ -45,11 +45,11 @@ _FRAME = 0.2
 
 
 class Display(ABC):
-    def node_moved(self, target: Target, row: NodeRow) -> None:  # noqa: B027
+    def node_moved(self, resource: Resource, row: NodeRow) -> None:  # noqa: B027
         pass
 
     @abstractmethod
-    def show(self, target: Target, rows: Collection[NodeRow]) -> None:
+    def show(self, resource: Resource, rows: Collection[NodeRow]) -> None:
         """Called often, whether or not anything has changed."""
 
     def note(self, text: str) -> None:
@@ -72,21 +72,21 @@ class PlainLines(Display):
     def __init__(self) -> None:
         self._told: object = None
 
-    def node_moved(self, target: Target, row: NodeRow) -> None:
-        if _gets_own_line(target.summary, row):
+    def node_moved(self, resource: Resource, row: NodeRow) -> None:
+        if _gets_own_line(resource.summary, row):
             place = f"step {row.step}" if row.state == State.RUNNING else row.shown_state
             self._line(f"{row.node}  {row.stage}  {place}  {row.detail}".rstrip())
 
-    def show(self, target: Target, rows: Collection[NodeRow]) -> None:
-        summary = target.summary
-        if not target.is_current and not summary.retrying:
+    def show(self, resource: Resource, rows: Collection[NodeRow]) -> None:
+        summary = resource.summary
+        if not resource.is_current and not summary.retrying:
             return
         moving = summary.phase == Phase.RUNNING and not (summary.questions or summary.retrying)
-        details = [] if moving and target.served.rollout and _repeats_nodes(summary, rows) else explanation(target)
+        details = [] if moving and resource.served.rollout and _repeats_nodes(summary, rows) else explanation(resource)
         news = summary.phase, summary.done * 100 // (summary.total or 1), details
         if news != self._told:
             self._told = news
-            self._line(headline(target), *(f"          {line}" for line in details))
+            self._line(headline(resource), *(f"          {line}" for line in details))
 
     def _line(self, first: str, *rest: str) -> None:
         say(f"{datetime.now():%H:%M:%S}  {first}", *rest)
@@ -97,7 +97,7 @@ def _gets_own_line(summary: Summary, row: NodeRow) -> bool:
 
 
 def _repeats_nodes(summary: Summary, rows: Collection[NodeRow]) -> bool:
-    """Whether the nodes' own lines have said it all. A command is worth repeating, on a line where it can be copied."""
+    """Whether the summary adds nothing to the nodes' lines. One that suggests a command is always shown."""
     if _NODE_NAMES.fullmatch(summary.waiting_for):
         return True
     node = summary.waiting_for.partition(": ")[0]
@@ -109,11 +109,11 @@ class JsonLines(Display):
     def __init__(self) -> None:
         self._told: object = None
 
-    def node_moved(self, target: Target, row: NodeRow) -> None:
+    def node_moved(self, resource: Resource, row: NodeRow) -> None:
         say_json({"type": "node", **row.json()}, indent=None)
 
-    def show(self, target: Target, rows: Collection[NodeRow]) -> None:
-        if (news := resource_json(target)) != self._told:
+    def show(self, resource: Resource, rows: Collection[NodeRow]) -> None:
+        if (news := resource_json(resource)) != self._told:
             self._told = news
             say_json({"type": "resource", **news}, indent=None)
 
@@ -122,12 +122,12 @@ class Screen(Display):
     def __init__(self, console: Console) -> None:
         self._live = Live(console=console, auto_refresh=False)
 
-    def show(self, target: Target, rows: Collection[NodeRow]) -> None:
-        summary = target.summary
+    def show(self, resource: Resource, rows: Collection[NodeRow]) -> None:
+        summary = resource.summary
         head = Table.grid(padding=(0, 2))
         bar = ProgressBar(summary.total, summary.done, width=24, complete_style="cyan") if summary.total else ""
-        head.add_row(Text(headline(target), "bold"), bar)
-        text = Text(printable("\n".join(explanation(target) if target.is_current else ["Waiting for a worker"])))
+        head.add_row(Text(headline(resource), "bold"), bar)
+        text = Text(printable("\n".join(explanation(resource) if resource.is_current else ["Waiting for a worker"])))
         nodes = Table(box=None, pad_edge=False, expand=True)
         for heading in NODE_HEADINGS:
             nodes.add_column(heading, no_wrap=True, overflow="ellipsis", ratio=1 if heading == "DETAIL" else None)
@@ -147,7 +147,7 @@ class Screen(Display):
 
 
 async def follow_all(
-    targets: Sequence[Target],
+    resources: Sequence[Resource],
     output: Format = Format.TEXT,
     hoped: Phase | None = Phase.SUCCEEDED,
     *,
@@ -155,26 +155,28 @@ async def follow_all(
 ) -> None:
     """Exit 1 unless each of them ends as hoped. `attended` means that the work may stop when this command does."""
     endings = []
-    for target in targets:
+    for resource in resources:
         try:
-            endings.append(await Follower(target, display_for(output)).run())
+            endings.append(await Follower(resource, display_for(output)).run())
         except asyncio.CancelledError:
             if not attended:
-                warn(f"It goes on without you. To follow it again: slipway watch {target.ref.argument}")
+                warn(f"It goes on without you. To follow it again: slipway watch {resource.ref.argument}")
             raise
     if any(ending != hoped for ending in endings):
         raise typer.Exit(1)
 
 
 class Follower:
-    def __init__(self, target: Target, display: Display) -> None:
-        self.target, self._display, self._kube = target, display, target.context.kube
+    def __init__(self, resource: Resource, display: Display) -> None:
+        self.resource = resource
+        self._display = display
+        self._kube = resource.context.kube
         self._rows: dict[str, NodeRow] = {}
         self._gone = False
         self._failures = 0
 
     async def run(self) -> Phase | None:
-        """The phase that it stopped in, or None if it was deleted. One that ignores an edit has failed."""
+        """The phase that the resource stopped in, or None if it was deleted. An ignored edit counts as Failed."""
         try:
             async with asyncio.TaskGroup() as group:
                 helpers = [group.create_task(self._watch_nodes()), group.create_task(self._draw())]
@@ -182,18 +184,19 @@ class Follower:
                 for helper in helpers:
                     helper.cancel()
             if self._gone:
-                self._display.note(f"{self.target.ref} was deleted.")
+                self._display.note(f"{self.resource.ref} was deleted.")
                 return None
             await self._catch_up()
-            self._display.show(self.target, self._rows.values())
-            if self.target.summary.edited:
+            self._display.show(self.resource, self._rows.values())
+            if self.resource.summary.edited:
                 return Phase.FAILED
-            return Phase.SUCCEEDED if self.target.is_at_rest else self.target.summary.phase
+            return Phase.SUCCEEDED if self.resource.is_at_rest else self.resource.summary.phase
         finally:
             self._display.close()
 
     async def _watch_resource(self) -> None:
-        ref, cache = self.target.ref, Informer(lambda obj: obj, lambda *_: None)
+        ref = self.resource.ref
+        cache = Informer(lambda obj: obj, lambda *_: None)
         async for change in watch_objects(self._kube, ref.kind, ref.namespace, fields=f"metadata.name={ref.name}"):
             cache.see(change)
             if change.type == "BROKEN":
@@ -204,15 +207,15 @@ class Follower:
                 self._failures = 0
                 obj = next((each for each in cache.marks.values() if each["metadata"]["uid"] == ref.uid), None)
                 self._gone = obj is None
-                self.target = replace(self.target, obj=obj or self.target.obj)
-                if self._gone or (self.target.has_stopped and not is_deleting(self.target.obj)):
+                self.resource = replace(self.resource, obj=obj or self.resource.obj)
+                if self._gone or (self.resource.has_stopped and not is_deleting(self.resource.obj)):
                     return
 
     async def _watch_nodes(self) -> None:
-        if not (driver := self.target.served.rollout):
+        if not (driver := self.resource.served.rollout):
             return
         is_history = True
-        labels = f"{OWNER_UID}={self.target.ref.uid}"
+        labels = f"{OWNER_UID}={self.resource.ref.uid}"
         async for event, record in watch_objects(self._kube, driver.record_kind, labels=labels):
             if event == "LISTED":
                 is_history = False
@@ -220,29 +223,32 @@ class Follower:
                 self._take(NodeRow.of(progress), tell=not (is_history and progress.over))
 
     async def _catch_up(self) -> None:
-        """The nodes have a watch of their own, which may lag behind the resource's last word."""
+        """Read the nodes' records once more, since their watch may lag behind the resource's."""
         with suppress(KubeError):
-            async for progress in self.target.records():
+            async for progress in self.resource.records():
                 row = NodeRow.of(progress)
                 self._take(row, tell=_key(row) in self._rows or row.state == State.FAILED)
 
     def _take(self, row: NodeRow, *, tell: bool) -> None:
-        before, self._rows[_key(row)] = self._rows.get(_key(row)), row
+        before = self._rows.get(_key(row))
+        self._rows[_key(row)] = row
         moved = not before or (before.state, before.step, before.detail) != (row.state, row.step, row.detail)
-        # A failure that has just been answered is old news.
-        if tell and moved and (row.state != State.FAILED or self.target.is_current):
-            self._display.node_moved(self.target, row)
+        # Until a worker has seen an answer, the record still shows the failure that was answered.
+        if tell and moved and (row.state != State.FAILED or self.resource.is_current):
+            self._display.node_moved(self.resource, row)
 
     async def _draw(self) -> None:
-        heard, complained = time.monotonic(), False
+        heard = time.monotonic()
+        complained = False
         while True:
             await asyncio.sleep(_FRAME)
-            self._display.show(self.target, self._rows.values())
-            if self.target.is_current or self.target.summary.retrying or self._failures:
-                heard, complained = time.monotonic(), False
+            self._display.show(self.resource, self._rows.values())
+            if self.resource.is_current or self.resource.summary.retrying or self._failures:
+                heard = time.monotonic()
+                complained = False
             elif not complained and time.monotonic() - heard > _PATIENCE:
                 complained = True
-                self._display.note(unheard(self.target))
+                self._display.note(unheard(self.resource))
 
 
 def _key(row: NodeRow) -> str:

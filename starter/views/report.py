@@ -1,4 +1,7 @@
-"""One HTML page for a change ticket. It is built as a tree, so whatever a node printed can only ever be text."""
+"""What has happened to a resource: as lines for `logs`, and as one HTML page for `report`.
+
+The page is built as a tree of elements, so whatever a node printed can only ever be text.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +18,7 @@ from slipway_operator.core.model import Model
 from slipway_operator.core.progress import NodeProgress, State
 from slipway_operator.core.text import count, printable
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.resources import Target
+from slipway_operator.starter.resources import Resource
 from slipway_operator.starter.views.plan import checked_lines, plan_lines
 from slipway_operator.starter.views.status import awaited, cluster_lines, explanation, headline
 from slipway_operator.starter.views.text import clock, roughly
@@ -52,7 +55,7 @@ section { border-left: 4px solid #cf222e; padding-left: .75rem; margin: .75rem 0
 """
 
 
-class Entry(Model):
+class HistoryEntry(Model):
     """A step on a node, or, without a node, an Event."""
 
     start: datetime
@@ -75,7 +78,7 @@ class Entry(Model):
 
     @property
     def detail(self) -> str:
-        """A cause usually quotes the end of the output."""
+        """The cause and the output, without the lines of the output that the cause quotes."""
         output = self.output.strip("\n")
         unquoted = [line for line in self.cause.splitlines() if line.strip() not in output]
         return "\n".join([*unquoted, output]).rstrip()
@@ -87,7 +90,7 @@ class Entry(Model):
 
 @dataclass
 class History:
-    steps: list[Entry] = field(default_factory=list)
+    steps: list[HistoryEntry] = field(default_factory=list)
     """In the order in which they began."""
     decisions: list[LoggedDecision] = field(default_factory=list)
     evicted: dict[str, list[str]] = field(default_factory=dict)
@@ -103,21 +106,22 @@ class History:
         return lines + [f"Evicted from {node}: {', '.join(pods)}" for node, pods in self.evicted.items()]
 
 
-async def history_of(target: Target, nodes: Sequence[str] = ()) -> History:
-    history, begun = History(decisions=[] if nodes else decisions_of(target.obj)), set()
-    async for progress in target.records():
+async def history_of(resource: Resource, nodes: Sequence[str] = ()) -> History:
+    history = History(decisions=[] if nodes else decisions_of(resource.obj))
+    begun = set()
+    async for progress in resource.records():
         begun.add(progress.node)
         if not nodes or progress.node in nodes:
             history.steps += _steps(progress)
             if progress.evicted:
                 history.evicted.setdefault(progress.node, []).extend(progress.evicted)
     if unknown := set(nodes) - begun:
-        raise BadInput(f"--node: {target.ref} has not worked on {min(unknown)}.{did_you_mean(min(unknown), begun)}")
+        raise BadInput(f"--node: {resource.ref} has not worked on {min(unknown)}.{did_you_mean(min(unknown), begun)}")
     history.steps.sort(key=lambda entry: entry.start)
     return history
 
 
-def _steps(progress: NodeProgress) -> Iterator[Entry]:
+def _steps(progress: NodeProgress) -> Iterator[HistoryEntry]:
     place = {"node": progress.node, "stage": progress.stage}
     attempt = 1  # Of the step; the record counts those of the whole node.
     for logged in progress.log:
@@ -126,23 +130,23 @@ def _steps(progress: NodeProgress) -> Iterator[Entry]:
         cause = logged.message or (progress.message if stands else "")
         tries = 1 if logged.result == "skipped" else attempt
         told = {"cause": cause, "output": logged.output or cause, "attempt": tries}
-        yield Entry.model_validate(dict(logged) | place | told)
+        yield HistoryEntry.model_validate(dict(logged) | place | told)
         attempt = {"failed": attempt + 1, "stopped": attempt}.get(logged.result, 1)
     if progress.state == State.RUNNING and progress.since:
         waiting = f"Waiting for {awaited(progress)}" if progress.waiting_for else ""
         now = {"title": progress.title, "attempt": attempt, "result": "running", "output": waiting}
-        yield Entry.model_validate(place | now | {"start": progress.since})
+        yield HistoryEntry.model_validate(place | now | {"start": progress.since})
 
 
-async def events_of(target: Target) -> list[Entry]:
-    """Those that Kubernetes still has: it keeps them for an hour by default."""
-    ref = target.ref
-    events = await target.context.kube.list(EVENT, ref.namespace or "default", fields=f"involvedObject.uid={ref.uid}")
+async def events_of(resource: Resource) -> list[HistoryEntry]:
+    """The resource's Events. Kubernetes keeps them for an hour by default."""
+    ref = resource.ref
+    events = await resource.context.kube.list(EVENT, ref.namespace or "default", fields=f"involvedObject.uid={ref.uid}")
     events.sort(
         key=lambda event: (event["metadata"]["creationTimestamp"], event["metadata"]["resourceVersion"].zfill(20))
     )
     return [
-        Entry(
+        HistoryEntry(
             start=event["metadata"]["creationTimestamp"],
             title=event.get("reason", ""),
             result=event.get("type", "Normal").lower(),
@@ -159,38 +163,46 @@ def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> Elemen
     return element
 
 
-async def report_on(target: Target) -> str:
+async def report_on(resource: Resource) -> str:
     """The plan and the Events need permissions that someone who may read the resource itself can lack."""
     try:
-        plan = await read_plan(target.context, target.ref)
+        plan = await read_plan(resource.context, resource.ref)
         planned = "\n".join(plan_lines(plan)) if plan else ""
     except (KubeError, BadInput) as error:
-        plan, planned = None, f"Not available: {error}"
+        plan = None
+        planned = f"Not available: {error}"
     try:
-        events = "\n".join(event.text() for event in await events_of(target))
+        events = "\n".join(event.text() for event in await events_of(resource))
     except KubeError as error:
         events = f"Not available: {error}"
     checks = {stage.name for stage in plan.stages if stage.non_disruptive} if plan else set()
-    cluster = str(target.context.kube.credentials.choice)
+    cluster = str(resource.context.kube.credentials.choice)
     appendices = {"Plan": planned}
-    if target.ref.kind == FLEET_ROLLOUT:
-        appendices = {"Clusters": "\n".join(cluster_lines(target.obj)), "Plan": "\n".join(checked_lines(target.obj))}
-    return page_of(target, await history_of(target), cluster, checks, appendices | {"Events": events})
+    if resource.ref.kind == FLEET_ROLLOUT:
+        appendices = {
+            "Clusters": "\n".join(cluster_lines(resource.obj)),
+            "Plan": "\n".join(checked_lines(resource.obj)),
+        }
+    return page_of(resource, await history_of(resource), cluster, checks, appendices | {"Events": events})
 
 
-def page_of(target: Target, history: History, cluster: str, checks: Collection[str], appendices: dict[str, str]) -> str:
+def page_of(
+    resource: Resource, history: History, cluster: str, checks: Collection[str], appendices: dict[str, str]
+) -> str:
     """`checks` are the stages that disturb no node."""
-    now, page = datetime.now(UTC), Element("html", lang="en")
-    head, body = _add(page, "head"), _add(page, "body")
+    now = datetime.now(UTC)
+    page = Element("html", lang="en")
+    head = _add(page, "head")
+    body = _add(page, "body")
     _add(head, "meta", charset="utf-8")
     _add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
     _add(head, "meta", http_equiv="Content-Security-Policy", content="default-src 'none'; style-src 'unsafe-inline'")
-    _add(head, "title", headline(target))
+    _add(head, "title", headline(resource))
     _add(head, "style", _STYLE)
-    _add(body, "h1", headline(target))
-    if lines := explanation(target):
+    _add(body, "h1", headline(resource))
+    if lines := explanation(resource):
         _add(body, "pre", "\n".join(lines))
-    _definitions(body, _facts(target, history, cluster, now))
+    _definitions(body, _facts(resource, history, cluster, now))
     by_node = _in_order_of_work(history.steps, checks)
     _failures(body, history.steps, by_node)
     _decisions(body, history.decisions)
@@ -213,31 +225,31 @@ def _definitions(body: Element, values: dict[str, str]) -> None:
             _add(terms, "dd", value)
 
 
-def _facts(target: Target, history: History, cluster: str, now: datetime) -> dict[str, str]:
+def _facts(resource: Resource, history: History, cluster: str, now: datetime) -> dict[str, str]:
     steps = history.steps
     work = f"{count(len(steps), 'step')} on {count(len({step.node for step in steps}), 'node')}"
     counts = [count(sum(step.result == result for step in steps), f"{result} step") for result in ("failed", "skipped")]
     counts.append(count(sum(map(len, history.evicted.values())), "evicted pod"))
     return {
         "Cluster": cluster,
-        "Namespace": target.ref.namespace,
-        "Workflow": target.summary.workflow_id,
-        "Created": clock(datetime.fromisoformat(target.obj["metadata"]["creationTimestamp"])),
+        "Namespace": resource.ref.namespace,
+        "Workflow": resource.summary.workflow_id,
+        "Created": clock(datetime.fromisoformat(resource.obj["metadata"]["creationTimestamp"])),
         "Work": f"{work} in {roughly(_span(steps, now))}; {', '.join(counts)}" if steps else "",
         "Reported": clock(now),
     }
 
 
-def _in_order_of_work(steps: Sequence[Entry], checks: Collection[str]) -> dict[str, list[Entry]]:
-    """A check runs on all nodes at once, so it says nothing about their order."""
+def _in_order_of_work(steps: Sequence[HistoryEntry], checks: Collection[str]) -> dict[str, list[HistoryEntry]]:
+    """Each node's steps. Stages that only check run on all nodes at once, so they do not decide the order."""
     worked_first = sorted(steps, key=lambda step: step.stage in checks)
-    by_node: dict[str, list[Entry]] = {step.node: [] for step in worked_first}
+    by_node: dict[str, list[HistoryEntry]] = {step.node: [] for step in worked_first}
     for step in steps:
         by_node[step.node].append(step)
     return by_node
 
 
-def _failures(body: Element, steps: Sequence[Entry], by_node: dict[str, list[Entry]]) -> None:
+def _failures(body: Element, steps: Sequence[HistoryEntry], by_node: dict[str, list[HistoryEntry]]) -> None:
     if failures := [step for step in steps if step.result == "failed"]:
         _add(body, "h2", "Failures")
     for step in failures:
@@ -263,14 +275,17 @@ def _decisions(body: Element, decisions: Sequence[LoggedDecision]) -> None:
     _add(body, "small", "A name is the one that the client gave Kubernetes. The API server's audit log has the proof.")
 
 
-def _span(steps: Sequence[Entry], now: datetime) -> timedelta:
+def _span(steps: Sequence[HistoryEntry], now: datetime) -> timedelta:
     return max(max(step.end or now for step in steps) - steps[0].start, timedelta(milliseconds=1))
 
 
-def _timeline(body: Element, steps: Sequence[Entry], by_node: dict[str, list[Entry]], now: datetime) -> None:
+def _timeline(
+    body: Element, steps: Sequence[HistoryEntry], by_node: dict[str, list[HistoryEntry]], now: datetime
+) -> None:
     if not steps:
         return
-    start, span = steps[0].start, _span(steps, now)
+    start = steps[0].start
+    span = _span(steps, now)
     _add(body, "h2", "Nodes, in the order of work")
     legend = _add(body, "p")
     for result in dict.fromkeys(step.result for step in steps):
@@ -294,8 +309,8 @@ def _timeline(body: Element, steps: Sequence[Entry], by_node: dict[str, list[Ent
             _step(_add(rows, "li"), step)
 
 
-def _step(row: Element, step: Entry) -> None:
-    """A failure's output stands above, under Failures."""
+def _step(row: Element, step: HistoryEntry) -> None:
+    """A failed step's output is left out here, since the section Failures has it."""
     failed = step.result == "failed"
     _add(row, "time", clock(step.start))
     _add(_add(row, "span", f"{step.title} "), "small", f"in {step.stage}")

@@ -14,7 +14,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.progress import NodeProgress, State, progress_of
 from slipway_operator.core.status import Phase
 from slipway_operator.core.text import count, first_line
-from slipway_operator.starter.resources import Target
+from slipway_operator.starter.resources import Resource
 from slipway_operator.starter.views.text import clock, roughly, table
 
 _URGENCY = (State.FAILED, State.RUNNING, State.PAUSED, State.WAITING)
@@ -84,51 +84,51 @@ def most_telling(rows: Iterable[NodeRow], most: int) -> list[NodeRow]:
     return sorted(kept[:most], key=lambda row: (row.started is None, row.started or _LONG_AGO, row.node))
 
 
-def resource_json(target: Target) -> Json:
-    ref = target.ref
+def resource_json(resource: Resource) -> Json:
+    ref = resource.ref
     return {
         "apiVersion": ref.kind.api_version,
         "kind": ref.kind.name,
         "name": ref.name,
         "namespace": ref.namespace,
-        "created": target.obj["metadata"]["creationTimestamp"],
-        "current": target.is_current,
-        **target.summary.model_dump(mode="json", exclude={"observed", "settled"}),
-        **({"clusters": clusters_json(target.obj)} if ref.kind == FLEET_ROLLOUT else {}),
+        "created": resource.obj["metadata"]["creationTimestamp"],
+        "current": resource.is_current,
+        **resource.summary.model_dump(mode="json", exclude={"observed", "settled"}),
+        **({"clusters": clusters_json(resource.obj)} if ref.kind == FLEET_ROLLOUT else {}),
     }
 
 
-def list_lines(targets: list[Target]) -> list[str]:
+def list_lines(resources: list[Resource]) -> list[str]:
     rows = [["NAMESPACE", "NAME", "PHASE", "DONE", "AGE", "DETAIL"]]
-    for target in targets:
-        summary = target.summary
+    for resource in resources:
+        summary = resource.summary
         waiting = f"waiting for {summary.waiting_for}" if summary.waiting_for else ""
         news = summary.message if summary.phase == Phase.FAILED else waiting or summary.message
-        detail = first_line(summary.retrying or (news if target.is_current else "waiting for a worker"))
+        detail = first_line(summary.retrying or (news if resource.is_current else "waiting for a worker"))
         done = f"{summary.done}/{summary.total}" if summary.total else ""
-        rows.append([target.ref.namespace, str(target.ref), _phase(target), done, _age(target), detail[:100]])
-    return table(rows if any(target.ref.namespace for target in targets) else [row[1:] for row in rows])
+        rows.append([resource.ref.namespace, str(resource.ref), _phase(resource), done, _age(resource), detail[:100]])
+    return table(rows if any(resource.ref.namespace for resource in resources) else [row[1:] for row in rows])
 
 
-def headline(target: Target) -> str:
-    return ", ".join([f"{target.ref}: {_phase(target)}", *_extent(target)])
+def headline(resource: Resource) -> str:
+    return ", ".join([f"{resource.ref}: {_phase(resource)}", *_extent(resource)])
 
 
-def _phase(target: Target) -> str:
-    return "Edited" if target.summary.edited else target.summary.phase
+def _phase(resource: Resource) -> str:
+    return "Edited" if resource.summary.edited else resource.summary.phase
 
 
-def _extent(target: Target) -> list[str]:
+def _extent(resource: Resource) -> list[str]:
     """A summary's `done` and `total` count a node once in each stage, and other things for other kinds."""
-    summary = target.summary
+    summary = resource.summary
     if not summary.total:
         return []
-    if progress_of(target.obj):
+    if progress_of(resource.obj):
         return [f"{summary.done} of {count(summary.total, 'step')}"]
     if summary.nodes and summary.phase == Phase.SUCCEEDED:
         return [f"{count(summary.nodes, 'node')} in {count(summary.stages, 'stage')}"]
     stage = [f"stage {summary.stage} of {summary.stages}"] if summary.stage and summary.stages > 1 else []
-    if target.ref.kind == FLEET_ROLLOUT:
+    if resource.ref.kind == FLEET_ROLLOUT:
         return [*stage, f"{summary.done} of {count(summary.total, 'cluster')} done"]
     going = summary.seconds_left and summary.phase == Phase.RUNNING and not summary.questions
     left = [f"about {roughly(_rounded(summary.seconds_left))} left"] if going else []
@@ -145,8 +145,8 @@ def _rounded(seconds: int) -> timedelta:
     return timedelta(minutes=round(seconds / 60)) if seconds > 120 else timedelta(seconds=seconds)
 
 
-def explanation(target: Target) -> list[str]:
-    summary = target.summary
+def explanation(resource: Resource) -> list[str]:
+    summary = resource.summary
     waiting = summary.waiting_for.split(": ", 1)[-1]
     already_said = f"waiting for {waiting}" in " ".join(summary.message.split())
     lines = [f"Waiting for {summary.waiting_for}"] if waiting and not already_said else []
@@ -154,17 +154,21 @@ def explanation(target: Target) -> list[str]:
     return lines + ([f"Retrying: {summary.retrying}"] if summary.retrying else [])
 
 
-def unheard(target: Target) -> str:
-    what = "the latest change to " if target.summary.workflow_id else ""
-    return f"No worker has picked up {what}{target.ref} yet. If that lasts, run: slipway doctor"
+def unheard(resource: Resource) -> str:
+    what = "the latest change to " if resource.summary.workflow_id else ""
+    return f"No worker has picked up {what}{resource.ref} yet. If that lasts, run: slipway doctor"
 
 
-def status_lines(target: Target, rows: list[NodeRow], most: int) -> list[str]:
-    lines = [headline(target), *(f"  {line}" for line in explanation(target))]
-    lines += [] if target.is_current else [f"  {unheard(target)}"]
-    facts = [("Age:", _age(target)), ("Namespace:", target.ref.namespace), ("Workflow:", target.summary.workflow_id)]
+def status_lines(resource: Resource, rows: list[NodeRow], most: int) -> list[str]:
+    lines = [headline(resource), *(f"  {line}" for line in explanation(resource))]
+    lines += [] if resource.is_current else [f"  {unheard(resource)}"]
+    facts = [
+        ("Age:", _age(resource)),
+        ("Namespace:", resource.ref.namespace),
+        ("Workflow:", resource.summary.workflow_id),
+    ]
     lines += ["", *table([fact for fact in facts if fact[1]])]
-    if target.ref.kind == FLEET_ROLLOUT and (clusters := cluster_lines(target.obj)):
+    if resource.ref.kind == FLEET_ROLLOUT and (clusters := cluster_lines(resource.obj)):
         lines += ["", *clusters]
     if rows:
         lines += ["", *table([NODE_HEADINGS, *(row.cells() for row in most_telling(rows, most))])]
@@ -173,8 +177,8 @@ def status_lines(target: Target, rows: list[NodeRow], most: int) -> list[str]:
     return lines
 
 
-def _age(target: Target) -> str:
-    return roughly(datetime.now(UTC) - datetime.fromisoformat(target.obj["metadata"]["creationTimestamp"]))
+def _age(resource: Resource) -> str:
+    return roughly(datetime.now(UTC) - datetime.fromisoformat(resource.obj["metadata"]["creationTimestamp"]))
 
 
 def clusters_json(fleet: Json) -> list[Json]:

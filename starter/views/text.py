@@ -38,6 +38,6 @@ def clock(moment: datetime) -> str:
 
 
 def roughly(duration: timedelta) -> str:
-    """Its two largest units, such as 3m20s."""
+    """The duration in its two largest units, such as 3m20s."""
     exact = format_duration(timedelta(seconds=max(0, round(duration.total_seconds()))))
     return "".join(re.findall(r"\d+[dhms]", exact)[:2])

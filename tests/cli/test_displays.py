@@ -10,7 +10,7 @@ from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.activities.rollout.node.run import WaitReason
 from slipway_operator.core.progress import NodeProgress, State
 from slipway_operator.core.status import Summary, fingerprint
-from slipway_operator.starter.resources import Target, kind_named
+from slipway_operator.starter.resources import Resource, kind_named
 from slipway_operator.starter.views.progress import JsonLines, PlainLines, Screen
 from slipway_operator.starter.views.status import NodeRow, list_lines, status_lines
 from slipway_operator.starter.views.text import say
@@ -22,7 +22,7 @@ def target(*, edited=False, **summary):
     obj = OPERATION.new("up", uid="u", generation=1, creationTimestamp=BEGAN.isoformat())
     obj["metadata"] |= Summary(workflow_id="operation/-/up/u", observed=fingerprint(obj), **summary).patch()["metadata"]
     obj["metadata"]["annotations"] |= {"slipway.dev/retry": "token"} if edited else {}
-    return Target(None, kind_named("operation"), obj)
+    return Resource(None, kind_named("operation"), obj)
 
 
 def row(number, state, message=""):

@@ -32,7 +32,7 @@ FORMS = {
 
 
 def bodies(data):
-    return [document.body for document in parse(data, "f.yaml")]
+    return [document.body for document in parse([("f.yaml", data)])]
 
 
 def accepted(body, flags=None):
@@ -68,7 +68,7 @@ def test_scalars_are_read_as_kubectl_reads_them():
 )
 def test_what_cannot_be_read_is_placed_and_explained(data, words):
     with pytest.raises(BadInput, match=f"^f.yaml.*{words}"):
-        parse(data, "f.yaml")
+        parse([("f.yaml", data)])
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

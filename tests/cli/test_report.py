@@ -9,7 +9,7 @@ from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.core.decisions import DecisionLog, LoggedDecision
 from slipway_operator.core.progress import Decision, NodeProgress, Outcome
 from slipway_operator.core.status import Summary
-from slipway_operator.starter.resources import Target, kind_named
+from slipway_operator.starter.resources import Resource, kind_named
 from slipway_operator.starter.views.report import history_of, page_of
 from slipway_operator.starter.views.status import NodeRow, headline
 
@@ -25,7 +25,7 @@ def begun(node, stage, minute):
 
 
 def rollout(records=(), decisions=(), **summary):
-    class Recorded(Target):
+    class Recorded(Resource):
         async def records(self):
             for record in records:
                 yield record
