@@ -407,7 +407,7 @@ class Hold:
         return {"holderIdentity": self._identity, "renewTime": now, "leaseDurationSeconds": _LAPSES_AFTER}
 
     def _claims(self, apis: Sequence[str]) -> dict[str, str]:
-        """The claims outlast the command, to say which APIs are installed and to make a standing worker wait its turn."""
+        """The claims outlast the command. They name the installed APIs, and make a standing worker wait its turn."""
         places = {"task_queue": "slipway", "namespace": "default", "address": "the built-in Temporal"}
         claim = Claim(namespace_id=BUILT_IN, worker=self.worker, since=datetime.now(UTC), **places)
         return {CLAIM_PREFIX + api: claim.model_dump_json() for api in apis}
