@@ -14,6 +14,7 @@ import typer
 from typer.core import TyperGroup
 
 from slipway_operator.core.errors import BadInput
+from slipway_operator.kube.quick_import import defer_unused_imports
 
 # For each command: the module and the function (or the dict of subcommands) behind it, and its help.
 # A module is imported only when one of its commands is named, so that `slipway --help` is quick.
@@ -173,6 +174,7 @@ def _scope_last(argv: list[str]) -> list[str]:
 
 def main(argv: list[str] | None = None) -> None:
     gc.set_threshold(50_000)  # At the default, collecting takes a good part of the time that the imports do.
+    defer_unused_imports()
     name = "kubectl slipway" if Path(sys.argv[0]).name == "kubectl-slipway" else "slipway"
     try:
         build()(_scope_last(sys.argv[1:] if argv is None else argv), prog_name=name)
