@@ -139,4 +139,6 @@ def _journal_text(host: Host, output: str) -> str:
                 lines.append(f"    $ {shlex.join(command['argv'])}  ({state}; {STATE}/logs/{command['unit']}.log)")
         if work["remaining"]:
             lines += ["  Remaining:", *(f"    {title}" for title in work["remaining"])]
+        else:
+            lines.append("")
     return printable("\n".join(lines) or f"Nothing has run here: {host.root / STATE[1:]} holds no journal.")
