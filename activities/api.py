@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from slipway_operator.activities.context import Context
-from slipway_operator.activities.rollout.driver import RolloutDriver
+from slipway_operator.activities.rollout.contract import Contract
+from slipway_operator.activities.rollout.node.run import NodeRun
 from slipway_operator.core.kinds import CRD, DEPLOYMENT, Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig, full_name, name_of
@@ -19,6 +20,10 @@ _WEBHOOK_KINDS = tuple(
     Kind(api_version="admissionregistration.k8s.io/v1", name=name, plural=f"{name.lower()}s", namespaced=False)
     for name in ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration")
 )
+
+
+class RolloutDriver(Contract[NodeRun]):
+    """The base of every API's driver. `Contract` lists what one supplies."""
 
 
 class Conflict(NamedTuple):

@@ -97,7 +97,8 @@ class NotificationActivities:
     async def post(self, delivery: Delivery) -> None:
         if delivery.format not in self._urls:
             raise _failure(delivery, "is not set on this worker")
-        url, body = self._urls[delivery.format].get_secret_value(), delivery.notification.body(delivery.format)
+        url = self._urls[delivery.format].get_secret_value()
+        body = delivery.notification.body(delivery.format)
         try:
             async with (
                 aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=True) as session,

@@ -54,7 +54,8 @@ class Publication(ResourceInput):
 
 class RequestActivities:
     def __init__(self, context: Context, needs_work: Mapping[Kind, Callable[[Json], bool]]) -> None:
-        self._kube, self._needs_work = context.kube, needs_work
+        self._kube = context.kube
+        self._needs_work = needs_work
 
     @activity.defn(name="read-request")
     async def read_request(self, about: ResourceInput) -> Request:

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from slipway_operator.activities.api import Served
+from slipway_operator.activities.api import RolloutDriver, Served
 from slipway_operator.activities.context import Context
-from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.health_checks import HEALTH_CHECK

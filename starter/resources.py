@@ -8,13 +8,12 @@ from typing import Annotated
 
 import typer
 
-from slipway_operator.activities.api import Served
+from slipway_operator.activities.api import RolloutDriver, Served
 from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.fleet.members import reach, read_member
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus
 from slipway_operator.activities.fleet.plan import kind_of
 from slipway_operator.activities.fleet.promotion import Promotion
-from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Kind, Ref

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from slipway_operator.activities.api import RolloutDriver
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
-from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind

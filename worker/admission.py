@@ -33,7 +33,8 @@ def policies(namespace: str) -> list[Json]:
 
 def _commands() -> list[Json]:
     """Only writes that set or change such a field are checked, so anyone may still pause, retry or cancel."""
-    right, verb = RUN_COMMANDS.kind, RUN_COMMANDS.verbs[0]
+    right = RUN_COMMANDS.kind
+    verb = RUN_COMMANDS.verbs[0]
     allowed = _may(verb, right)
     has_steps = "object.?spec.?steps.orValue([]).size() > 0"
     guarded = [

@@ -23,9 +23,8 @@ from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig, full_name, labels_of
-from slipway_operator.core.policy import Policy
+from slipway_operator.core.policy import Policy, window_state
 from slipway_operator.core.status import ROUTINE, Phase, Summary, summary_of
-from slipway_operator.core.windows import window_state
 from slipway_operator.kube.client import FIELD_MANAGER, Kube
 from slipway_operator.kube.watch import Informer, watch_objects
 from slipway_operator.worker.settings import Settings

@@ -115,11 +115,12 @@ class ObjectWorkflow:
     async def step(self, method: Method[Input, Output], argument: Input, summary: str) -> Output:
         """An activity of a runbook that a cancellation in Temporal interrupts."""
         try:
-            return await run_activity(method, argument, summary)
-        finally:
-            # An activity that ends before it hears of a cancellation swallows it.
-            if workflow.cancellation_reason() is not None:
-                raise asyncio.CancelledError
+            result = await run_activity(method, argument, summary)
+        except ActivityError:
+            _heed_cancellation()
+            raise
+        _heed_cancellation()
+        return result
 
     async def until_changed(self, at_most: timedelta | None = None, summary: str = "") -> None:
         with suppress(TimeoutError):
@@ -179,6 +180,12 @@ class ObjectWorkflow:
         waiting = f"Waiting for {summary.waiting_for}\n" if summary.waiting_for else ""
         show_in_ui(summary.phase, waiting + summary.message)
         return summary.but(workflow_id=self.owner.workflow_id, observed=self.observed)
+
+
+def _heed_cancellation() -> None:
+    """An activity that ends before it hears of a cancellation swallows it."""
+    if workflow.cancellation_reason() is not None:
+        raise asyncio.CancelledError
 
 
 def history_is_long() -> bool:

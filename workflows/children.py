@@ -1,8 +1,9 @@
-"""What runs beside a stage's loop: a child workflow for each node in flight, the placing of agents, and a watch."""
+"""What runs beside a stage's loop, and the inbox of typed events through which it reports to that loop."""
 
 import asyncio
 from contextlib import suppress
-from datetime import timedelta
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from temporalio import workflow
 from temporalio.exceptions import (
@@ -14,7 +15,7 @@ from temporalio.exceptions import (
 
 from slipway_operator.activities.rollout.finish import EndActivities
 from slipway_operator.activities.rollout.node_selection import ChoiceActivities
-from slipway_operator.activities.rollout.payloads import BudgetsCall, CleanUpCall, NodeJob, Placement
+from slipway_operator.activities.rollout.payloads import BudgetsCall, CleanUpCall, NodeJob, Note, Placement
 from slipway_operator.activities.rollout.stage import WaveActivities
 from slipway_operator.core.plan import CONTROL_PLANES
 from slipway_operator.core.progress import Decision, NodeState, State
@@ -23,10 +24,70 @@ from slipway_operator.core.status import child_workflow_id
 from slipway_operator.core.text import some
 from slipway_operator.workflows import search
 from slipway_operator.workflows.calls import cause_of, detail_of, run_activity
-from slipway_operator.workflows.inbox import BudgetsRelaxed, CancelAsked, ControlsChanged, Inbox, NodeEnded
 from slipway_operator.workflows.node import NODE_FAILED, MaintainNode
 
-_BETWEEN_STARTS, _LONGEST_RAMP = timedelta(milliseconds=200), timedelta(seconds=3)
+_BETWEEN_STARTS = timedelta(milliseconds=200)
+_LONGEST_RAMP = timedelta(seconds=3)
+
+
+class ControlsChanged: ...
+
+
+class StatusDue: ...
+
+
+class BudgetsRelaxed: ...
+
+
+class CancelAsked:
+    """Someone cancelled the stage or one of its nodes in Temporal."""
+
+
+@dataclass(frozen=True)
+class NodeEnded:
+    node: NodeState
+    lost: bool = False
+    """Its workflow was terminated."""
+    seconds: float = 0
+    """How long it took, if it went from its first step to its last in one go."""
+
+
+Event = ControlsChanged | StatusDue | BudgetsRelaxed | CancelAsked | NodeEnded | Note
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._timers: dict[type, tuple[datetime, asyncio.Task[None]]] = {}
+
+    def put(self, event: Event) -> None:
+        self._events.append(event)
+
+    def take_all(self) -> list[Event]:
+        events = self._events
+        self._events = []
+        return events
+
+    async def wait(self) -> None:
+        await workflow.wait_condition(lambda: bool(self._events))
+
+    def due_at(self, kind: type) -> datetime | None:
+        return self._timers[kind][0] if kind in self._timers else None
+
+    def put_at(self, event: Event, at: datetime | None, summary: str) -> None:
+        """Replaces any timer for that kind of event. With no time, it only removes the timer."""
+
+        async def ring(at: datetime) -> None:
+            await workflow.sleep(max(at - workflow.now(), timedelta(seconds=1)), summary=summary)
+            del self._timers[type(event)]
+            self.put(event)
+
+        if at == self.due_at(type(event)):
+            return
+        if earlier := self._timers.pop(type(event), None):
+            earlier[1].cancel()
+        if at:
+            self._timers[type(event)] = at, asyncio.create_task(ring(at))
 
 
 class Children:
@@ -68,7 +129,8 @@ class Children:
         if allowed and not (self._watch and not self._watch.done() and allowed.keys() <= self._watched):
             if self._watch:
                 self._watch.cancel()
-            self._watch, self._watched = asyncio.create_task(watch()), set(allowed)
+            self._watch = asyncio.create_task(watch())
+            self._watched = set(allowed)
 
     async def finish_placing(self, *, cancel: bool) -> None:
         if placing := self._placing:
@@ -85,7 +147,8 @@ class Children:
             await run_activity(EndActivities.stop_agents, call, "Remove the agents while nothing runs")
 
     async def _maintain(self, state: WaveState, job: NodeJob) -> None:
-        name, attempt = job.node_state.node, job.node_state.attempt + bool(job.decision)
+        name = job.node_state.node
+        attempt = job.node_state.attempt + bool(job.decision)
         answer = f"{job.decision.verb}, " if job.decision else ""
         began = workflow.time() + job.delay.total_seconds()
         try:

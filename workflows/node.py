@@ -108,7 +108,8 @@ class MaintainNode:
         return f"Fix the cause, then run: slipway retry {which}\nOr, to pass over this step, run: slipway skip {which}"
 
     def _show(self, waiting: str = "") -> None:
-        node, dry_run = self._node, self._job.dry_run
+        node = self._node
+        dry_run = self._job.dry_run
         marks = ["skipped" if index in node.skipped else "dry run" if dry_run else "done" for index in range(node.step)]
         marks += [node.state, *["to do"] * len(self._job.steps)]
         steps = [f"  {mark:<9}{step.title}" for mark, step in zip(marks, self._job.steps, strict=False)]

@@ -46,8 +46,15 @@ from slipway_operator.workflows.base import (
     request_own_cancellation,
 )
 from slipway_operator.workflows.calls import cause_of, run_activity, run_local_activity
-from slipway_operator.workflows.children import Children
-from slipway_operator.workflows.inbox import BudgetsRelaxed, CancelAsked, ControlsChanged, Inbox, NodeEnded, StatusDue
+from slipway_operator.workflows.children import (
+    BudgetsRelaxed,
+    CancelAsked,
+    Children,
+    ControlsChanged,
+    Inbox,
+    NodeEnded,
+    StatusDue,
+)
 from slipway_operator.workflows.status import StatusPublisher
 
 STAGE_FAILED = "StageFailed"
@@ -92,7 +99,8 @@ class StageWorkflow:
 
     async def _run_waves(self) -> bool:
         """False means that it was stopped."""
-        wave, finished = self._job.cursor.wave, self._job.cursor.finished
+        wave = self._job.cursor.wave
+        finished = self._job.cursor.finished
         self._inbox.put(ControlsChanged())
         while wave < len(self._state.at.stage.waves):
             page = await self._adopt(wave, finished)
@@ -157,7 +165,8 @@ class StageWorkflow:
         state.history_full = history_is_long()
 
     async def _adopt(self, wave: int, finished: int) -> Page:
-        at, before = self._wave(wave), self._state
+        at = self._wave(wave)
+        before = self._state
         call = _wave_call(at).but(finished=finished)
         page = await run_local_activity(WaveActivities.read_page, call, f"Find what is left of {at.wave.name}")
         nodes = {node.node: node for node in page.nodes}
@@ -185,7 +194,8 @@ class StageWorkflow:
         self._inbox.put_at(ControlsChanged(), state.controls.window_changes_at, "Maintenance window")
 
     async def _ask_workloads(self, ask: AskWorkloads) -> None:
-        state, job = self._state, self._job
+        state = self._state
+        job = self._job
         call = ChoiceCall(
             owner=job.owner,
             stage=job.stage,

@@ -13,7 +13,7 @@ from slipway_operator.core.overview import Overview, milestone, overview_of
 from slipway_operator.core.schedule import Wait, WaveState
 from slipway_operator.core.text import count, first_line
 from slipway_operator.workflows.calls import run_local_activity, show_in_ui
-from slipway_operator.workflows.inbox import Inbox, StatusDue
+from slipway_operator.workflows.children import Inbox, StatusDue
 
 _MOST_MILESTONES = 200
 """For each stage. Temporal lets a run have only so many signals."""
@@ -47,7 +47,8 @@ class StatusPublisher:
             self._inbox.put_at(StatusDue(), workflow.now() + _BETWEEN_TALLIES, "Next status update")
 
     async def _publish(self, overview: Overview) -> None:
-        summary, before = overview.summary, self.shown
+        summary = overview.summary
+        before = self.shown
         if overview == before and not self.decisions:
             return
         self.shown = overview

@@ -15,7 +15,8 @@ from slipway_operator.core.versions import Version
 from slipway_operator.kube.client import Kube, path_of
 from slipway_operator.kube.errors import KubeError
 
-V1BETA1, V1BETA2 = "v1beta1", "v1beta2"
+V1BETA1 = "v1beta1"
+V1BETA2 = "v1beta2"
 MACHINE = Kind(api_version="cluster.x-k8s.io/v1beta2", name="Machine", plural="machines")
 MACHINE_SET = Kind(api_version="cluster.x-k8s.io/v1beta2", name="MachineSet", plural="machinesets")
 MACHINE_DEPLOYMENT = Kind(api_version="cluster.x-k8s.io/v1beta2", name="MachineDeployment", plural="machinedeployments")

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import ClassVar, NoReturn
 
+from slipway_operator.activities.api import RolloutDriver
 from slipway_operator.activities.context import Cluster, NotYet
 from slipway_operator.activities.eks_anywhere import cluster_api, pods
 from slipway_operator.activities.eks_anywhere.cluster_api import MACHINE, cluster_of, node_name_of
@@ -33,7 +34,6 @@ from slipway_operator.activities.eks_anywhere.plan import (
 )
 from slipway_operator.activities.eks_anywhere.status import node_upgrade_status, refusal_status
 from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS, ControlPlane
-from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.engine import read_plan
 from slipway_operator.activities.rollout.node.records import owner_of_record
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now

@@ -13,7 +13,7 @@ from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM
 from slipway_operator.activities.eks_anywhere.plan import UPGRADER_PODS, PlannedMachine, StageWork, pod_ref
 from slipway_operator.activities.eks_anywhere.status import UpgraderReport, container_states, phase_of
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
-from slipway_operator.activities.rollout.node.safety import before_disruption
+from slipway_operator.activities.rollout.node.steps import before_disruption
 from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import (

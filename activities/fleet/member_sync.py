@@ -31,11 +31,10 @@ from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotate, dig, digest, is_deleting
-from slipway_operator.core.policy import Options
+from slipway_operator.core.policy import Options, window_state
 from slipway_operator.core.soak import SoakClock, look_interval
 from slipway_operator.core.status import PREFIX, Phase, fingerprint, summary_of, with_options
 from slipway_operator.core.text import format_duration
-from slipway_operator.core.windows import window_state
 from slipway_operator.kube import events
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject, Waits

@@ -3,7 +3,8 @@
 import uuid
 from dataclasses import replace
 
-from slipway_operator.activities.context import NotYet
+from slipway_operator.activities.api import RolloutDriver
+from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.kubeadm import preflight, status, worker_steps
 from slipway_operator.activities.kubeadm.actions import (
     FromMirror,
@@ -29,7 +30,7 @@ from slipway_operator.activities.kubeadm.models import OPERATION, TASK, TASK_GRO
 from slipway_operator.activities.kubeadm.plan import plan_operation
 from slipway_operator.activities.kubeadm.steps import LIVE_OPTIONS
 from slipway_operator.activities.kubeadm.upgrade import open_minors
-from slipway_operator.activities.rollout.driver import RolloutDriver
+from slipway_operator.activities.rollout.engine import keep
 from slipway_operator.activities.rollout.node.run import NodeRun, now
 from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
@@ -70,6 +71,11 @@ class KubeadmDriver(RolloutDriver):
         """An Operation that upstream's controller completed has no summary, and must not run again either."""
         completed = dig(owner, "status", "completionTime") and cls.finalizer not in finalizers_of(owner)
         return (not completed or summary_of(owner).finished) and super().needs_work(owner)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._groups: dict[tuple[str, str], Json | None] = {}
+        """Each stage's RuntimeTaskGroup as of its last status update, which spares a read for each node."""
 
     @classmethod
     def options(cls, owner: Json) -> KubeadmOptions:
@@ -119,7 +125,8 @@ class KubeadmDriver(RolloutDriver):
         return Ref(kind=TASK, name=status.task_name(plan.owner.name, stage, node))
 
     async def new_record(self, owner: Json, plan: Plan, stage: Stage, node: str) -> Json:
-        return status.new_task(plan.owner.name, await self._ensure_group(owner, plan, stage), stage, node)
+        group = self._groups.get((plan.owner.uid, stage.name)) or await self._ensure_group(owner, plan, stage)
+        return status.new_task(plan.owner.name, group, stage, node)
 
     def record_status(self, record: Json, stage: Stage, progress: NodeProgress) -> Json:
         return status.task_status(stage, progress)
@@ -146,6 +153,7 @@ class KubeadmDriver(RolloutDriver):
             group: Json | None = await self._ensure_group(owner, plan, stage)
         else:
             group = await self._group(plan, stage)
+        keep(self._groups, (plan.owner.uid, stage.name), group)
         if group:
             ref = Ref.to(TASK_GROUP, group)
             wanted = status.group_status(group, stage, overview, now())

@@ -13,10 +13,10 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import is_control_plane, kubelet_version
 from slipway_operator.core.objects import is_true, name_of
 from slipway_operator.core.plan import without_excluded
+from slipway_operator.core.policy import window_state
 from slipway_operator.core.status import Event, Phase, Summary
 from slipway_operator.core.text import count, some
 from slipway_operator.core.versions import Version, is_minor
-from slipway_operator.core.windows import window_state
 
 _FIELD = "spec.kubernetesVersion"
 

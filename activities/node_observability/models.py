@@ -20,7 +20,8 @@ GROUP = "machineconfiguration.openshift.io"
 MACHINE_CONFIG = Kind(api_version=f"{GROUP}/v1", name="MachineConfig", plural="machineconfigs", namespaced=False)
 POOL = Kind(api_version=f"{GROUP}/v1", name="MachineConfigPool", plural="machineconfigpools", namespaced=False)
 ROLE = f"{GROUP}/role"
-WORKER, MASTER = "worker", "master"
+WORKER = "worker"
+MASTER = "master"
 WORKER_LABEL = f"node-role.kubernetes.io/{WORKER}"
 PROFILING = Kind(
     api_version="nodeobservability.olm.openshift.io/v1alpha2",

@@ -94,13 +94,17 @@ class ProfilingReport(Model):
     def status_patch(self, obj: Json, now: datetime) -> Json:
         """Empty when the conditions already say this."""
         if self.goal == Goal.ENABLE and self.total:
-            why, text = "Enabled", f"CRI-O profiling is configured for {count(self.total, 'node')}."
+            why = "Enabled"
+            text = f"CRI-O profiling is configured for {count(self.total, 'node')}."
         elif self.reason == Reason.READY:
-            why, text = "Enabled", _BUILT_IN
+            why = "Enabled"
+            text = _BUILT_IN
         elif self.goal in (Goal.DISABLE, Goal.DELETE):
-            why, text = "Disabled", "This resource configures CRI-O profiling for no node."
+            why = "Disabled"
+            text = "This resource configures CRI-O profiling for no node."
         else:
-            why, text = self.reason.value, first_line(self.text)
+            why = self.reason.value
+            text = first_line(self.text)
         generation = self.generation or obj["metadata"]["generation"]
         wanted = [
             new_condition("DebugEnabled", why == "Enabled", why, text, generation),

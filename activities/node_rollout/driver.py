@@ -3,11 +3,11 @@
 from functools import partial
 
 from slipway_operator.activities.admission import require_admission_policy
+from slipway_operator.activities.api import RolloutDriver
 from slipway_operator.activities.node_rollout import status
 from slipway_operator.activities.node_rollout.actions import BOOT_ID, REQUIRED, CheckReboot
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, RECORD, RecordSpec, options_of, spec_of
 from slipway_operator.activities.node_rollout.plan import CHECK_REBOOT, plan_rollout
-from slipway_operator.activities.rollout.driver import RolloutDriver
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
 from slipway_operator.activities.rollout.node.tasks import run_on_node

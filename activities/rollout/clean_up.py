@@ -27,8 +27,12 @@ Tell = Callable[[Json, dict[str, str]], Awaitable[None]]
 
 class CleanUp:
     def __init__(self, engine: Engine, owner: Ref, plan: Plan | None, cluster: Cluster) -> None:
-        self._engine, self._owner, self._plan, self._cluster = engine, owner, plan, cluster
-        self._kube, self._driver = cluster.kube, engine.driver(owner)
+        self._engine = engine
+        self._owner = owner
+        self._plan = plan
+        self._cluster = cluster
+        self._kube = cluster.kube
+        self._driver = engine.driver(owner)
         self._agents = Agents(engine.context, cluster, owner)
         self._locks = Locks(engine.context, cluster, owner)
         self._questions: dict[str, Task] = {}
@@ -63,7 +67,8 @@ class CleanUp:
         await self._cluster.waits.until(all_idle, *subjects, NODE_PRESENCE, deadline=None, poll=POLL, elsewhere=[home])
 
     async def remove_everything(self, keep_cordoned: set[str]) -> None:
-        kube, uid = self._kube, self._owner.uid
+        kube = self._kube
+        uid = self._owner.uid
         if await kube.serves(NODE_TASK):
             await self._agents.remove_tasks()
         await self._driver.settle(self._owner, self._cluster)

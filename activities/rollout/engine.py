@@ -22,8 +22,8 @@ from slipway_operator.core.kinds import CONFIG_MAP, Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import OWNER_UID, digest, full_name
 from slipway_operator.core.plan import Plan
+from slipway_operator.core.policy import window_state
 from slipway_operator.core.status import Event, Phase, fingerprint, summary_of
-from slipway_operator.core.windows import window_state
 from slipway_operator.kube import events
 from slipway_operator.kube.waits import Subject
 
@@ -50,7 +50,8 @@ def signature_of(driver: AnyDriver, owner: Json) -> str:
 
 
 def is_edited(driver: AnyDriver, owner: Json, plan: Plan) -> bool:
-    fields, options = driver.planned_fields(owner), driver.options(owner)
+    fields = driver.planned_fields(owner)
+    options = driver.options(owner)
     if plan.format > 1 and plan.policy.soft_taint != options.soft_taint:
         return True
     return all(
@@ -108,7 +109,9 @@ def controls_of(owner: Ref) -> Subject:
 
 class Engine:
     def __init__(self, context: Context, drivers: Mapping[Kind, AnyDriver]) -> None:
-        self.context, self.kube, self._drivers = context, context.kube, drivers
+        self.context = context
+        self.kube = context.kube
+        self._drivers = drivers
         self._plans: dict[str, Plan] = {}
         self._controls: dict[str, Controls] = {}
         self._owners: dict[str, tuple[Json, float]] = {}
@@ -149,7 +152,8 @@ class Engine:
         if owner is None or Controls.of(owner).stop or summary_of(owner).finished:
             return None
         with suppress(BadInput):
-            draft, log = await make_plan(self.driver(ref), ref.kind, owner), log_of(owner)
+            draft = await make_plan(self.driver(ref), ref.kind, owner)
+            log = log_of(owner)
             if log and log.plan == draft.id:
                 plan = await self.freeze(draft)
                 message = "Its plan was deleted. Planning again gave the same steps for the same nodes, so it goes on."

@@ -31,15 +31,20 @@ _ENDINGS = {"succeeded": Phase.SUCCEEDED, "cancelled": Phase.CANCELLED, "deleted
 
 class EndActivities:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._context, self._kube = engine, engine.context, engine.kube
+        self._engine = engine
+        self._context = engine.context
+        self._kube = engine.kube
         self._status = StatusActivities(engine)
 
     @activity.defn(name="finish-rollout")
     async def finish(self, call: FinishCall) -> RolloutResult:
         """Clean up, and then say how it ended."""
-        ref, outline = call.owner, call.outline
-        owner, plan = await self._kube.read(ref), await self._engine.plan(ref)
-        controls, before = self._engine.controls(plan, owner), summary_of(owner) if owner else Summary()
+        ref = call.owner
+        outline = call.outline
+        owner = await self._kube.read(ref)
+        plan = await self._engine.plan(ref)
+        controls = self._engine.controls(plan, owner)
+        before = summary_of(owner) if owner else Summary()
         open_hooks = OpenHooks(self._context, ref)
         if before.finished and not controls.deleting:  # An earlier try at this activity got as far as the status.
             summary = before
@@ -61,7 +66,8 @@ class EndActivities:
     async def _closing_summary(
         self, call: FinishCall, plan: Plan | None, last: Overview, remarks: list[str]
     ) -> Summary:
-        outline, owner = call.outline, await self._kube.read(call.owner)
+        outline = call.outline
+        owner = await self._kube.read(call.owner)
         controls = self._engine.controls(plan, owner)
         summary = going_on_from(last, call.owner, controls.fingerprint)
         if call.ending == "succeeded":
@@ -84,8 +90,11 @@ class EndActivities:
         )
 
     async def _clean_up(self, call: CleanUpCall, last: Overview) -> list[str]:
-        ref, driver, succeeded = call.owner, self._engine.driver(call.owner), call.ending == "succeeded"
-        owner, plan = await self._kube.read(ref), await self._engine.plan(ref)
+        ref = call.owner
+        driver = self._engine.driver(call.owner)
+        succeeded = call.ending == "succeeded"
+        owner = await self._kube.read(ref)
+        plan = await self._engine.plan(ref)
         open_hooks = OpenHooks(self._context, ref)
         try:
             cluster = await self._context.cluster(call.cluster)

@@ -86,7 +86,8 @@ class ChoiceActivities:
     @activity.defn(name="await-budgets")
     async def await_budgets(self, call: BudgetsCall) -> None:
         """Return when one of them allows more than it did or is gone, and in any case after a while."""
-        cluster, least = await self._engine.context.cluster(call.cluster), dict(call.allowed)
+        cluster = await self._engine.context.cluster(call.cluster)
+        least = dict(call.allowed)
 
         async def relaxed() -> bool:
             budgets = await _budgets(cluster)
@@ -115,7 +116,8 @@ async def _read_loads(
 ) -> dict[str, Load]:
     if not nodes:
         return {}
-    loads, evictions = dict.fromkeys(nodes, Load()), Evictions(policy, budgets, now())
+    loads = dict.fromkeys(nodes, Load())
+    evictions = Evictions(policy, budgets, now())
     room = asyncio.Semaphore(_AT_ONCE)
 
     async def read(fields: str) -> None:

@@ -36,7 +36,8 @@ from slipway_operator.kube.waits import Subject
 _PAGE = 200
 _MOST_TOLD = 20
 _TAINTS_AT_ONCE = 10
-_AGENTS_AT_ONCE, _BETWEEN_AGENTS = 10, 2.5
+_AGENTS_AT_ONCE = 10
+_BETWEEN_AGENTS = 2.5
 
 
 class WaveActivities:
@@ -97,10 +98,13 @@ class WaveActivities:
 
     async def _answers_on_records(self, plan: Plan, call: ControlsCall) -> list[tuple[LoggedDecision, str]]:
         """An answer that was left on a failed node's record counts as if it were on the resource."""
-        driver, stage, answers = self._engine.driver(call.owner), plan.stage(call.stage), []
+        driver = self._engine.driver(call.owner)
+        stage = plan.stage(call.stage)
+        answers = []
         for node in call.failed:
             record = await Record(driver, plan, stage, node).read() or {}
-            progress, answer = progress_of(record), driver.answer_on(record)
+            progress = progress_of(record)
+            answer = driver.answer_on(record)
             if progress and progress.state == State.FAILED and answer:
                 token = failure_token(call.owner, stage.name, progress)
                 answers.append((LoggedDecision(at=now(), verb=answer[0], subject=subject_of(token)), token))
@@ -198,7 +202,8 @@ class WaveActivities:
         return bool(obstacle)
 
     async def _progress(self, plan: Plan, call: WaveCall) -> dict[str, NodeProgress]:
-        driver, stage = self._engine.driver(call.owner), plan.stage(call.stage)
+        driver = self._engine.driver(call.owner)
+        stage = plan.stage(call.stage)
         if stage.hook:
             progress = await Record(driver, plan, stage, stage.nodes[0]).progress()
             return {progress.node: progress} if progress else {}

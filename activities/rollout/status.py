@@ -17,11 +17,15 @@ from slipway_operator.kube import events
 
 class StatusActivities:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._context, self._kube = engine, engine.context, engine.kube
+        self._engine = engine
+        self._context = engine.context
+        self._kube = engine.kube
 
     @activity.defn(name="show-progress")
     async def show(self, call: ShowCall) -> None:
-        ref, driver, summary = call.owner, self._engine.driver(call.owner), call.overview.summary
+        ref = call.owner
+        driver = self._engine.driver(call.owner)
+        summary = call.overview.summary
         owner = await self._kube.read(ref)
         if owner is None:
             return

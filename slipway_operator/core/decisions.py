@@ -17,7 +17,8 @@ from slipway_operator.core.status import PREFIX, summary_of
 DECISIONS = "log.slipway.dev/decisions"
 PLAN_TOKEN = "plan/"
 """Begins a token that asks for another try at planning. It needs no open question, since planning harms nothing."""
-_KEPT, _LONGEST_SUBJECT = 200, 200
+_KEPT = 200
+_LONGEST_SUBJECT = 200
 ANSWERS = ("approve", "retry", "skip", "skip-node", "skip-cluster")
 _PAST = {
     "approve": "approved",

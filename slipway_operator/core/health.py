@@ -101,7 +101,8 @@ def workload_obstacle(before: Workload, now: Json | None, excused: int = 0) -> s
     """A workload that was deleted or scaled down meanwhile is not waited for."""
     if now is None:
         return ""
-    wanted, ready = min(before.ready, dig(now, "spec", "replicas", default=1)), ready_replicas(now)
+    wanted = min(before.ready, dig(now, "spec", "replicas", default=1))
+    ready = ready_replicas(now)
     name = f"{before.kind} {before.namespace}/{before.name}"
     return f"{name} to have {wanted} available (it has {ready})" if ready + excused < wanted else ""
 

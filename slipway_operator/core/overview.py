@@ -35,7 +35,9 @@ class Overview(Model):
 
 
 def overview_of(state: WaveState, wait: Wait) -> Overview:
-    at, controls, failed = state.at, state.controls, state.failed
+    at = state.at
+    controls = state.controls
+    failed = state.failed
     done = state.done + sum(wave.size for wave in at.stage.waves[: at.wave_index])
     notes = {node: note for node, note in sorted(state.in_flight.items()) if note}
     first_note = next((f"{node}: {' '.join(note.split())}" for node, note in notes.items()), "")
@@ -135,7 +137,8 @@ def _seconds_left(state: WaveState) -> int:
 
 
 def _advice(state: WaveState, wait: Wait) -> list[str]:
-    name, lines = state.at.owner.argument, []
+    name = state.at.owner.argument
+    lines = []
     if state.failed and (allowed := state.at.failures_allowed(state.controls.policy)):
         lines.append(f"{count(len(state.failed), 'node')} failed; the failure budget is {allowed}.")
     if state.failed:

@@ -135,9 +135,11 @@ def _read_fields(model: type, given: Json, at: str, exact: bool = False) -> Json
 
 
 def _read(hint: Any, value: Any, at: str, exact: bool = False) -> Any:
-    origin, parts = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    parts = get_args(hint)
     if origin is Annotated:
-        before, after = _mark(hint, BeforeValidator), _mark(hint, AfterValidator)
+        before = _mark(hint, BeforeValidator)
+        after = _mark(hint, AfterValidator)
         value = _read(parts[0], _applied(before.read, value, at) if before else value, at, exact)
         return _applied(after.check, value, at) if after else value
     if origin is UnionType and parts[1:] == (NoneType,):

@@ -20,7 +20,8 @@ from slipway_operator.core.text import some
 MOST_NODES = 10_000
 MOST_WAVES = 300
 MOST_STEPS = 100
-CONTROL_PLANES, CANARY = "control-planes", "canary"
+CONTROL_PLANES = "control-planes"
+CANARY = "canary"
 PER_STEP = "commands"
 """The key of a stage's detail under which an API may keep a list with one entry for each step."""
 

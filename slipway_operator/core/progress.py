@@ -13,7 +13,8 @@ from slipway_operator.core.text import first_line
 POSITION = "slipway.dev/position"
 """Label on a record: its stage and wave, counted from 0, as `2.1`."""
 FAILED = "slipway.dev/failed"
-_LOG_LIMIT, _MOST_EVICTED = 40, 250
+_LOG_LIMIT = 40
+_MOST_EVICTED = 250
 _LOG_BYTES = 32_000
 """An object's annotations hold 256 KiB in all."""
 

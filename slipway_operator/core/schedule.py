@@ -161,7 +161,8 @@ Action = StartNodes | AskWorkloads | Wait | PauseForReview | NextPage | Stop | D
 
 def decide(state: WaveState) -> Action:
     """Only `StartNodes`, `AskWorkloads` and `Wait` are given while a node is in flight."""
-    controls, idle = state.controls, not state.in_flight
+    controls = state.controls
+    idle = not state.in_flight
     if controls.stop or controls.lost:
         return Stop() if idle else Wait()
     if not controls.paused and (resumed := _resumable(state)):
@@ -214,7 +215,8 @@ def _resumable(state: WaveState) -> dict[str, Decision | None]:
 
 
 def _admit(state: WaveState, fresh: list[str], room: int, questions: list[Question]) -> Action:
-    at, controls = state.at.lead, state.controls
+    at = state.at.lead
+    controls = state.controls
     candidates = fresh[:room]
     gate = at.approval(at.wave.name)
     if controls.problem:

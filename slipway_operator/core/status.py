@@ -104,7 +104,8 @@ def with_options(options: dict[str, str]) -> Json:
 
 def fingerprint(obj: Json, triggers: Iterable[str] = ()) -> str:
     """Changes when the request does: its spec, its deletion, or an annotation that controls it."""
-    meta, annotations = obj["metadata"], annotations_of(obj)
+    meta = obj["metadata"]
+    annotations = annotations_of(obj)
     extra = [annotations.get(key) for key in triggers]
     return digest([meta.get("uid"), meta.get("generation"), is_deleting(obj), user_annotations(obj), extra])
 
@@ -170,13 +171,17 @@ LeftOut = Annotated[list[str], Field(description="The nodes that were skipped, o
 
 def kstatus_conditions(summary: Summary, generation: int, reason: str = "") -> list[Json]:
     """Exactly one is true: to kstatus, a resource that is neither reconciling nor stalled is healthy."""
-    true, message = RECONCILING, first_line(summary.message)
+    true = RECONCILING
+    message = first_line(summary.message)
     if summary.edited:
-        true, reason, message = STALLED, "Edited", "It has ended, so the edit to its spec was not applied."
+        true = STALLED
+        reason = "Edited"
+        message = "It has ended, so the edit to its spec was not applied."
     elif summary.phase in (Phase.FAILED, Phase.CANCELLED):
         true = STALLED
     elif summary.phase == Phase.SUCCEEDED:
-        true, reason = READY, "NodesLeftOut" if summary.left_out else reason
+        true = READY
+        reason = "NodesLeftOut" if summary.left_out else reason
     return [
         new_condition(name, name == true, reason or summary.phase, message if name in (true, READY) else "", generation)
         for name in (READY, RECONCILING, STALLED)

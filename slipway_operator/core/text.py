@@ -32,7 +32,8 @@ def parse_duration(value: object) -> timedelta:
 
 
 def format_duration(duration: timedelta) -> str:
-    left, parts = round(duration.total_seconds() * 1000), []
+    left = round(duration.total_seconds() * 1000)
+    parts = []
     for unit, seconds in _UNITS.items():
         amount, left = divmod(left, round(seconds * 1000))
         if amount:

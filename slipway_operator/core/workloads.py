@@ -51,7 +51,8 @@ class Evictions:
     """Foresees evictions under one policy and one set of budgets, which go by namespace/name."""
 
     def __init__(self, policy: Policy, budgets: Mapping[str, Budget], now: datetime) -> None:
-        self._policy, self._now = policy, now
+        self._policy = policy
+        self._now = now
         self._selectors: defaultdict[str, dict[str, LabelSelector]] = defaultdict(dict)
         for name, budget in budgets.items():
             if budget.selector:
@@ -62,7 +63,9 @@ class Evictions:
         verdict = judge(pod, self._policy, {daemon_set_of(pod)} - {""}, self._now)
         if verdict.action in ("leave", "wait") or dig(pod, "status", "phase") in ("Succeeded", "Failed"):
             return None
-        namespace, labels, controller = pod["metadata"]["namespace"], labels_of(pod), controller_of(pod) or {}
+        namespace = pod["metadata"]["namespace"]
+        labels = labels_of(pod)
+        controller = controller_of(pod) or {}
         budgets = sorted(name for name, selector in self._selectors[namespace].items() if selector.matches(labels))
         return Eviction(
             verdict, budgets, f"{namespace}/{controller['name']}" if controller.get("kind") == "Job" else ""

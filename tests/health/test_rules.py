@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from slipway_operator.activities.rollout.health.expressions import TOO_COSTLY, faults_of
+from slipway_operator.activities.rollout.health.health_checks import TOO_COSTLY, faults_of
 from slipway_operator.activities.rollout.node.lifecycle import _is_undisturbed
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.health_checks import HEALTH_CHECK, MOST_CHECKS, READER_LABEL, checks_for

@@ -21,9 +21,9 @@ from slipway_operator.core.kinds import Ref
 from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, kubelet_version
 from slipway_operator.core.objects import annotate, annotations_of, name_of, timestamp
 from slipway_operator.core.plan import without_excluded
+from slipway_operator.core.policy import window_state
 from slipway_operator.core.status import Phase, Summary
 from slipway_operator.core.versions import Version
-from slipway_operator.core.windows import window_state
 
 POLICY = Ref(kind=MAINTENANCE_POLICY, name="cluster", uid="uid")
 LATEST = {33: Version(1, 33, 7), 34: Version(1, 34, 3), 35: Version(1, 35, 1)}

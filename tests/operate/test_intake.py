@@ -7,7 +7,7 @@ from itertools import accumulate
 from temporalio.client import Client
 
 from slipway_operator.lab.blocking import run_blocking
-from slipway_operator.worker.intake import WINDOW, Intake
+from slipway_operator.worker.watcher import WINDOW, Intake
 from tests.support.rollouts import operation
 
 

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.health import query_obstacle
-from slipway_operator.core.policy import Options
+from slipway_operator.core.policy import Options, window_state
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.text import format_duration, parse_duration
 from slipway_operator.core.versions import Version
-from slipway_operator.core.windows import window_state
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

@@ -1,4 +1,4 @@
-"""The program that runs CEL for `expressions`: one JSON request to a line, and one answer.
+"""The program that runs CEL for `health_checks`: one JSON request to a line, and one answer.
 
 CEL limits iterations, but a short expression can still double a string until memory runs out. So it runs here, where
 the kernel ends it, and the worker only loses an answer.

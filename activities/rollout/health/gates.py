@@ -119,7 +119,8 @@ def health_checks_of(run: NodeRun, *, returned: bool) -> list[PlannedCheck]:
 
 async def failing_health_check(run: NodeRun, checks: list[PlannedCheck]) -> WaitReason | None:
     for check in checks:
-        finding, here = await judge(run.cluster.kube, check.spec, run.node), f"{check.name}/{run.node}"
+        finding = await judge(run.cluster.kube, check.spec, run.node)
+        here = f"{check.name}/{run.node}"
         if finding is None:
             continue
         despite = f"HealthCheck {check.name} does not hold"

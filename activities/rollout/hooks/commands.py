@@ -66,7 +66,8 @@ class Attempt:
         return f"the agent on {self.node}"
 
     async def _observe_job(self, stop: bool) -> Outcome | str:
-        kube, namespace = self.agents.cluster.kube, self.agents.context.namespace
+        kube = self.agents.cluster.kube
+        namespace = self.agents.context.namespace
         label = digest([self.agents.owner.uid, self.key], 16)
         jobs = await kube.list(JOB, namespace, labels=f"{HOOK}={label}")
         if any(is_true(job, "Complete") for job in jobs):
@@ -127,13 +128,16 @@ class OpenHooks:
 
     async def open(self, hook: OpenHook) -> bool:
         """Whether it was not open before."""
-        ref = self._ref(hook)
-        if await self.context.kube.read(ref):
+        if await self.is_open(hook):
             return False
+        ref = self._ref(hook)
         labels = {OWNER_UID: self.owner.uid, HOOK: ""}
         stored = CONFIG_MAP.new(ref.name, ref.namespace, labels=labels) | {"data": {_KEY: hook.model_dump_json()}}
         await self.context.kube.ensure(CONFIG_MAP, stored)
         return True
+
+    async def is_open(self, hook: OpenHook) -> bool:
+        return await self.context.kube.read(self._ref(hook)) is not None
 
     async def close(self, hook: OpenHook) -> None:
         await self.context.kube.delete(self._ref(hook))

@@ -12,13 +12,23 @@ from slipway_operator.core.steps import HookMark, OnNode, RunJob
 async def within_hook(run: NodeRun, step: OnNode | RunJob, perform: Callable[[], Awaitable[Outcome]]) -> Outcome:
     if step.hook is None or not _is_for(step, run.node):
         return await perform()
-    hooks, hook = OpenHooks(run.engine.context, run.plan.owner), _opened_by(run, step.hook)
+    hooks = OpenHooks(run.engine.context, run.plan.owner)
+    hook = _opened_by(run, step.hook)
+    if await _has_nothing_to_close(run, hooks, hook):
+        return Outcome(result="skipped", output="Its `before` is not in effect.")
     opened = step.hook.undo is not None and await hooks.open(hook)
     outcome = await perform()
     never_ran = opened and not (run.started or run.node_state.busy)
     if never_ran or (step.hook.closes and outcome.result == "done"):
         await hooks.close(hook)
     return outcome
+
+
+async def _has_nothing_to_close(run: NodeRun, hooks: OpenHooks, hook: OpenHook) -> bool:
+    """Whether this is the `after` of a hook that runs once, whose `before` never ran or has had its `after` already."""
+    is_after = run.stage.hook and run.stage.hook.side == "after"
+    has_before = any(each.before for each in run.plan.once if each.name == hook.name)
+    return bool(is_after) and has_before and not await hooks.is_open(hook)
 
 
 async def run_job(run: NodeRun, step: RunJob) -> Outcome:

@@ -29,7 +29,11 @@ Tell = Callable[[Json, str, str, list[Question]], Awaitable[None]]
 
 class HookUndoing:
     def __init__(self, engine: Engine, owner: Ref, plan: Plan | None, cluster: Cluster, tell: Tell) -> None:
-        self._engine, self._owner, self._plan, self._cluster, self._tell = engine, owner, plan, cluster, tell
+        self._engine = engine
+        self._owner = owner
+        self._plan = plan
+        self._cluster = cluster
+        self._tell = tell
         self._agents = Agents(engine.context, cluster, owner)
         self._open = OpenHooks(engine.context, owner)
 

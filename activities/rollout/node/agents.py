@@ -109,7 +109,8 @@ class Agents:
         await self._label([name for name in await self.presences() if name not in nodes], wanted=False)
 
     async def _label(self, nodes: Iterable[str], *, wanted: bool) -> bool:
-        known, mark = await self.presences(), agent_mark(self.owner.uid)
+        known = await self.presences()
+        mark = agent_mark(self.owner.uid)
         wrong = [name for name in nodes if name not in known or (mark in known[name].agent_marks) != wanted]
         refs = [Ref(kind=NODE, name=name) for name in wrong]
         await self.cluster.kube.overwrite_each(refs, set_agent(self.owner.uid, wanted))
@@ -122,7 +123,8 @@ class Agents:
         if self.owner.kind.name != "Operation":
             name = f"slipway-agent-{self.owner.name}-{digest(self.owner.uid, 6)}"
         name = fit(name, _LONGEST_NAME)
-        bundle, owned = bundles.bundle_for(self.context.agents), {}
+        bundle = bundles.bundle_for(self.context.agents)
+        owned = {}
         if self.cluster is self.context.home and not self.owner.namespace:
             owner = await self.context.kube.read(self.owner)
             if owner and not is_deleting(owner):
@@ -164,7 +166,8 @@ class Agents:
         pods = await self._pods_on(node)
         if pods:
             return await self._why_not_running(min(pods, key=is_deleting))
-        kube, namespace = self.cluster.kube, self.context.namespace
+        kube = self.cluster.kube
+        namespace = self.context.namespace
         for pod in await kube.list(POD, namespace, labels=f"{OWNER_UID}={self.owner.uid}", fields="spec.nodeName="):
             if {"key": "metadata.name", "operator": "In", "values": [node]} in _required_fields(pod):
                 return Absence(
@@ -185,7 +188,9 @@ class Agents:
     async def _why_not_running(self, pod: Json) -> Absence:
         container = dig(pod, "status", "containerStatuses", default=[{}])[0]
         state = dig(container, "state", "waiting", "reason") or dig(pod, "status", "phase")
-        kube, namespace, made_by = self.cluster.kube, self.context.namespace, controller_of(pod)
+        kube = self.cluster.kube
+        namespace = self.context.namespace
+        made_by = controller_of(pod)
         daemon_set = (
             Ref(kind=DAEMON_SET, name=made_by["name"], namespace=namespace, uid=made_by["uid"]) if made_by else None
         )

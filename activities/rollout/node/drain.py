@@ -24,8 +24,10 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject
 
 DAEMON_SETS = Subject(DAEMON_SET, mark=bool)
-DRAINED_SINCE, DRAINED_AT = "drainedSince", "drainedAt"
-_EVICTION_RETRY, _EVICTION_SECONDS = 5.0, 10
+DRAINED_SINCE = "drainedSince"
+DRAINED_AT = "drainedAt"
+_EVICTION_RETRY = 5.0
+_EVICTION_SECONDS = 10
 _NO_ANSWER = "cannot be evicted: the call got no answer in time. Check the webhooks on pods/eviction"
 _FRESH = timedelta(seconds=10)
 
@@ -63,7 +65,8 @@ async def keep_pods(run: NodeRun) -> Outcome:
 
 def needs_proof_of_agent(run: NodeRun) -> bool:
     """Whether a step before the uncordon needs the agent, and the step just done has not shown that it runs."""
-    steps, index = run.stage.steps, run.node_state.step
+    steps = run.stage.steps
+    index = run.node_state.step
 
     def uses_agent(step: Step) -> bool:
         return isinstance(step, OnNode) and run.node in nodes_for(step, [run.node])
@@ -91,7 +94,9 @@ async def keep_drained(run: NodeRun) -> Outcome:
 
 class _Drain:
     def __init__(self, run: NodeRun, began: datetime, *, again: bool = False) -> None:
-        self._run, self._began, self._again = run, began, again
+        self._run = run
+        self._began = began
+        self._again = again
         self._first = True
         self._baseline: Baseline | None = None
         self._evicted: set[str] = set()
@@ -131,7 +136,8 @@ class _Drain:
 
     async def _cordon(self) -> bool:
         """False means that the node is gone."""
-        run, first = self._run, self._first
+        run = self._run
+        first = self._first
         self._first = False
         node = run.node_object if first else await run.read_node()
         if node and not nodes.is_cordoned(node) and (self._again or not first):
@@ -145,20 +151,23 @@ class _Drain:
 
 async def _pods_but_agents(run: NodeRun) -> list[Json]:
     """Agents tolerate everything, and the pod of one whose DaemonSet has just gone is about to follow it."""
-    listed, home = await run.cluster.kube.list(POD, fields=pods_on(run.node).fields), run.engine.context.namespace
+    listed = await run.cluster.kube.list(POD, fields=pods_on(run.node).fields)
+    home = run.engine.context.namespace
     return [pod for pod in listed if pod["metadata"]["namespace"] != home or OWNER_UID not in labels_of(pod)]
 
 
 async def _evict(run: NodeRun, pod: Json) -> str:
     """Returns why it was refused. A pod that is gone or replaced counts as evicted."""
-    kube, namespace = run.cluster.kube, pod["metadata"]["namespace"]
+    kube = run.cluster.kube
+    namespace = pod["metadata"]["namespace"]
     options: Json = {"preconditions": {"uid": pod["metadata"]["uid"]}}
     if run.policy.drain_grace_period is not None:
         options["gracePeriodSeconds"] = int(run.policy.drain_grace_period.total_seconds())
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name_of(pod)}}
     try:
         async with asyncio.timeout(_EVICTION_SECONDS + 1):
-            path, limit = path_of(POD, namespace, name_of(pod), "eviction"), {"timeout": f"{_EVICTION_SECONDS}s"}
+            path = path_of(POD, namespace, name_of(pod), "eviction")
+            limit = {"timeout": f"{_EVICTION_SECONDS}s"}
             await kube.request("POST", path, params=limit, body=eviction | {"deleteOptions": options})
     except TimeoutError:
         return _NO_ANSWER

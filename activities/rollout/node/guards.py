@@ -56,11 +56,14 @@ async def await_members(run: NodeRun, planes: ControlPlanes, *, returning: bool 
 
 
 async def _ask(run: NodeRun) -> list[Member] | Outcome:
-    uid, waits, outcome = run.plan.owner.uid, run.waits, UNCLAIMED
+    uid = run.plan.owner.uid
+    waits = run.waits
+    outcome = UNCLAIMED
     run.unanswered = "the agent to check the external etcd"
     while outcome is UNCLAIMED:
         # Each question is a new task of one step, so that the node's log has one entry for all of them.
-        step, attempt = f"{uid}-{CheckEtcd.name}-{digest(run.node, 10)}", 1 + randbelow(10**9)
+        step = f"{uid}-{CheckEtcd.name}-{digest(run.node, 10)}"
+        attempt = 1 + randbelow(10**9)
         spec = NodeTaskSpec(node_name=run.node, action=CheckEtcd.name, step=step, attempt=attempt, concurrent=True)
         task = Task(run.agents, spec)
         outcome = await TaskRun(run, task, CheckEtcd().describe(), starts_nothing=True).perform()

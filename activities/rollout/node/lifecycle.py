@@ -183,7 +183,8 @@ async def _lock(run: NodeRun, progress: NodeProgress) -> Outcome:
 
 def _is_undisturbed(stage: Stage, progress: NodeProgress) -> bool:
     """Whether the node has not begun, or was paused after only the checks that open its stage."""
-    behind, ahead = stage.steps[: progress.step], stage.steps[progress.step]
+    behind = stage.steps[: progress.step]
+    ahead = stage.steps[progress.step]
     paused_in_time = progress.state == State.PAUSED and progress.attempt == 1 and isinstance(ahead, Disturbing)
     return not progress.holding or (paused_in_time and all(isinstance(step, ApiStep) for step in behind))
 

@@ -142,7 +142,8 @@ class Locks:
 
         If its tasks are gone too, the next holder's agent finds such a command in the journal, and waits for it.
         """
-        holder, notes = _holder(lease), annotations_of(lease)
+        holder = _holder(lease)
+        notes = annotations_of(lease)
         if holder is None or notes.get(_HOME) != await self._home():
             return False
         try:
@@ -153,7 +154,8 @@ class Locks:
             raise
         if alive and not summary_of(alive).finished:
             return False
-        kube, labels = self.cluster.kube, tasks_of(holder.uid, notes[_NODE])
+        kube = self.cluster.kube
+        labels = tasks_of(holder.uid, notes[_NODE])
         tasks = (
             await kube.list(NODE_TASK, self.context.namespace, labels=labels) if await kube.serves(NODE_TASK) else []
         )

@@ -48,7 +48,11 @@ async def remove_hook_records(context: Context, owner: Ref) -> None:
 
 class Record:
     def __init__(self, driver: AnyDriver, plan: Plan, stage: Stage, node: str) -> None:
-        self._driver, self._kube, self._plan, self._stage, self._node = driver, driver.kube, plan, stage, node
+        self._driver = driver
+        self._kube = driver.kube
+        self._plan = plan
+        self._stage = stage
+        self._node = node
         self.ref = driver.record_ref(plan, stage, node) if not stage.hook else _hook_record(driver, plan, stage)
         owner = plan.owner
         self._is_owner = (self.ref.kind, self.ref.namespace, self.ref.name) == (owner.kind, owner.namespace, owner.name)

@@ -90,7 +90,8 @@ class TaskRun:
 
     async def perform(self) -> Outcome:
         """UNCLAIMED means that the task was withdrawn, since the checks on which it was created are stale."""
-        run, task = self._run, self._task
+        run = self._run
+        task = self._task
         reminding = asyncio.create_task(self._remind_while_unclaimed())
         try:
             outcome = await run.wait(
@@ -130,7 +131,8 @@ class TaskRun:
         return self._just_heard
 
     async def _observe(self) -> WaitReason | Outcome:
-        run, task = self._run, self._task
+        run = self._run
+        task = self._task
         must_read = not self._just_heard or run.controls.stop or self._is_stale()
         self._just_heard = False
         seen = await task.watched()
@@ -147,7 +149,8 @@ class TaskRun:
         return self._reason()
 
     async def _read_or_create(self) -> Outcome | None:
-        run, task = self._run, self._task
+        run = self._run
+        task = self._task
         stop = run.controls.stop
         stored = await task.read() if task.sent or stop else None
         if stored is None and task.sent and not self._starts_nothing:
@@ -168,7 +171,9 @@ class TaskRun:
         return self._starts_nothing and self._run.policy.override != self._overrides
 
     def _reason(self) -> WaitReason:
-        run, status, absence = self._run, self._task.status, self._task.absence
+        run = self._run
+        status = self._task.status
+        absence = self._task.absence
         if status.phase == "Running":
             return WaitReason(status.message or f'the step "{self._title}" to end')
         why = f": {absence.text}" if absence else ""
@@ -199,7 +204,8 @@ class TaskRun:
 
     async def _remind_while_unclaimed(self) -> None:
         """A task that nobody takes causes no event, so this prompts the wait to look again."""
-        run, task = self._run, self._task
+        run = self._run
+        task = self._task
         began = now()
         while True:
             await asyncio.sleep(_BETWEEN_REMINDERS + (now() - began).total_seconds() / 10)

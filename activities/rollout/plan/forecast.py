@@ -11,14 +11,16 @@ from slipway_operator.core.plan import Forecast, Plan
 from slipway_operator.core.text import count, some
 from slipway_operator.core.workloads import Budget, Eviction, Evictions
 
-_MOST_LISTED, _MOST_WARNED = 100, 5
+_MOST_LISTED = 100
+_MOST_WARNED = 5
 
 
 class Forecaster:
     """It takes the pods one at a time, since a large cluster's would not fit into memory together."""
 
     def __init__(self, plan: Plan, budgets: Mapping[str, Budget], now: datetime) -> None:
-        self._budgets, self._evictions = budgets, Evictions(plan.policy, budgets, now)
+        self._budgets = budgets
+        self._evictions = Evictions(plan.policy, budgets, now)
         self._drains = Counter(node for stage in plan.stages for node in stage.nodes * stage.drain_count)
         self._pods = self._moves = 0
         self._blocking: list[str] = []
@@ -104,7 +106,8 @@ class Forecaster:
             return eviction.verdict.reason
         if len(eviction.budgets) > 1:
             return f"is covered by several PodDisruptionBudgets ({', '.join(eviction.budgets)}). Keep one"
-        budget, held = self._budgets[eviction.budgets[0]], f"is held by PodDisruptionBudget {eviction.budgets[0]}"
+        budget = self._budgets[eviction.budgets[0]]
+        held = f"is held by PodDisruptionBudget {eviction.budgets[0]}"
         if budget.allowed or not is_true(pod, "Ready"):
             return ""
         if budget.capacity:

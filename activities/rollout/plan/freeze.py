@@ -27,7 +27,9 @@ from slipway_operator.kube import events
 
 class PlanActivities:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._context, self._kube = engine, engine.context, engine.kube
+        self._engine = engine
+        self._context = engine.context
+        self._kube = engine.kube
         self._status = StatusActivities(engine)
 
     @activity.defn(name="plan-or-adopt")
@@ -36,8 +38,10 @@ class PlanActivities:
 
         A refusal's one detail is the fingerprint of the request that was refused.
         """
-        ref, driver = call.owner, self._engine.driver(call.owner)
-        owner, plan = await self._kube.read(ref), await self._engine.plan(ref)
+        ref = call.owner
+        driver = self._engine.driver(call.owner)
+        owner = await self._kube.read(ref)
+        plan = await self._engine.plan(ref)
         if owner and not is_deleting(owner) and summary_of(owner).finished:
             await self._report_late_edit(ref, owner, plan)
             return None

@@ -112,7 +112,9 @@ class Occupancy:
 
 def needs_of(pod: Json) -> Counter[str]:
     """A host port counts as a resource of which each node has one."""
-    spec, running, starting = pod["spec"], Counter[str](), Counter[str]()
+    spec = pod["spec"]
+    running = Counter[str]()
+    starting = Counter[str]()
     inits = spec.get("initContainers", [])
     for index, container in enumerate([*inits, *spec["containers"]]):
         requests = _amounts(dig(container, "resources", "requests"))
@@ -184,7 +186,9 @@ class Replacements:
     """
 
     def __init__(self, nodes: OrderedDict[str, Json], closed: Collection[str], occupancy: Occupancy) -> None:
-        self._nodes, self._closed, self._occupancy = nodes, closed, occupancy
+        self._nodes = nodes
+        self._closed = closed
+        self._occupancy = occupancy
         self._placed = Occupancy()
         self._moves: list[tuple[Json, str, str]] = []
         self.stranded = 0
@@ -206,7 +210,9 @@ class Replacements:
 
     def _find(self, pod: Json, volumes: Sequence[Json], census: Census) -> tuple[str, set[str]]:
         """The first node that takes the pod, or else what the nodes hold against it."""
-        needs, barred, reasons = needs_of(pod), self._barred(pod, census), set()
+        needs = needs_of(pod)
+        barred = self._barred(pod, census)
+        reasons = set()
         for name, node in self._nodes.items():
             if self._is_open(name):
                 bars = (values.get(labels_of(node).get(key)) for key, values in barred.items())
@@ -245,7 +251,9 @@ class Replacements:
 
     def _crowded(self, pod: Json, term: Term, rule: Json, census: Census) -> list[str]:
         """The domains that this pod would put too far ahead of the emptiest, which may be a cordoned node's."""
-        itself, hosts, domains = int(term.selects(pod)), self._hosts(term, census), Counter[str]()
+        itself = int(term.selects(pod))
+        hosts = self._hosts(term, census)
+        domains = Counter[str]()
         hosts[pod["spec"]["nodeName"]] -= itself
         for name, node in self._nodes.items():
             if rule.get("nodeTaintsPolicy") == "Honor" and not (self._is_open(name) and tolerates_taints(pod, node)):

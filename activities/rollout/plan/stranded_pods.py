@@ -73,7 +73,8 @@ def _workload_of(pod: Json) -> str:
     owner = controller_of(pod)
     kind, name = (owner["kind"], owner["name"]) if owner and owner["kind"] != NODE.name else (POD.name, name_of(pod))
     if kind == REPLICA_SET.name and (revision := labels_of(pod).get("pod-template-hash")):
-        kind, name = DEPLOYMENT.name, name.removesuffix(f"-{revision}")
+        kind = DEPLOYMENT.name
+        name = name.removesuffix(f"-{revision}")
     return f"{kind} {pod['metadata']['namespace']}/{name}"
 
 
@@ -108,7 +109,8 @@ def refuse_stranding(
         host = pod["spec"]["nodeName"]
         if host not in drained or daemon_set_of(pod):
             continue
-        closed, owner = plan.left_cordoned() | {host}, dig(controller_of(pod), "uid")
+        closed = plan.left_cordoned() | {host}
+        owner = dig(controller_of(pod), "uid")
         twins = [each for each in pods if owner and dig(controller_of(each), "uid") == owner and is_true(each, "Ready")]
         if any(twin["spec"]["nodeName"] not in closed for twin in twins):
             continue
