@@ -62,8 +62,8 @@ def test_the_example_outlives_its_workers_and_resumes_after_a_failed_task(site):
     assert objects.condition("role/compute", "activate service ready")[0] == "Unknown"
     assert [journal(hosts, host) for host in ("compute-0", "compute-1")] == [["install"], ["install"]]
     assert "no space left on device" in lab.slipway("status", "openstackdataplane/edge").stdout
-    save_history(lab, failed.workflow_id, "dataplane-runbook-plane-failed")
-    save_history(lab, objects.summary("role/compute").workflow_id, "dataplane-runbook-role-failed")
+    save_history(lab, failed.workflow_id, "dataplane-plane-failed")
+    save_history(lab, objects.summary("role/compute").workflow_id, "dataplane-role-failed")
 
     timeline = json.loads(history(lab, objects.summary("role/compute")))["events"]
     playing = [row for row in dict.fromkeys(rows(timeline)) if row.startswith(("Write", "Begin", "Launch", "Run "))]
@@ -89,7 +89,7 @@ def test_the_example_outlives_its_workers_and_resumes_after_a_failed_task(site):
     wait_until(lambda: objects.condition("node/compute-0", "Ready") == ("True", "Ready", "DataPlaneNode ready"))
     assert all(objects[name]["status"]["deployed"] for name in ("plane/edge", "role/network", "node/compute-0"))
     assert playbooks(lab) == []
-    save_history(lab, objects.summary("role/compute").workflow_id, "dataplane-runbook-role-retried")
+    save_history(lab, objects.summary("role/compute").workflow_id, "dataplane-role-retried")
 
     # A second deploy really runs, on the tasks and hosts that it selects.
     objects.edit("plane/edge", roles={"compute": {"services": ["identify"]}})
@@ -100,7 +100,7 @@ def test_the_example_outlives_its_workers_and_resumes_after_a_failed_task(site):
     assert journal(hosts, "network-0") == ["install", "install"]
     assert "ran nothing" in objects.summary("role/network").message
     assert [objects.condition("role/network", type_)[0] for type_ in ("Ready", "install service ready")] == ["True"] * 2
-    save_history(lab, done.workflow_id, "dataplane-runbook-plane-deployed")
+    save_history(lab, done.workflow_id, "dataplane-plane-deployed")
 
     key = base64.b64decode(lab.get("Secret", KEY_SECRET)["data"]["ssh-privatekey"]).decode().splitlines()[3]
     events = json.loads(history(lab, objects.summary("role/compute")))

@@ -85,8 +85,8 @@ def test_a_host_stays_locked_for_as_long_as_a_command_may_run(busy):
     assert ran() == ["begin", "end", "begin", "end"]
     assert "slipway.dev/cancel" not in objects["role/compute"]["metadata"]["annotations"]
     assert objects.condition("role/compute", "Ready") == ("False", "NotRequested", "Deployment cancelled")
-    save_history(lab, cancelled.workflow_id, "dataplane-runbook-role-cancelled")
-    save_history(lab, node.workflow_id, "dataplane-runbook-node-deployed")
+    save_history(lab, cancelled.workflow_id, "dataplane-role-cancelled")
+    save_history(lab, node.workflow_id, "dataplane-node-deployed")
 
     # A playbook that dies leaves its command running. A retry that was written beforehand answers nothing.
     hold.touch()
@@ -158,7 +158,7 @@ def test_a_playbook_ends_after_its_task_when_it_times_out_or_its_role_is_deleted
     hold.unlink()
     wait_until(lambda: not playbooks(lab))
     assert ran() == ["begin", "end"] * 2
-    save_history(lab, failed.workflow_id, "dataplane-runbook-role-deleted")
+    save_history(lab, failed.workflow_id, "dataplane-role-deleted")
 
 
 def test_waits_end_and_what_was_stopped_or_deleted_does_not_come_back(make_lab):
@@ -199,7 +199,7 @@ def test_waits_end_and_what_was_stopped_or_deleted_does_not_come_back(make_lab):
     wait_until(lambda: "ipam error: it was deleted during the deploy" in objects.condition("plane/site", "Ready")[2])
     temporal(lab, "cancel", objects.summary("plane/site"))
     cancelled = objects.settled("plane/site", "Cancelled")
-    save_history(lab, cancelled.workflow_id, "dataplane-runbook-plane-cancelled")
+    save_history(lab, cancelled.workflow_id, "dataplane-plane-cancelled")
     add_secret(lab, "absent")
     objects.settled("role/keyless", "Cancelled")
     assert [run_of(objects[f"role/{name}"]).number for name in ("ipam", "keyless")] == [0, 0]

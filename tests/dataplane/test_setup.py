@@ -172,7 +172,7 @@ def test_edits_and_removals_reach_the_children_and_mistakes_are_named(lab):
     objects.waiting("plane/site", "an Ansible worker")
     objects.control("plane/site", "cancel")
     objects.settled("plane/site", "Cancelled")
-    save_history(lab, objects.settled("role/web", "Cancelled").workflow_id, "dataplane-runbook-role-without-worker")
+    save_history(lab, objects.settled("role/web", "Cancelled").workflow_id, "dataplane-role-without-worker")
 
 
 def test_other_operators_resources_are_created_and_waited_for(lab):

@@ -50,7 +50,7 @@ def test_every_api_server_is_upgraded_before_any_kubelet(make_lab):
         assert annotations_of(lab.get("TinkerbellMachine", f"m-{node}", NS))[CLONED_FROM] == "cp-template-2"
     assert lab.find("ConfigMap", "kube-vip-in-place-upgrade", NS) is None
     assert (cordoned(lab), locks(lab), fleet.held()) == (set(), set(), set())
-    save_history(lab, upgrade.workflow_id, "eks-anywhere-staged-control-planes")
+    save_history(lab, upgrade.workflow_id, "eks-anywhere-control-planes")
 
     upgrade.delete()
     upgrade.until_gone()

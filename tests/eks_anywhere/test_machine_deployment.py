@@ -84,7 +84,7 @@ def test_ten_machines_in_another_cluster(make_lab, second_lab):
     history = lab.run("temporal", "workflow", "show", "-w", f"{upgrade.workflow_id}/upgrade", "-o", "json").stdout
     hand_offs = re.findall(r"TYPE_CHILD_\w+_COMPLETED(.*?)TYPE_START_CHILD_\w+_INITIATED", history, re.DOTALL)
     assert [bool(re.search("TIMER_STARTED.*TIMER_FIRED", each, re.DOTALL)) for each in hand_offs[:3]] == [False] * 3
-    save_history(lab, upgrade.workflow_id, "eks-anywhere-staged-workers")
+    save_history(lab, upgrade.workflow_id, "eks-anywhere-workers")
 
     upgrade.delete()
     upgrade.until_gone()
@@ -151,7 +151,7 @@ def test_refusals_leftovers_and_a_failure_with_v1beta1_stored(make_lab):
     assert fleet.get("MachineSet", "md-0-current")["spec"]["template"]["spec"] == wanted
     assert fleet.get("Machine", "m-worker-2")["spec"]["infrastructureRef"]["namespace"] == NS
     assert (fleet.held(), cordoned(lab)) == (set(), set())
-    save_history(lab, upgrade.workflow_id, "eks-anywhere-staged-retry")
+    save_history(lab, upgrade.workflow_id, "eks-anywhere-retry")
 
 
 def test_a_skipped_machine_keeps_it_from_being_ready_and_a_deleted_one_does_not(make_lab):
@@ -189,4 +189,4 @@ def test_a_skipped_machine_keeps_it_from_being_ready_and_a_deleted_one_does_not(
     assert (fleet.steps("worker-3"), fleet.steps("worker-1")) == (EVERY_STEP, ["containerd"])
     assert (lab.list("NodeUpgrade"), cordoned(lab), locks(lab)) == ([], set(), set())
     wait_until(lambda: not fleet.pods())
-    save_history(lab, upgrade.workflow_id, "eks-anywhere-staged-deletion")
+    save_history(lab, upgrade.workflow_id, "eks-anywhere-deletion")

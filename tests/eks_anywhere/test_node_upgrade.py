@@ -61,7 +61,7 @@ def test_each_mishap_fails_visibly_and_nothing_runs_again_unasked(make_lab):
     assert done["metadata"]["finalizers"] == ["nodeupgrades.anywhere.eks.amazonaws.com/finalizer"]
     assert (kubelets(lab)["worker-1"], fleet.versions()["worker-1"]) == ("v1.34.3", OLD)
     assert (fleet.held(), cordoned(lab), locks(lab)) == (set(), set(), set())
-    save_history(lab, upgrade.workflow_id, "eks-anywhere-staged-node")
+    save_history(lab, upgrade.workflow_id, "eks-anywhere-node")
 
     upgrade.delete()
     upgrade.until_gone()

@@ -67,7 +67,7 @@ def save(seed, obj, case):
         await asyncio.wait_for(client.get_workflow_handle(workflow_id).result(), 120)
 
     asyncio.run(result())
-    save_history(seed.lab, workflow_id, f"gardener-runbook-{case}")
+    save_history(seed.lab, workflow_id, f"gardener-{case}")
 
 
 def test_reconcile_migrate_restore_and_delete(seed, shoot):

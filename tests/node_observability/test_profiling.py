@@ -144,7 +144,7 @@ def test_the_sample_is_enabled_disabled_and_deleted_with_the_worker_killed_in_ea
     for made in (lab.get("MachineConfig", CONFIG_NAME), lab.get("MachineConfigPool", POOL_NAME)):
         assert made["metadata"]["labels"][ROLE] == "nodeobservability"
         assert made["metadata"]["ownerReferences"][0]["uid"] == enabled["metadata"]["uid"]
-    save_history(lab, workflow_id(enabled), "node-observability-runbook-enable")
+    save_history(lab, workflow_id(enabled), "node-observability-enable")
 
     crash_during(lambda: switch(lab, "sample", False))
     disabled = reaches(lab, "sample", "Disabled", settled=True)
@@ -165,7 +165,7 @@ def test_the_sample_is_enabled_disabled_and_deleted_with_the_worker_killed_in_ea
     assert profiling(lab) == []
     assert [(run.node, run.exit) for run in lab.ledger(DAEMON)] == [("worker-a", 0)] * 4
     assert events(lab, "sample", "Warning") == []
-    save_history(lab, workflow_id(enabled), "node-observability-runbook-delete")
+    save_history(lab, workflow_id(enabled), "node-observability-delete")
 
 
 @pytest.mark.slow
@@ -180,7 +180,7 @@ def test_trouble_in_the_pools_is_reported_and_outlasted(openshift):
     wait_until(lambda: "no space left on device" in "".join(events(lab, "first", "Warning")))
     lab.clear_faults()
     reaches(lab, "first", "Ready", settled=True)
-    save_history(lab, workflow_id(failed), "node-observability-runbook-degraded")
+    save_history(lab, workflow_id(failed), "node-observability-degraded")
 
     # A node that matches later joins. The pool says Updated all along, of the two nodes that it had.
     lab.fault("late-pool-status", count=0)
@@ -264,7 +264,7 @@ def test_deletion_keeps_the_config_while_nodes_use_it_and_then_makes_way_for_a_s
     wait_until(lambda: not lab.find(KIND, "first"))
     reaches(lab, "second", "Ready", settled=True)
     assert profiling(lab) == ["worker-2"]
-    save_history(lab, workflow_id(first), "node-observability-runbook-vanished-config")
+    save_history(lab, workflow_id(first), "node-observability-vanished-config")
 
     # Taking the finalizer off by force does not stop the cleanup.
     lab.fault("hang", "worker-2", DAEMON)
