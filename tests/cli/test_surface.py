@@ -52,7 +52,7 @@ def test_help_imports_nothing_slow():
 def test_the_longest_help_and_the_agent_load_no_worker(command, flag):
     text, loaded = help_of(command)
     assert flag in text
-    assert not loaded & {"aiohttp", "kubernetes", "temporalio"}
+    assert not loaded & {"aiohttp", "temporalio", "urllib3"}  # Either client of kubernetes would load one of these.
 
 
 def test_without_the_lab_it_offers_neither_lab_nor_demo():

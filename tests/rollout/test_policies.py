@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import groupby
@@ -190,6 +191,35 @@ def test_the_query_gates_each_node_and_a_canary_that_sickens_in_its_soak_stops_t
     job.until("Succeeded")
     assert joined(lab) == ["worker-1", "worker-2"]
     save_history(lab, job.workflow_id, "rollout-canary-soak")
+
+
+def test_time_with_no_worker_does_not_count_toward_a_soak(make_lab):
+    def soaked():
+        return sum(progress_of(task).soaked_seconds for task in lab.list("RuntimeTask"))
+
+    lab = make_lab(workers=2)
+    job = custom(lab, *CYCLE, canary=1, soak="1h")
+    job.until("Running", "the canaries to soak")
+    lab.stop_worker()
+    job.set(soak="4s")
+    time.sleep(4)
+    assert soaked() == 0
+    restarted = time.time()
+    lab.start_worker()
+    job.until("Succeeded")
+    assert soaked() >= 4
+    assert lab.ledger("upgrade node")[1].start - restarted >= 4
+
+
+def test_a_node_that_changed_since_it_was_last_read_is_judged_again_before_its_uncordon(make_lab):
+    lab = make_lab(workers=1)
+    lab.fault("hang", "worker-1", "upgrade node")
+    job = custom(lab, *CYCLE, ready_timeout="2s")
+    wait_until(lambda: joined(lab))
+    lab.kubectl("taint", "node", "worker-1", "example.com/new:NoSchedule")
+    lab.clear_faults()
+    job.until("Failed", "taint example.com/new:NoSchedule")
+    assert cordoned(lab) == {"worker-1"}
 
 
 def test_the_next_node_waits_until_the_evicted_workload_is_available_again(make_lab):
