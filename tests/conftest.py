@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,6 +14,8 @@ from tests.support.reuse import ReusedLab
 
 
 def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and so would every command that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "needs_git_history: may be skipped even in CI, whose clone can be shallow")
 
 

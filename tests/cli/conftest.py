@@ -1,7 +1,6 @@
 """Runs `slipway` in the test's own process, which saves importing everything again for each command."""
 
 import os
-import signal
 import subprocess
 
 import pytest
@@ -46,7 +45,6 @@ class Background:
                 stdout=file,
                 stderr=file,
                 # A test run that a shell put in the background ignores Ctrl-C, and its children would too.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property
