@@ -12,7 +12,7 @@ from slipway_operator.core.text import format_duration, printable
 
 
 def say(*lines: str) -> None:
-    print(printable("\n".join(lines)), flush=True)
+    _write(printable("\n".join(lines)))
 
 
 def warn(text: str) -> None:
@@ -20,7 +20,12 @@ def warn(text: str) -> None:
 
 
 def say_json(value: object, *, indent: int | None = 2) -> None:
-    print(json.dumps(value, indent=indent), flush=True)
+    _write(json.dumps(value, indent=indent))
+
+
+def _write(text: str) -> None:
+    """In one write, since a reader such as `grep -q` may be gone before a second, and the command would then fail."""
+    print(f"{text}\n", end="", flush=True)
 
 
 def say_yaml(documents: Sequence[object]) -> None:

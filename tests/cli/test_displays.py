@@ -13,7 +13,7 @@ from slipway_operator.core.status import Summary, fingerprint
 from slipway_operator.starter.resources import Resource, kind_named
 from slipway_operator.starter.views.progress import JsonLines, PlainLines, Screen
 from slipway_operator.starter.views.status import NodeRow, list_lines, status_lines
-from slipway_operator.starter.views.text import say
+from slipway_operator.starter.views.text import say, say_json
 
 BEGAN = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -106,3 +106,16 @@ def test_what_a_node_prints_cannot_steer_a_terminal_in_any_view(capsys, cli, tmp
     shown = [*capsys.readouterr(), console.file.getvalue(), cli()("plan", "-f", tmp_path / hostile, code=2).stderr]
     for text in shown:
         assert "abcd" in text and text.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("show", [say, say_json])
+def test_a_reader_that_leaves_after_its_first_read_fails_no_command(show, monkeypatch):
+    class Pipe(io.StringIO):
+        def write(self, text):
+            if text and self.getvalue():
+                raise BrokenPipeError
+            return super().write(text)
+
+    monkeypatch.setattr("sys.stdout", pipe := Pipe())
+    show("Cancelled")
+    assert pipe.getvalue().strip('"\n') == "Cancelled"
