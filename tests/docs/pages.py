@@ -9,7 +9,8 @@ PAGES = {page.name: page for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.m
 
 NOT_TYPED = {
     "./run ": "it is this suite, or the demo, which tests/cli/test_demo.py runs",
-    "SLIPWAY_RECORD=1 ./run": "it is this suite",
+    "SLIPWAY_RECORD=missing ./run": "it is this suite",
+    "rm tests/histories": "it changes the checkout",
     "SLIPWAY_TEST_CONTAINERD=": "it is this suite",
     "slipway demo": "tests/cli/test_demo.py runs it",
     "slipway worker": "the lab runs it",

@@ -25,6 +25,9 @@ from slipway_operator.core.status import Event, Phase, summary_of
 from slipway_operator.core.steps import ApiStep, Disturbing, Drain
 from slipway_operator.kube import events
 
+_SHARED_READ = 1.0
+"""Seconds for which nodes that start together share one read of the resource, while its watch agrees."""
+
 
 class NodeActivities:
     def __init__(self, engine: Engine) -> None:
@@ -40,7 +43,7 @@ class NodeActivities:
         if (run := await open_run(self._engine, call)) is None:
             return call.node_state
         decision = call.decision
-        await asyncio.gather(run.read_node(), run.refresh())
+        await asyncio.gather(run.read_node(), run.refresh(no_older_than=_SHARED_READ))
         if run.owner_object is None or run.controls.stop or run.controls.paused:
             return call.node_state
         # Creating a record finds one that exists, so only a node that is likely to have one looks for it first.

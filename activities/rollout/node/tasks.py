@@ -145,7 +145,8 @@ class TaskRun:
         known = (await run.agents.presences()).get(run.node)
         if (known is None or known.uid != run.node_ref.uid) and await run.read_node() is None:
             return run.gone()
-        await run.agents.start([run.node])
+        if await run.agents.start([run.node]) and await run.read_node() is None:  # Its label has changed the Node.
+            return run.gone()
         return self._reason()
 
     async def _read_or_create(self) -> Outcome | None:
