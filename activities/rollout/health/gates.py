@@ -1,7 +1,7 @@
 """Health gates: the node before it is uncordoned, and its workloads, the Prometheus query and HealthChecks after."""
 
 from datetime import datetime, timedelta
-from itertools import dropwhile, takewhile
+from itertools import takewhile
 
 import aiohttp
 
@@ -14,7 +14,6 @@ from slipway_operator.core.health import WORKLOAD_KINDS, Baseline, NodeBaseline,
 from slipway_operator.core.health_checks import PlannedCheck
 from slipway_operator.core.kinds import NODE, POD
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import merged
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import Outcome, progress_of
 from slipway_operator.core.selectors import LabelSelector
@@ -76,8 +75,6 @@ async def _return_to_service(run: NodeRun) -> Outcome:
         if _changed_since_the_gate(run) and (outcome := await wait_until_healthy(run, HealthGate())).result != "done":
             return outcome
         patch = nodes.back_in_service(run.node_object, uid)
-        if run.node in run.plan.agent_nodes and _is_done_with_its_agent(run):
-            patch = merged(patch, nodes.set_agent(uid, False))
         try:
             return Outcome() if run.saw(await run.cluster.kube.patch(NODE, run.node_object, patch)) else run.gone()
         except KubeError as error:
@@ -85,14 +82,6 @@ async def _return_to_service(run: NodeRun) -> Outcome:
                 raise
         await run.read_node()
     return run.gone()
-
-
-def _is_done_with_its_agent(run: NodeRun) -> bool:
-    """A control plane's agent may still be asked about etcd. One that is needed after all is started again."""
-    later_stages = list(dropwhile(lambda stage: stage is not run.stage, run.plan.stages))[1:]
-    has_commands = any(step.runs_commands for step in run.stage.steps[run.node_state.step :])
-    has_stages = any(run.node in stage.nodes for stage in (*later_stages, *run.plan.hook_stages))
-    return not (has_commands or has_stages or run.plan.nodes[run.node].control_plane)
 
 
 async def _down_for_other_nodes(run: NodeRun, workload: Workload, current: Json, baseline: Baseline) -> int:
