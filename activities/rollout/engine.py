@@ -180,15 +180,17 @@ class Engine:
 
     def controls(self, plan: Plan | None, owner: Json | None) -> Controls:
         """A mistyped option holds back new nodes, but it never disables cancel or stops a node halfway."""
-        controls = Controls.of(owner)
-        if plan is None or owner is None:
-            return controls.but(policy=plan.policy) if plan else controls
+        if plan is None:
+            return Controls.of(owner)
+        if owner is None:
+            return Controls.of(None).but(policy=plan.policy)
+        request = fingerprint(owner)
         try:
-            request = controls.fingerprint
             controls = self._controls.get(request) or keep(self._controls, request, self._with_options(plan, owner))
         except BadInput as error:
             unanswered: Json = {verb.replace("-", "_"): [] for verb in ANSWERS}
-            return controls.but(policy=plan.policy.but(override=overrides_of(owner)), problem=str(error), **unanswered)
+            policy = plan.policy.but(override=overrides_of(owner))
+            return Controls.of(owner).but(policy=policy, problem=str(error), **unanswered)
         is_open, changes_at = window_state(controls.policy.window, controls.policy.time_zone, datetime.now(UTC))
         return controls.but(window_open=is_open, window_changes_at=changes_at)
 

@@ -15,7 +15,7 @@ from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.records import Record, progress_of_all, remove_hook_records
 from slipway_operator.activities.rollout.payloads import CleanUpCall, FinishCall, RolloutResult
 from slipway_operator.activities.rollout.status import StatusActivities, going_on_from
-from slipway_operator.core.controls import how_to_override
+from slipway_operator.core.controls import how_to_override, overrides_of
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
@@ -137,7 +137,7 @@ class EndActivities:
     async def _show_busy(self, ref: Ref, last: Overview, owner: Json, busy: dict[str, str]) -> None:
         reasons = [printable(f"{node}: waiting for {what}") for node, what in busy.items()]
         lines = [*reasons[:5], "A node stays cordoned and locked for as long as a command may run on it."]
-        lines.append(f"If it will never end, run: {how_to_override(ref, owner, 'command', *busy)}")
+        lines.append(f"If it will never end, run: {how_to_override(ref, overrides_of(owner), 'command', *busy)}")
         await self._status.show_wait(ref, last, owner, f"the commands on {some(busy)} to end", "\n".join(lines), [])
 
     async def _left_out(self, plan: Plan) -> list[str]:

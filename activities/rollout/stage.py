@@ -165,7 +165,7 @@ class WaveActivities:
 
         async def look() -> Literal["passed", "interrupted"] | None:
             nonlocal soaked
-            current = Controls.of(await home.kube.read(call.owner))
+            current = Controls.of(await self._engine.read_owner(call.owner))
             if current.stop or current.fingerprint != controls.fingerprint:
                 return "interrupted"
             if any([await self._fails(call, canary, controls) for canary in canaries]):

@@ -1,6 +1,7 @@
 """The one reader of what people ask of running work: pause, cancel, answers and overrides."""
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Self
 
@@ -57,9 +58,6 @@ class Controls(ControlAnnotations):
         """Whether the step may not begin. A pause lets a node be brought back into service."""
         return self.stop or (self.paused and not step.restores)
 
-    def tokens(self, verb: str) -> list[str]:
-        return list(getattr(self, verb.replace("-", "_")))
-
     def answer_to(self, question: Question | None) -> str:
         """The verb whose annotation holds the question's token, if one does."""
         if question is None:
@@ -92,6 +90,7 @@ def overrides_of(owner: Json | None) -> list[str]:
     return [name.strip() for name in listed]
 
 
-def how_to_override(ref: Ref, owner: Json | None, check: Check, *nodes: str) -> str:
-    names = dict.fromkeys([*overrides_of(owner), *(f"{check}/{node}" for node in nodes)])
+def how_to_override(ref: Ref, present: Sequence[str], check: Check, *nodes: str) -> str:
+    """The command sets the whole list, so it repeats the overrides that are `present`."""
+    names = dict.fromkeys([*present, *(f"{check}/{node}" for node in nodes)])
     return f"slipway set {ref.argument} --override {','.join(names)}"

@@ -148,7 +148,7 @@ def subject_of(token: str) -> str:
 
 
 def _answers(asked: ControlAnnotations) -> Iterator[tuple[str, str]]:
-    return ((verb, token) for verb in ANSWERS for token in getattr(asked, verb.replace("-", "_"), ()))
+    return ((verb, token) for verb in ANSWERS for token in asked.tokens(verb))
 
 
 def _mark(verb: str, token: str) -> str:

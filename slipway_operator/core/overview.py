@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from slipway_operator.core.controls import how_to_override
 from slipway_operator.core.model import Model
 from slipway_operator.core.plan import HookSide, Outline
 from slipway_operator.core.policy import WIDEST
@@ -144,8 +145,8 @@ def _advice(state: WaveState, wait: Wait) -> list[str]:
     if state.failed:
         lines.append(f"Fix the cause, then run: slipway retry {name}")
     if state.failed and (hook := state.at.stage.hook):
-        overrides = ",".join([*state.controls.policy.override, f"hook/{hook.name}"])
-        lines.append(f"Or, to go on without this hook, run: slipway set {name} --override {overrides}")
+        override = how_to_override(state.at.owner, state.controls.policy.override, "hook", hook.name)
+        lines.append(f"Or, to go on without this hook, run: {override}")
     if _asks_approval(wait):
         lines.append(f"To go on, run: slipway approve {name}")
     if state.controls.paused:

@@ -246,6 +246,10 @@ class ControlAnnotations(Model):
         """As annotations spell them, without the prefix."""
         return {name.replace("_", "-") for name in cls.model_fields}
 
+    def tokens(self, verb: str) -> list[str]:
+        """Those that are answered with the verb. Only a fleet's controls know skip-cluster."""
+        return list(getattr(self, verb.replace("-", "_"), ()))
+
 
 class Options(Policy, ControlAnnotations):
     """An API adds options of its own by subclassing this, and naming those that are frozen in PLANNED."""

@@ -104,7 +104,8 @@ class HookUndoing:
         return await self._cluster.waits.until(check, *attempt.subjects, deadline=None, poll=30, elsewhere=[home]) or ""
 
     async def _show(self, owner: Json, hook: OpenHook, title: str, seen: Outcome | str, token: str) -> None:
-        without = f"to go on without this hook, run: {how_to_override(self._owner, owner, 'hook', hook.name)}"
+        override = how_to_override(self._owner, overrides_of(owner), "hook", hook.name)
+        without = f"to go on without this hook, run: {override}"
         if isinstance(seen, str):
             await self._tell(owner, title, f"{title}: waiting for {seen}.\nIf it never comes, {without}", [])
             return

@@ -10,7 +10,7 @@ from slipway_operator.activities.rollout.engine import keep
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import CONFIG_MAP, Kind, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import OWNER_UID, annotations_of, digest, labels_of
+from slipway_operator.core.objects import OWNER_UID, annotations_of, digest, labels_of, merged
 from slipway_operator.core.plan import Plan, Stage
 from slipway_operator.core.progress import FAILED, POSITION, NodeProgress, NodeState, State, progress_of
 from slipway_operator.core.status import PROGRESS, is_in_hand, summary_of
@@ -68,12 +68,11 @@ class Record:
     async def create(self, owner: Json, position: str, progress: NodeProgress) -> Json:
         """One that exists already is returned as it is."""
         labels = {OWNER_UID: self._plan.owner.uid, POSITION: position}
-        if self._is_owner and self._is_ours(owner) and progress_of(owner):
-            return owner
         if self._is_owner:
-            marks = self._marks(progress)["metadata"]["annotations"]
+            begin = merged({"metadata": {"labels": labels}}, self._marks(progress))
             return (
-                await self._kube.edit(self.ref, lambda _: {"metadata": {"labels": labels, "annotations": marks}}) or {}
+                await self._kube.edit(self.ref, lambda now: {} if self._is_ours(now) and progress_of(now) else begin)
+                or {}
             )
         if self._stage.hook:
             owners = [] if self._plan.owner.namespace else [self._plan.owner.as_owner()]

@@ -17,7 +17,7 @@ from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.locks import Locks
 from slipway_operator.activities.rollout.node.records import Record
 from slipway_operator.activities.rollout.payloads import NOTE, NodeCall, Note
-from slipway_operator.core.controls import Controls, how_to_override
+from slipway_operator.core.controls import Controls, how_to_override, overrides_of
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.plan import Plan, Stage
@@ -153,7 +153,7 @@ class NodeRun:
         return named
 
     def how_to_override(self, check: Check, *nodes: str) -> str:
-        return how_to_override(self.plan.owner, self.owner_object, check, *nodes)
+        return how_to_override(self.plan.owner, overrides_of(self.owner_object), check, *nodes)
 
     def gone(self) -> Outcome:
         """A worker that is gone needs no work. A control plane that is gone needs a person."""
