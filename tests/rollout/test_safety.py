@@ -169,9 +169,12 @@ def test_a_node_that_is_ready_but_less_healthy_than_before_stays_cordoned(make_l
     lab.fault("bad-condition", output="KernelDeadlock")
     lab.fault("bad-taint", output="example.com/no-network")
     job = node_rollout(lab, nodeSelector=WORKERS, reboot="Always", policy={"readyTimeout": "4s"})
-    job.until("Failed", "it now has condition KernelDeadlock=True, taint example.com/no-network:NoSchedule)")
+    # A third may follow: Kubernetes taints a node that it sees rebooting, and looks again only five seconds later.
+    failed = job.until("Failed", "it now has condition KernelDeadlock=True, taint example.com/no-network:NoSchedule")
+    assert "example.com/old" not in failed.message
     assert cordoned(lab) == {"worker-1"}
     lab.clear_faults()
+    job.set(ready_timeout="15m")
     job.answer("retry")
     job.until("Succeeded")
 
