@@ -1,5 +1,7 @@
 """The safety rules, each on the paths that once broke it. What happened is counted from the lab's own records."""
 
+import re
+
 import pytest
 
 from slipway_operator.core.decisions import decisions_of
@@ -169,9 +171,10 @@ def test_a_node_that_is_ready_but_less_healthy_than_before_stays_cordoned(make_l
     lab.fault("bad-condition", output="KernelDeadlock")
     lab.fault("bad-taint", output="example.com/no-network")
     job = node_rollout(lab, nodeSelector=WORKERS, reboot="Always", policy={"readyTimeout": "4s"})
-    # A third may follow: Kubernetes taints a node that it sees rebooting, and looks again only five seconds later.
-    failed = job.until("Failed", "it now has condition KernelDeadlock=True, taint example.com/no-network:NoSchedule")
-    assert "example.com/old" not in failed.message
+    failed = job.until("Failed", "it now has")
+    # Kubernetes taints a node that it sees rebooting, and looks again only five seconds later.
+    said = re.sub(r", taint node\.kubernetes\.io/unreachable:\w+", "", failed.message)
+    assert "it now has condition KernelDeadlock=True, taint example.com/no-network:NoSchedule)" in said
     assert cordoned(lab) == {"worker-1"}
     lab.clear_faults()
     job.set(ready_timeout="15m")
