@@ -9,7 +9,8 @@ from slipway_operator.activities.fleet.members import list_members, reach
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetSpec, Member
 from slipway_operator.activities.fleet.plan import choose_clusters, kind_of, manifest_for, options_for, spec_of
 from slipway_operator.activities.fleet.status import in_brief
-from slipway_operator.activities.rollout.engine import make_plan, read_plan
+from slipway_operator.activities.rollout.engine import make_plan
+from slipway_operator.activities.rollout.plan.store import read_plan
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json

@@ -34,9 +34,9 @@ from slipway_operator.activities.eks_anywhere.plan import (
 )
 from slipway_operator.activities.eks_anywhere.status import node_upgrade_status, refusal_status
 from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS, ControlPlane
-from slipway_operator.activities.rollout.engine import read_plan
 from slipway_operator.activities.rollout.node.records import owner_of_record
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.activities.rollout.plan.store import read_plan
 from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NAMESPACE, NODE, POD, Kind, Ref

@@ -25,7 +25,7 @@ from slipway_operator.activities.fleet.promotion import (
 from slipway_operator.activities.fleet.soak import fault_in, latest_change, problems_now
 from slipway_operator.activities.fleet.status import events_between, in_brief
 from slipway_operator.activities.requests import ResourceInput
-from slipway_operator.activities.rollout.engine import read_plan
+from slipway_operator.activities.rollout.plan.store import read_plan
 from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref

@@ -1,26 +1,24 @@
 """What the rollout activities share: the drivers, the frozen plans, and each resource's controls."""
 
 import asyncio
-import base64
-import gzip
 import time
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from slipway_operator.activities.context import Context
+from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.rollout.contract import AnyDriver
 from slipway_operator.activities.rollout.health.health_checks import add_health_checks
 from slipway_operator.activities.rollout.node.agents import Task
+from slipway_operator.activities.rollout.plan.store import DamagedPlan, pack, plan_ref, read_plan, sha256_of, store_plan
 from slipway_operator.activities.rollout.plan.warnings import add_hooks, foresee, spare_pods
 from slipway_operator.core.controls import Controls, overrides_of
-from slipway_operator.core.decisions import ANSWERS, log_of
+from slipway_operator.core.decisions import ANSWERS, log_of, new_log
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import CONFIG_MAP, Kind, Ref
+from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import OWNER_UID, digest, full_name
+from slipway_operator.core.objects import add_finalizer, digest, full_name
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.policy import window_state
 from slipway_operator.core.status import Event, Phase, fingerprint, summary_of
@@ -29,8 +27,6 @@ from slipway_operator.kube.waits import Subject
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
-_KEY = "plan.json.gz"
-_LARGEST_PLAN = 900_000
 _CACHED_PLANS = 64
 
 
@@ -40,9 +36,6 @@ def keep(cache: dict[Key, Value], key: Key, value: Value, *, most: int = 128) ->
         del cache[next(iter(cache))]
     cache[key] = value
     return value
-
-
-class DamagedPlan(BadInput): ...
 
 
 def signature_of(driver: AnyDriver, owner: Json) -> str:
@@ -81,21 +74,8 @@ async def make_plan(driver: AnyDriver, kind: Kind, owner: Json) -> Plan:
     return plan
 
 
-def plan_ref(namespace: str, owner: Ref) -> Ref:
-    """Plans say what runs on nodes, so they live where only Slipway writes, never beside the resource."""
-    return Ref(kind=CONFIG_MAP, namespace=namespace, name=f"slipway-plan-{owner.uid}")
-
-
-async def read_plan(context: Context, owner: Ref) -> Plan | None:
-    stored = await context.kube.read(plan_ref(context.namespace, owner))
-    return await asyncio.to_thread(_unpack, stored) if stored else None
-
-
-def _unpack(stored: Json) -> Plan:
-    try:
-        return Plan.model_validate_json(gzip.decompress(base64.b64decode(stored["binaryData"][_KEY])))
-    except (KeyError, ValueError, OSError, EOFError, zlib.error):
-        raise DamagedPlan(f"The plan in ConfigMap {full_name(stored)} is damaged, or from a newer Slipway.") from None
+def _frozen_hash(owner: Json) -> str:
+    return log.plan_sha256 if (log := log_of(owner)) else ""
 
 
 def controls_mark(owner: Json) -> object:
@@ -138,25 +118,32 @@ class Engine:
         return owner
 
     async def plan(self, owner: Ref) -> Plan | None:
-        if owner.uid not in self._plans:
-            with suppress(DamagedPlan):
-                if plan := await read_plan(self.context, owner):
-                    keep(self._plans, owner.uid, plan, most=_CACHED_PLANS)
+        with suppress(DamagedPlan):
+            return await self._stored_plan(owner, has_begun=False)
+        return None
+
+    async def _stored_plan(self, owner: Ref, *, has_begun: bool) -> Plan | None:
+        if owner.uid not in self._plans and (plan := await read_plan(self.context, owner, has_begun=has_begun)):
+            keep(self._plans, owner.uid, plan, most=_CACHED_PLANS)
         return self._plans.get(owner.uid)
 
     async def plan_in_use(self, ref: Ref) -> Plan | None:
         """For a rollout that has begun. None means that it is ending anyway; any other loss is mended or raised."""
-        if plan := await self.plan(ref):
-            return plan
+        is_readable = True
+        try:
+            if plan := await self._stored_plan(ref, has_begun=True):
+                return plan
+        except DamagedPlan:
+            is_readable = False  # It may be a newer Slipway's, so it is not replaced.
         owner = await self.kube.read(ref)
         if owner is None or Controls.of(owner).stop or summary_of(owner).finished:
             return None
         with suppress(BadInput):
             draft = await make_plan(self.driver(ref), ref.kind, owner)
             log = log_of(owner)
-            if log and log.plan == draft.id:
-                plan = await self.freeze(draft)
-                message = "Its plan was deleted. Planning again gave the same steps for the same nodes, so it goes on."
+            if is_readable and log and log.plan == draft.id:
+                plan = await self.freeze(draft, owner)
+                message = "Its plan was deleted or altered. Planning again gave the same steps for the same nodes."
                 await events.record(self.kube, ref, Event(reason="PlanRestored", message=message, warning=True))
                 return plan
         stored = plan_ref(self.context.namespace, ref)
@@ -166,17 +153,24 @@ class Engine:
             f"Or check those nodes, and create a new resource after you have run: slipway cancel {ref.argument}"
         )
 
-    async def freeze(self, plan: Plan) -> Plan:
-        """The first plan stored wins."""
-        packed = await asyncio.to_thread(gzip.compress, plan.model_dump_json().encode())
-        if len(packed) > _LARGEST_PLAN:
-            raise BadInput(f"This plan takes {len(packed)} bytes, and the limit is {_LARGEST_PLAN}. Split it.")
-        ref = plan_ref(self.context.namespace, plan.owner)
-        owners = [] if plan.owner.namespace else [plan.owner.as_owner()]
-        stored = CONFIG_MAP.new(ref.name, ref.namespace, labels={OWNER_UID: plan.owner.uid}, ownerReferences=owners)
-        stored |= {"immutable": True, "binaryData": {_KEY: base64.b64encode(packed).decode()}}
-        frozen = await asyncio.to_thread(_unpack, await self.kube.ensure(CONFIG_MAP, stored))
-        return keep(self._plans, plan.owner.uid, frozen, most=_CACHED_PLANS)
+    async def freeze(self, plan: Plan, owner: Json) -> Plan:
+        """Claims the resource, which `owner` shows as it was when planned, and stores the plan."""
+        stored = await asyncio.to_thread(pack, plan, self.context.namespace)
+        plan = plan.but(sha256=sha256_of(stored))
+        driver = self.driver(plan.owner)
+
+        def claim(current: Json) -> Json:
+            if _frozen_hash(current) not in (_frozen_hash(owner), plan.sha256):
+                raise NotYet("another worker has just frozen its plan")
+            log = log_of(current)
+            log = log if log and log.plan == plan.id else new_log(current, plan.id, plan.policy)
+            marks = log.but(plan_sha256=plan.sha256).patch()["metadata"]
+            marks |= add_finalizer(current, driver.finalizer).get("metadata", {})
+            return {"metadata": marks | ({"labels": labels} if (labels := driver.claim(current)) else {})}
+
+        await self.kube.edit(plan.owner, claim, known=owner)
+        await store_plan(self.context, stored)
+        return keep(self._plans, plan.owner.uid, plan, most=_CACHED_PLANS)
 
     def controls(self, plan: Plan | None, owner: Json | None) -> Controls:
         """A mistyped option holds back new nodes, but it never disables cancel or stops a node halfway."""

@@ -8,12 +8,13 @@ from temporalio import activity
 
 from slipway_operator.activities.context import NotYet
 from slipway_operator.activities.rollout.clean_up import CleanUp
-from slipway_operator.activities.rollout.engine import Engine, plan_ref
+from slipway_operator.activities.rollout.engine import Engine
 from slipway_operator.activities.rollout.hooks.commands import OpenHook, OpenHooks
 from slipway_operator.activities.rollout.hooks.undo import HookUndoing
 from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.records import Record, progress_of_all, remove_hook_records
 from slipway_operator.activities.rollout.payloads import CleanUpCall, FinishCall, RolloutResult
+from slipway_operator.activities.rollout.plan.store import plan_ref
 from slipway_operator.activities.rollout.status import StatusActivities, going_on_from
 from slipway_operator.core.controls import how_to_override, overrides_of
 from slipway_operator.core.kinds import Ref

@@ -82,6 +82,7 @@ class WaveActivities:
             nonlocal news
             asked = engine.controls(plan, current)
             log = log_of(current) or new_log(current, plan.id, asked.policy, asked if plan.format == 1 else None)
+            log = log.but(plan_sha256=log.plan_sha256 or plan.sha256)
             if asked.deleting or asked.problem:
                 return {}
             reviewed = review(log, current, asked, asked.policy, now(), [entry for entry, _ in on_records])

@@ -3,8 +3,9 @@
 from temporalio import activity
 
 from slipway_operator.activities.requests import ResourceInput
-from slipway_operator.activities.rollout.engine import Engine, plan_ref
+from slipway_operator.activities.rollout.engine import Engine
 from slipway_operator.activities.rollout.payloads import ShowCall
+from slipway_operator.activities.rollout.plan.store import plan_ref
 from slipway_operator.activities.status import publish
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import Ref

@@ -48,6 +48,8 @@ class DecisionLog(Model):
     uid: str
     plan: str = ""
     """The id of the frozen plan, by which a lost one is known again."""
+    plan_sha256: str = ""
+    """Of the plan's stored text. To choose what runs thus takes more than the right to write ConfigMaps."""
     paused: bool = False
     cancel: bool = False
     pacing: dict[str, str] = {}

@@ -9,7 +9,7 @@ from slipway_operator.core.commands import OnceHook, hook_steps, nodes_for
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.health_checks import PlannedCheck
 from slipway_operator.core.kinds import ClusterRef, Ref
-from slipway_operator.core.model import Json, Model, stored_as
+from slipway_operator.core.model import Field, Json, Model, stored_as
 from slipway_operator.core.nodes import is_control_plane
 from slipway_operator.core.objects import digest, labels_of, name_of
 from slipway_operator.core.policy import Policy, share
@@ -134,6 +134,8 @@ class Plan(Blueprint):
     """From 2 on, the tokens of its approvals are tied to the resource's uid."""
     health_checks: list[PlannedCheck] = []
     forecast: Forecast | None = None
+    sha256: str = Field(default="", exclude=True)
+    """Of its stored text, once it is frozen."""
 
     @property
     def id(self) -> str:

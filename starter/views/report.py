@@ -10,7 +10,7 @@ from textwrap import indent
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
-from slipway_operator.activities.rollout.engine import read_plan
+from slipway_operator.activities.rollout.plan.store import read_plan
 from slipway_operator.core.decisions import LoggedDecision, decisions_of
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import EVENT

@@ -18,8 +18,9 @@ from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep, 
 from slipway_operator.activities.kubeadm.worker_steps import PERFORMERS
 from slipway_operator.activities.maintenance.children import Child, live_options, steering
 from slipway_operator.activities.maintenance.models import Intent, PolicyStatus, Work, memory_of
-from slipway_operator.activities.rollout.engine import _unpack, is_edited, plan_ref, signature_of
+from slipway_operator.activities.rollout.engine import is_edited, signature_of
 from slipway_operator.activities.rollout.hooks.commands import OpenHook, OpenHooks
+from slipway_operator.activities.rollout.plan.store import plan_ref, unpack
 from slipway_operator.agent import journal
 from slipway_operator.agent.handlers import ACTIONS
 from slipway_operator.agent.host import STATE, Host
@@ -58,7 +59,7 @@ def ref_to(resource):
 
 
 def plan_of(stored):
-    return _unpack(stored["plan"])
+    return unpack(stored["plan"])
 
 
 def tokens_asked(resource, answer):

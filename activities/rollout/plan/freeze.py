@@ -14,7 +14,6 @@ from slipway_operator.activities.rollout.payloads import PlanCall, PlanResult
 from slipway_operator.activities.rollout.status import StatusActivities
 from slipway_operator.core.agent_pods import PRIORITY_CLASSES, priority_class
 from slipway_operator.core.controls import Controls
-from slipway_operator.core.decisions import new_log
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NAMESPACE, Ref
 from slipway_operator.core.model import Json
@@ -110,14 +109,7 @@ class PlanActivities:
             draft = draft.but(owner=ref)
         else:
             draft = await make_plan(driver, ref.kind, owner)
-
-        def claim(current: Json) -> Json:
-            marks = new_log(current, draft.id, draft.policy).patch()["metadata"]
-            marks |= add_finalizer(current, driver.finalizer).get("metadata", {})
-            return {"metadata": marks | ({"labels": labels} if (labels := driver.claim(current)) else {})}
-
-        await self._kube.edit(ref, claim, known=owner)
-        plan = await self._engine.freeze(draft)
+        plan = await self._engine.freeze(draft, owner)
         self._context.confirmed_plans.pop(ref.but(uid=""), None)
         for warning in plan.warnings[:10]:
             await events.record(self._kube, ref, Event(reason="PlanWarning", message=warning, warning=True))
