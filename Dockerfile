@@ -1,5 +1,6 @@
 # The worker's image, which runs as 65532. Agents can run it too, as root. .dockerignore keeps the lab out.
-FROM python:3.13.7-slim-trixie AS build
+ARG PYTHON_IMAGE=docker.io/library/python:3.13.7-slim-trixie@sha256:5f55cdf0c5d9dc1a415637a5ccc4a9e18663ad203673173b8cda8f8dcacef689
+FROM $PYTHON_IMAGE AS build
 ENV PIP_NO_CACHE_DIR=1
 COPY requirements /requirements
 RUN python -m venv /opt/build \
@@ -11,7 +12,7 @@ RUN /opt/build/bin/pip wheel --no-deps --no-build-isolation --wheel-dir /wheel /
     && /opt/slipway/bin/pip install --no-deps --no-index /wheel/*.whl \
     && /opt/slipway/bin/pip check
 
-FROM python:3.13.7-slim-trixie
+FROM $PYTHON_IMAGE
 # util-linux has the agent's nsenter, and Ansible needs ssh, which needs its user to have a name.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends openssh-client util-linux \

@@ -1,6 +1,6 @@
 # The image built from the Dockerfile, with its tag. Workers run it, and so do agents unless pythonImage is set.
 image: ""
-# A stock Python image for agents, such as docker.io/library/python:3.13.7-slim-trixie. It is a far smaller pull.
+# A stock Python image for agents, such as the Dockerfile's PYTHON_IMAGE, with its digest. It is a far smaller pull.
 pythonImage: ""
 # Secrets in the release's namespace, as in a pod: [{name: registry}]. Workers, agents and the CRD hook use them.
 imagePullSecrets: []

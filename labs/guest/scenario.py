@@ -1,5 +1,6 @@
 """What `./run guest` does."""
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,7 +44,8 @@ def run(names: Sequence[str], debian_mirror: str | None, *, keep: bool) -> None:
                 cluster.boot(built.base, built.disks)
             cluster.write_kubeconfig()
             cluster.serve(built.mirror)
-            cluster.load([replace(built.python, name=PYTHON_IMAGE)])
+            # containerd looks for an image with a digest under a name that has no tag.
+            cluster.load([replace(built.python, name=re.sub(r":[^:]+@", "@", PYTHON_IMAGE))])
             cluster.wait_until_settled()
             say("Starting the workload")
             workload.deploy(cluster)

@@ -29,7 +29,11 @@ bundle = zipfile.ZipFile(io.BytesIO(content))
 exec(bundle.read("slipway_operator/agent/importer.py"))
 start(bundle, arguments)
 """
-PYTHON_IMAGE = "docker.io/library/python:3.13.7-slim-trixie"
+PYTHON_IMAGE = (
+    "docker.io/library/python:3.13.7-slim-trixie"
+    "@sha256:5f55cdf0c5d9dc1a415637a5ccc4a9e18663ad203673173b8cda8f8dcacef689"
+)
+"""The digest is that of the index for all platforms."""
 CANNOT_PULL = frozenset({"ErrImagePull", "ImagePullBackOff", "InvalidImageName"})
 """A waiting container's reasons."""
 AGENT_ACCOUNT = "slipway-agent"

@@ -5,6 +5,7 @@ import base64
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -83,6 +84,5 @@ def test_an_installation_elsewhere_with_other_dates_packs_the_same_bytes(tmp_pat
 
 
 def test_the_dockerfile_names_the_same_python():
-    assert f"FROM {PYTHON_IMAGE.rpartition('/')[2]}" in (ROOT / "Dockerfile").read_text().replace(
-        "docker.io/library/", ""
-    )
+    assert f"ARG PYTHON_IMAGE={PYTHON_IMAGE}\n" in (ROOT / "Dockerfile").read_text()
+    assert re.fullmatch(r"\S+@sha256:[0-9a-f]{64}", PYTHON_IMAGE)

@@ -50,9 +50,9 @@ def image(tmp_path):
     buildah("add", base, debian / "root", "/")
     buildah("add", base, ssl.get_default_verify_paths().cafile, AUTHORITIES)  # For a package index behind a private CA.
     buildah("config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin", f"--env=PIP_CERT={AUTHORITIES}", base)
-    name = (ROOT / "Dockerfile").read_text().rpartition("FROM ")[2].split()[0]
-    buildah("commit", "--rm", base, f"docker.io/library/{name}")
-    buildah("build", "--isolation=chroot", "--pull-never", "--tag=slipway", ROOT)
+    buildah("commit", "--rm", base, "localhost/python")
+    stand_in = "--build-arg=PYTHON_IMAGE=localhost/python"
+    buildah("build", "--isolation=chroot", "--pull-never", stand_in, "--tag=slipway", ROOT)
     settings = json.loads(buildah("inspect", "--type=image", "slipway"))["OCIv1"]["config"]
     Path(buildah("mount", buildah("from", "--pull-never", "slipway"))).rename(tmp_path / "root")
     shutil.rmtree(tmp_path / "storage")
