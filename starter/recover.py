@@ -14,14 +14,15 @@ from slipway_operator.activities.kubeadm.certificates import Certificate
 from slipway_operator.activities.kubeadm.discovery import read_control_plane
 from slipway_operator.activities.kubeadm.models import OPERATION, REPORT_CERTIFICATES, ROLL_BACK
 from slipway_operator.activities.kubeadm.plan import certificate_report_spec
-from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, rollback_spec
+from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, part_asked_for, rollback_spec
 from slipway_operator.activities.kubeadm.steps import KUBELET_BEFORE
-from slipway_operator.activities.rollout.engine import read_plan
+from slipway_operator.activities.rollout.plan.store import read_plan
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import essentials, kubelet_version
-from slipway_operator.core.objects import annotations_of, fit, name_of
+from slipway_operator.core.objects import annotations_of, dig, fit, name_of
 from slipway_operator.core.progress import State
 from slipway_operator.core.status import PREFIX, Phase
 from slipway_operator.core.text import some
@@ -30,7 +31,7 @@ from slipway_operator.kube.waits import changes_to
 from slipway_operator.starter.built_in import built_in_for
 from slipway_operator.starter.flags import Format, Launch, OnlyPlan, Output, PacingFlags, ScopeFlags, Wait, Yes
 from slipway_operator.starter.launch import launch
-from slipway_operator.starter.resources import Resource, connected, find
+from slipway_operator.starter.resources import Resource, connected, everything, find, served_kinds
 from slipway_operator.starter.steer import request_cancel
 from slipway_operator.starter.views.text import say, say_json, table, warn
 
@@ -49,7 +50,7 @@ async def rollback(
         str, typer.Option("--selector", "-l", metavar="SELECTOR", help="The nodes with these labels.")
     ] = "",
     to: Annotated[str, typer.Option("--to", metavar="VERSION", help="A kubelet that the nodes have kept.")] = "",
-    cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the upgrade if it still holds a node.")] = False,
+    cancel: Annotated[bool, typer.Option("--cancel", help="First cancel the upgrade, unless it has ended.")] = False,
     plan: OnlyPlan = False,
     output: Output = Format.TEXT,
     wait: Wait = False,
@@ -60,6 +61,8 @@ async def rollback(
 ) -> None:
     if not (name or to):
         raise BadInput("Give the NAME of the upgrade, or the kubelet's version with --to.")
+    if cancel and not name:
+        raise BadInput("--cancel: give the NAME of the upgrade that is to be cancelled.")
     if bool(node) == bool(selector):
         raise BadInput("Say which nodes to roll back, with either --node or --selector.")
     try:
@@ -86,27 +89,34 @@ async def _roll_back(
     everyone = [essentials(node) async for node in context.kube.each(NODE)]
     asked = {name_of(node): node for node in nodes_asked_for(everyone, names, selector)}
     upgrade = await _find_upgrade(context, name) if name else None
-    before, held = await _ask_records(upgrade, asked) if upgrade else ({}, set())
-    wanted = dict.fromkeys(asked, to) if to else before
-    if upgrade and (untouched := set(names) - wanted.keys() if wanted else set(asked)):
+    before, unfinished = await _ask_records(upgrade, asked) if upgrade else ({}, set())
+    versions = dict.fromkeys(asked, to) if to else before
+    if upgrade and (untouched := set(names) - versions.keys() if versions else set(asked)):
         ref = upgrade.ref
         raise BadInput(f"{ref} has replaced no kubelet on {some(untouched)}. See: slipway status {ref.argument}")
-    wanted = {
+    operations = [served for served in served_kinds() if served.kind == OPERATION]
+    under_way = [each for each in await everything(context, None, operations) if not each.summary.finished]
+    wanted = _begun_already(under_way, versions, asked) or {
         node: version
-        for node, version in wanted.items()
-        if node in names or node in held or version < (kubelet_version(asked[node]) or version)
+        for node, version in versions.items()
+        if node in names
+        or (node in unfinished and node in before)
+        or version < (kubelet_version(asked[node]) or version)
     }
     if not wanted:
         raise BadInput(f"--selector: no kubelet is newer than the one to put back, on {some(asked)}.")
-    holder = upgrade if held & wanted.keys() else None
-    if holder and not (cancel or how.plan):
-        raise BadInput(f"{holder.ref} still holds {some(held)}. Add --cancel to end it, or first let it finish there.")
+    going_on = upgrade if upgrade and not upgrade.summary.finished else None
+    if not how.plan:
+        others = [each for each in under_way if not (cancel and upgrade and each.ref == upgrade.ref)]
+        await _refuse_if_undone(others, {node: asked[node] for node in wanted}, named=upgrade)
+    if going_on and not cancel:
+        warn(f"warning: {going_on.ref} goes on with its other nodes. To end it: slipway cancel {going_on.ref.argument}")
     spec = rollback_spec(wanted, everyone, (await read_control_plane(context.kube)).versions())
     given = annotations_of(upgrade.obj) if upgrade else {}
     options = {PREFIX + key: given[PREFIX + key] for key in _INHERITED if PREFIX + key in given}
     options |= {**pacing, f"{PREFIX}purpose": ROLL_BACK}
     stem = fit(f"rollback-{min(wanted)}" + (f"-and-{len(wanted) - 1}-more" if len(wanted) > 1 else ""), 60)
-    first = partial(request_cancel, holder, wait=False, needs_worker=False) if holder else None
+    first = partial(request_cancel, going_on, wait=False, needs_worker=False) if going_on and cancel else None
     await launch(context, OPERATION, stem, spec, options, how, first)
 
 
@@ -117,20 +127,40 @@ async def _find_upgrade(context: Context, name: str) -> Resource:
         raise BadInput(f"{error}\n{_WITHOUT_IT}") from None
 
 
+def _begun_already(
+    operations: Sequence[Resource], versions: Mapping[str, Version], nodes: Mapping[str, Json]
+) -> dict[str, Version]:
+    """The nodes of a rollback that the same command has begun. Those that are done no longer look in need of one."""
+    asked = {node: (nodes[node], version) for node, version in versions.items()}
+    for each in operations:
+        is_rollback = annotations_of(each.obj).get(f"{PREFIX}purpose") == ROLL_BACK
+        if is_rollback and not Controls.of(each.obj).stop and (begun := part_asked_for(each.obj, asked)):
+            return begun
+    return {}
+
+
+async def _refuse_if_undone(operations: Sequence[Resource], nodes: Mapping[str, Json], named: Resource | None) -> None:
+    """An upgrade that is not done with a node would put the new kubelet back."""
+    for each in operations:
+        is_upgrade = dig(each.obj, "spec", "upgrade") or (named and each.ref == named.ref)
+        if is_upgrade and not Controls.of(each.obj).stop and (unfinished := (await _ask_records(each, nodes))[1]):
+            end = "Add --cancel to end it" if named and each.ref == named.ref else f"Cancel {each.ref.argument}"
+            raise BadInput(f"{each.ref} is not done with {some(unfinished)}. {end}, or first let it finish there.")
+
+
 async def _ask_records(upgrade: Resource, nodes: Mapping[str, Json]) -> tuple[dict[str, Version], set[str]]:
-    """The kubelet that each node ran before it was last upgraded, and the nodes that the upgrade still holds."""
-    plan = await read_plan(upgrade.context, upgrade.ref)
+    """The kubelet that each node ran before it was last upgraded, and the nodes that the upgrade is not done with."""
+    if (plan := await read_plan(upgrade.context, upgrade.ref)) is None:
+        return {}, set()
+    same = {name for name, node in plan.nodes.items() if dig(nodes.get(name), "metadata", "uid") == node.uid}
     before: dict[str, Version] = {}
-    held = set()
+    ahead = {(stage.name, node) for stage in plan.stages if not stage.non_disruptive for node in stage.nodes}
     async for progress in upgrade.records():
-        node = progress.node
-        if not plan or node not in nodes or nodes[node]["metadata"]["uid"] != plan.nodes[node].uid:
-            continue
-        if text := progress.data.get(KUBELET_BEFORE):
-            before[node] = max(Version.parse(text), before.get(node, Version(0, 0, 0)))
-        if progress.holding and not upgrade.summary.finished:
-            held.add(node)
-    return before, held
+        if progress.node in same and (text := progress.data.get(KUBELET_BEFORE)):
+            before[progress.node] = max(Version.parse(text), before.get(progress.node, Version(0, 0, 0)))
+        if progress.over:
+            ahead.discard((progress.stage, progress.node))
+    return before, set() if upgrade.summary.finished else same & {node for _, node in ahead}
 
 
 async def certs(output: Output = Format.TEXT, yes: Yes = False, *, scope: ScopeFlags) -> None:

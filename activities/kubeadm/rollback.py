@@ -15,7 +15,8 @@ from slipway_operator.activities.kubeadm.steps import (
 )
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import labels_of, name_of
+from slipway_operator.core.nodes import kubelet_version
+from slipway_operator.core.objects import dig, labels_of, name_of
 from slipway_operator.core.selectors import LabelSelector, Requirement
 from slipway_operator.core.steps import OnNode, Step
 from slipway_operator.core.text import some
@@ -77,3 +78,22 @@ def rollback_spec(wanted: Mapping[str, Version], everyone: Sequence[Json], api_s
         steps = [DrainNode(), PutKubeletBack(version=str(version)), UncordonNode()]
         groups.append({"spec": group_of(steps, selector).wire()})
     return {"custom": {"workflow": groups}}
+
+
+def part_asked_for(rollback: Json, asked: Mapping[str, tuple[Json, Version]]) -> dict[str, Version]:
+    """A stored rollback's nodes and versions, if it does nothing but what is asked, and all of it that is left."""
+    stored = {
+        (hostname, command["upgradeKubeletAndKubeactl"]["kubernetesVersion"])
+        for group in dig(rollback, "spec", "custom", "workflow", default=[])
+        for requirement in dig(group, "spec", "nodeSelector", "matchExpressions", default=[])
+        for hostname in requirement.get("values", [])
+        for command in dig(group, "spec", "template", "spec", "commands", default=[])
+        if "upgradeKubeletAndKubeactl" in command
+    }
+    part = {
+        name: version
+        for name, (node, version) in asked.items()
+        if (labels_of(node).get(_HOSTNAME), str(version)) in stored
+    }
+    left = {name for name, (node, version) in asked.items() if version < (kubelet_version(node) or version)}
+    return part if len(part) == len(stored) and left <= part.keys() else {}

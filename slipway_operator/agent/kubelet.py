@@ -1,16 +1,19 @@
 """The kubelet on this node: its command line, whether it is running well, and a kept copy of what ran before."""
 
 import asyncio
+import json
 import re
 import shlex
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import yaml
 
 from slipway_operator.agent.host import STATE, Host
-from slipway_operator.agent.work import Tell, Work
+from slipway_operator.agent.work import ActionFailed, Tell, Work
 from slipway_operator.core.objects import dig
 from slipway_operator.core.text import count
 from slipway_operator.core.versions import Version
@@ -148,15 +151,45 @@ class Kept:
         return f"{self.folder}/{PurePosixPath(file).name}"
 
     def save(self, owner_uid: str) -> None:
-        """Only a resource's first call copies, since later ones may come after kubeadm has run."""
+        """Only a resource's first call copies, and it passes over what kubeadm has written for a newer kubelet."""
         if self.keeper != owner_uid:
             for file in self._files:
-                self.host.copy(file, self.copy_of(file))
+                if not self._is_as_kubeadm_left_it(file):
+                    self.host.copy(file, self.copy_of(file))
             self.host.write(f"{self.folder}/kept-by", owner_uid.encode())
 
     def put_back(self) -> None:
         for file in self._files:
             self.host.copy(self.copy_of(file), file)
+        self.forget_rewriting()
+
+    @contextmanager
+    def rewriting(self) -> Iterator[None]:
+        """Notes what kubeadm makes of the files. Until it ends, the note is empty, which stands for anything."""
+        self.host.write(self._rewritten, b"{}")
+        try:
+            yield
+        except ActionFailed:
+            self._note_rewritten()
+            raise
+        self._note_rewritten()
+
+    def forget_rewriting(self) -> None:
+        """The files on the node are this kubelet's own again."""
+        self.host.path(self._rewritten).unlink(missing_ok=True)
+
+    def _note_rewritten(self) -> None:
+        texts = {file: read_optional(self.host, file) for file in REWRITTEN_BY_KUBEADM}
+        self.host.write(self._rewritten, json.dumps(texts).encode())
+
+    def _is_as_kubeadm_left_it(self, file: str) -> bool:
+        if file not in REWRITTEN_BY_KUBEADM or not (note := read_optional(self.host, self._rewritten)):
+            return False
+        return json.loads(note).get(file) in (None, read_optional(self.host, file))
+
+    @property
+    def _rewritten(self) -> str:
+        return f"{self.folder}/rewritten.json"
 
     @property
     def _files(self) -> list[str]:

@@ -5,7 +5,7 @@ import pytest
 from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.kubeadm.models import REPORT_CERTIFICATES, ROLL_BACK, KubeadmOptions, spec_of
 from slipway_operator.activities.kubeadm.plan import certificate_report_spec, plan_operation
-from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, rollback_spec
+from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, part_asked_for, rollback_spec
 from slipway_operator.activities.kubeadm.steps import KubeadmEnvironment
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.versions import Version
@@ -26,6 +26,18 @@ def test_a_pool_gets_a_group_for_each_version_which_looks_for_the_kubelet_before
         (nodes, f"look for the kept kubelet {version}", "drain", f"put back the kept kubelet {version}")
         for nodes, version in ((["a2"], OLDER), (["a1", "a3"], OLD))
     ]
+
+
+def test_the_same_command_knows_its_rollback_again_when_some_nodes_are_done():
+    def asking(to, **running):
+        known = {node["metadata"]["name"]: node for node in NODES}
+        status = {name: {"status": {"nodeInfo": {"kubeletVersion": str(now)}}} for name, now in running.items()}
+        return {name: (known[name] | status[name], to) for name in running}
+
+    stored = {"spec": rollback_spec({"a1": OLD, "a2": OLD}, NODES, [NEW])}
+    assert part_asked_for(stored, asking(OLD, a1=OLD, a2=NEW, a3=OLD)) == {"a1": OLD, "a2": OLD}
+    for other in (asking(OLD, a2=NEW), asking(OLDER, a1=OLD, a2=NEW), asking(OLD, a1=OLD, a2=NEW, a3=NEW)):
+        assert part_asked_for(stored, other) == {}
 
 
 def test_a_rollback_is_stored_in_upstreams_spelling():

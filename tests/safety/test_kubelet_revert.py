@@ -1,7 +1,7 @@
 """A kubelet that does not come back is put back, by the agent alone or on request."""
 
 from tests.support import wait_until
-from tests.support.rollouts import TARGET, assert_nothing_left, cordoned, kubelets, upgrade
+from tests.support.rollouts import TARGET, assert_nothing_left, cordoned, kubelets, locks, upgrade
 
 OLD = "v1.33.5"
 CONFIG, FLAGS = "var/lib/kubelet/config.yaml", "var/lib/kubelet/kubeadm-flags.env"
@@ -79,3 +79,27 @@ def test_a_node_that_a_failed_upgrade_holds_is_rolled_back_by_cancelling_it(make
     up.until("Cancelled")
     assert OLD in installed.read_text()
     assert_nothing_left(lab)
+
+
+def test_a_rollback_ends_an_upgrade_that_has_moved_on_and_a_second_upgrade_keeps_the_first_files(make_lab):
+    lab = make_lab(workers=2)
+    lab.set_version("cp-1", control_plane=TARGET, kubelet=TARGET)
+    files = [lab.root("worker-2") / name for name in (CONFIG, FLAGS)]
+    config = files[0].read_text()
+    lab.fault("hang", "worker-2", "upgrade node")
+    first = upgrade(lab)
+    wait_until(lambda: lab.ledger("upgrade node", node="worker-2"))
+    undone = lab.slipway("rollback", "--node", "worker-2", "--to", OLD)
+    assert (undone.exit_code, "is not done with worker-2. Cancel operation/up" in undone.stderr) == (2, True)
+    assert lab.slipway("rollback", "up", "--node", "worker-1", "--cancel").exit_code == 0
+    lab.clear_faults()
+    first.until("Cancelled")
+    wait_until(lambda: kubelets(lab)["worker-1"] == OLD and not locks(lab))
+    assert kubelets(lab)["worker-2"] == OLD and files[0].read_text() != config
+
+    edited = 'KUBELET_KUBEADM_ARGS="--v=2"\n'
+    files[1].write_text(edited)
+    second = lab.slipway("upgrade", "--name", "second", "--to", TARGET, "--exclude", "worker-1", "--wait")
+    assert second.exit_code == 0, second.output
+    kept = lab.root("worker-2") / "var/lib/slipway/kept" / OLD
+    assert [(kept / file.name).read_text() for file in files] == [config, edited]

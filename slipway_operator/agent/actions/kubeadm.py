@@ -1,6 +1,6 @@
 """Installing and running kubeadm, with the user's UpgradeConfiguration and patches."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import PurePosixPath
 
 import yaml
@@ -72,14 +72,16 @@ async def kubeadm_upgrade(action: KubeadmUpgrade, work: Work) -> Json:
     action = await located(action, work.host)
     host = work.host
     before: dict[str, Certificate] = {}
+    kept = None
     if not action.dry_run and not action.only_kube_proxy:
-        await kubelet.keep(work, action.binary_dir)
+        kept = await kubelet.keep(work, action.binary_dir)
         if action.renews and host.path(static_pods.manifest_of("kube-apiserver")).exists():
             before = await as_they_were(work, _renewable(action, host))
     # kubeadm renews every certificate or none. To keep a long-lived one, the others are renewed by name afterwards.
     lasting = long_lived(action, before)
     files = write_files(action, host, f"{STATE}/kubeadm/{work.step}", renewal=not lasting)
-    await work.run("kubeadm", action.argv(*files, renewal=not lasting))
+    with kept.rewriting() if kept else nullcontext():
+        await work.run("kubeadm", action.argv(*files, renewal=not lasting))
     if lasting:
         due = {name: each for name, each in before.items() if name not in lasting}
         return await renew(action, work, list(due), due) | {"longLived": [each.wire() for each in lasting.values()]}

@@ -28,6 +28,7 @@ async def upgrade_kubelet(action: UpgradeKubelet, work: Work) -> None:
             await asyncio.to_thread(_resume_new_files, work, old)
         await _replace(action, work, f"install-{rounds + 1}")
         if await _restarts(action, work, f"new-{rounds + 1}"):
+            Kept(work.host, action.binary_dir, action.version).forget_rewriting()
             if not action.release_url:
                 work.host.path(action.binary("kubelet-new")).unlink(missing_ok=True)
             return
