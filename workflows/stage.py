@@ -110,6 +110,8 @@ class StageWorkflow:
                     return False
                 case NextPage():
                     self._continue_as_new(wave, 0 if self._state.nodes else page.end)
+                case Done() if page.stands_in:
+                    await self._soak()
                 case Done():
                     wave += await self._soak() if self._state.at.wave.name == CANARY else 1
         return True

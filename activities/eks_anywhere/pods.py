@@ -12,17 +12,17 @@ from slipway_operator.activities.eks_anywhere import plan
 from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM
 from slipway_operator.activities.eks_anywhere.plan import UPGRADER_PODS, PlannedMachine, StageWork, pod_ref
 from slipway_operator.activities.eks_anywhere.status import UpgraderReport, container_states, phase_of
-from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
+from slipway_operator.activities.rollout.node.run import GIVEN_UP, NodeRun, WaitReason
 from slipway_operator.activities.rollout.node.steps import before_disruption
-from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, Ref
+from slipway_operator.core.kinds import CONFIG_MAP, POD, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import (
     OWNER_UID,
     annotations_of,
     condition_of,
     dig,
+    finalizers_of,
     is_deleting,
-    is_true,
     labels_of,
     name_of,
     remove_finalizer,
@@ -32,7 +32,7 @@ from slipway_operator.core.progress import Outcome
 from slipway_operator.core.text import last_lines
 from slipway_operator.kube.client import Kube, path_of
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.kube.waits import Subject, changes_to
+from slipway_operator.kube.waits import changes_to
 
 COREDNS = Ref(kind=CONFIG_MAP, namespace="kube-system", name="coredns")
 COPY = Ref(kind=CONFIG_MAP, namespace=EKSA_SYSTEM, name="coredns-before-upgrade")
@@ -52,7 +52,9 @@ async def _restore_coredns(kube: Kube) -> None:
     if (copy := await kube.read(COPY)) is None:
         return
     pods = await kube.list(POD, EKSA_SYSTEM, labels=UPGRADER_PODS)
-    if not any(phase_of(pod) in ("unstarted", "busy") and _is_on_a_control_plane(pod) for pod in pods):
+    # A pod of Slipway's loses its finalizer early only when a person has given up on it.
+    awaited = [pod for pod in pods if OWNER_UID not in labels_of(pod) or _FINALIZER in finalizers_of(pod)]
+    if not any(phase_of(pod) in ("unstarted", "busy") and _is_on_a_control_plane(pod) for pod in awaited):
         await kube.ensure(CONFIG_MAP, _as(COREDNS, copy))
         await kube.delete(Ref.to(CONFIG_MAP, copy))
 
@@ -79,7 +81,8 @@ def _is_ours(run: NodeRun, pod: Json) -> bool:
 async def _make_way(kube: Kube, pod: Json) -> WaitReason:
     """Remove an earlier pod of the name, unless it is still changing the node."""
     if phase_of(pod) == "busy":
-        return WaitReason(f"an earlier pod {EKSA_SYSTEM}/{name_of(pod)} to end", blocking=True)
+        advice = f"If it never will, run in the workload cluster: kubectl -n {EKSA_SYSTEM} delete pod {name_of(pod)}"
+        return WaitReason(f"an earlier pod {EKSA_SYSTEM}/{name_of(pod)} to end", blocking=True, advice=advice)
     await _withdraw(kube, pod)
     return WaitReason(f"an earlier pod {EKSA_SYSTEM}/{name_of(pod)} to be deleted")
 
@@ -133,14 +136,13 @@ class UpgraderRun:
         )
         if is_due and (outcome := await before_disruption(run)).result != "done":
             return outcome
-        subjects = (changes_to(self._ref), Subject(NODE, name=run.node, mark=_presence))
-        outcome = await run.wait(self._look, *subjects, limit=self._limit, interruptible=False)
+        outcome = await run.wait(self._look, changes_to(self._ref), limit=self._limit, interruptible=False)
         pod = await self._kube.read(self._ref) if outcome.result == "failed" else None
         if pod is None or not _is_ours(run, pod) or phase_of(pod) in ("failed", "succeeded"):
             return outcome
         if phase_of(pod) == "unstarted" and await _withdraw(self._kube, pod):
-            return Outcome.failure(f"{outcome.message}. The pod was withdrawn")
-        return Outcome.failure(f"{outcome.message}. The pod was not stopped; a retry waits for it")
+            return outcome.adding(". The pod was withdrawn")
+        return outcome if outcome is GIVEN_UP else outcome.adding(". The pod was not stopped; a retry waits for it")
 
     def _limit(self, policy: Policy) -> timedelta:
         """The wait is cut short if the kubelet stays away, since then nothing more is reported about the pod."""
@@ -241,10 +243,6 @@ class UpgraderRun:
             async with self._kube.open("GET", path, params=params) as response:
                 return last_lines(await response.text(errors="replace"))
         return ""
-
-
-def _presence(node: Json) -> object:
-    return node["metadata"]["uid"], is_true(node, "Ready")
 
 
 async def _pods_of(kube: Kube, owner_uid: str, node: str) -> list[Json]:

@@ -8,10 +8,10 @@ from pydantic import ValidationError
 from slipway_operator.activities.context import Cluster
 from slipway_operator.activities.rollout.engine import Engine, controls_of
 from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE, Agents, Task
-from slipway_operator.activities.rollout.node.guards import MAY_STILL_RUN, POLL
+from slipway_operator.activities.rollout.node.guards import POLL
 from slipway_operator.activities.rollout.node.locks import Locks
 from slipway_operator.activities.rollout.node.records import progress_of_all
-from slipway_operator.activities.rollout.node.run import record_override
+from slipway_operator.activities.rollout.node.run import MAY_STILL_RUN, record_override
 from slipway_operator.core import nodes
 from slipway_operator.core.controls import overrides_of
 from slipway_operator.core.kinds import NODE, Ref
@@ -20,6 +20,7 @@ from slipway_operator.core.node_task import NODE_TASK, task_status
 from slipway_operator.core.objects import name_of
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.progress import State
+from slipway_operator.core.status import fingerprint
 
 Tell = Callable[[Json, dict[str, str]], Awaitable[None]]
 """Given the resource, and what each busy node is waited for."""
@@ -48,16 +49,18 @@ class CleanUp:
             node: Task.idle_check(self._agents, node) for node in running | await self._in_doubt(set(busy), locked)
         }
         told: dict[str, str] = {}
+        answered = ""
 
         async def all_idle() -> bool:
-            nonlocal busy, told
+            nonlocal busy, told, answered
             owner = await self._engine.kube.read(self._owner)
             # With the resource gone nobody can override, so a person releases the node by hand.
             wanted = busy if owner else await self._held() & busy.keys()
             found = {node: what for node in wanted if (what := await self._running_on(node, owner))}
             if (found or keep_locked) and (not told or found.keys() != told.keys()):
                 await self._release_nodes(set(found), keep_locked)
-            if owner and found and found != told:
+            if owner and found and (found, fingerprint(owner)) != (told, answered):
+                answered = fingerprint(owner)
                 await tell(owner, found)
             busy = told = found
             return not found
@@ -102,14 +105,18 @@ class CleanUp:
 
     async def _running_on(self, node: str, owner: Json | None) -> str:
         what = await self._driver.running_on(self._owner, self._cluster, node)
-        if (question := self._questions.get(node)) and not await question.advance():
-            what = what or question.status.message or "its agent to say that its last command has ended"
-        if not what or node not in await self._agents.presences():
+        question = self._questions.get(node)
+        if not (what or question) or node not in await self._agents.presences():
             return ""
+        # The override comes before the question, so that it also helps when no question can be put.
         if f"command/{node}" in overrides_of(owner):
             await record_override(self._engine, self._owner, "command", node, MAY_STILL_RUN)
             return ""
-        return what
+        if question and not await question.advance():
+            why = f": {question.absence.text}" if question.absence else ""
+            what = what or question.status.message or f"its agent to say that its last command has ended{why}"
+        outage = await self._agents.outage_of(node)
+        return f"{what}. {outage}" if what and outage else what
 
     async def _held(self) -> set[str]:
         return await self._locks.held() | await self._cordoned()

@@ -76,6 +76,8 @@ class Page(Model):
     end: int = 0
     """With `more`, how many of the wave's nodes come before the next page."""
     begun: bool = False
+    stands_in: bool = False
+    """No canary was left to soak, so the page holds one node in their place. After its soak, the wave goes on."""
 
 
 class Placement(ResourceInput):

@@ -1,37 +1,27 @@
 """What a rollout's workflow asks about a wave: who is left, what people have said, and whether the canaries last."""
 
 import asyncio
-from typing import Literal
 
 from temporalio import activity
 
-from slipway_operator.activities.rollout.engine import Engine, controls_of
-from slipway_operator.activities.rollout.health.gates import (
-    QUERY_INTERVAL,
-    ask_prometheus,
-    failing_health_check,
-    health_checks_of,
-)
+from slipway_operator.activities.rollout.engine import Engine
+from slipway_operator.activities.rollout.health import soak
 from slipway_operator.activities.rollout.node.agents import Agents
-from slipway_operator.activities.rollout.node.lifecycle import explain
-from slipway_operator.activities.rollout.node.records import Record, progress_of_all
-from slipway_operator.activities.rollout.node.run import BY_THE_WATCH, now, open_run
-from slipway_operator.activities.rollout.payloads import ControlsCall, NodeCall, Page, Placement, WaveCall
+from slipway_operator.activities.rollout.node.records import Record, progress_in_wave
+from slipway_operator.activities.rollout.node.run import now
+from slipway_operator.activities.rollout.payloads import ControlsCall, Page, Placement, WaveCall
 from slipway_operator.core import nodes
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.decisions import LoggedDecision, log_of, new_log, review, subject_of
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.health import node_obstacle
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import name_of
 from slipway_operator.core.plan import Plan
-from slipway_operator.core.progress import NodeProgress, NodeState, Outcome, State, progress_of
+from slipway_operator.core.progress import NodeState, State, progress_of
 from slipway_operator.core.schedule import failure_token
-from slipway_operator.core.soak import SoakClock, look_interval
 from slipway_operator.core.status import Event
 from slipway_operator.kube import events
-from slipway_operator.kube.waits import Subject
 
 _PAGE = 200
 _MOST_TOLD = 20
@@ -49,16 +39,26 @@ class WaveActivities:
         plan = await self._engine.plan_in_use(call.owner)
         if plan is None:
             return Page()
-        known = {} if call.finished else await self._progress(plan, call)
+        known = (
+            {}
+            if call.finished
+            else await progress_in_wave(self._engine.driver(call.owner), plan, call.stage, call.wave)
+        )
         order = plan.stage(call.stage).waves[call.wave].nodes
         begun = [known[node].node_state() for node in order if node in known and not known[node].over]
         # Only the first failure is shown whole, and a page must stay small however many there are.
         begun[1:] = [node.but(message=node.message[:500]) for node in begun[1:]]
         fresh = [node for node in order[call.finished :] if node not in known]
+        done = len(order) - len(begun) - len(fresh)
+        if await soak.is_owed(self._engine, plan, call, known.values()):
+            if begun or any(map(soak.is_canary, known.values())):
+                return Page(nodes=begun, done=done, begun=True, stands_in=True)
+            if fresh:
+                return Page(nodes=[NodeState(node=fresh[0])], done=done, begun=bool(known), stands_in=True)
         more = len(fresh) > _PAGE
         return Page(
             nodes=[*begun, *(NodeState(node=node) for node in fresh[:_PAGE])],
-            done=len(order) - len(begun) - len(fresh),
+            done=done,
             more=more,
             end=order.index(fresh[_PAGE]) if more else 0,
             begun=bool(known or call.finished),
@@ -151,62 +151,4 @@ class WaveActivities:
     async def soak(self, call: WaveCall) -> bool:
         """Watch the canaries for the soak's length. False means that one failed or the resource changed."""
         plan = await self._engine.plan_in_use(call.owner)
-        known = (await self._progress(plan, call)).values() if plan else []
-        canaries = [each for each in known if each.state == State.DONE and not each.waived]
-        if plan is None or plan.dry_run or not canaries:
-            return all(each.over for each in known)
-        cluster = await self._engine.context.cluster(plan.cluster)
-        home = self._engine.context.home
-        controls = self._engine.controls(plan, await home.kube.read(call.owner))
-        wanted = controls.policy.soak
-        last = max(canaries, key=lambda each: each.finished_at or now())
-        record = Record(self._engine.driver(call.owner), plan, plan.stage(call.stage), last.node)
-        clock = SoakClock()
-        soaked = last.soaked_seconds
-
-        async def look() -> Literal["passed", "interrupted"] | None:
-            nonlocal soaked
-            current = Controls.of(await self._engine.read_owner(call.owner))
-            if current.stop or current.fingerprint != controls.fingerprint:
-                return "interrupted"
-            if any([await self._fails(call, canary, controls) for canary in canaries]):
-                return "interrupted"
-            if (seconds := clock.saw_healthy(soaked, wanted)) != soaked:
-                soaked = seconds
-                await record.update(lambda progress: progress.but(soaked_seconds=seconds))
-            return "passed" if soaked >= wanted.total_seconds() else None
-
-        if soaked >= wanted.total_seconds():
-            return True
-        asks_others = controls.policy.prometheus_query or plan.health_checks
-        ending = await cluster.waits.until(
-            look,
-            *(Subject(NODE, name=canary.node, mark=nodes.is_down) for canary in canaries),
-            deadline=None,
-            poll=min(look_interval(wanted), QUERY_INTERVAL) if asks_others else look_interval(wanted),
-            elsewhere=[(home.waits, controls_of(call.owner))],
-        )
-        return ending == "passed"
-
-    async def _fails(self, call: WaveCall, canary: NodeProgress, controls: Controls) -> bool:
-        run = await open_run(self._engine, NodeCall(owner=call.owner, stage=call.stage, node_state=canary.node_state()))
-        if run is None:
-            return True
-        await run.refresh(no_older_than=BY_THE_WATCH)
-        node = await run.read_node()
-        obstacle = node_obstacle(node, "", canary.before) if node else "the node, which has left the cluster"
-        obstacle = obstacle or await ask_prometheus(controls.policy, canary.node)
-        obstacle = obstacle or str(await failing_health_check(run, health_checks_of(run, returned=True)) or "")
-        if obstacle:
-            outcome = await explain(run, Outcome.failure(f"the canary needs {obstacle}"), "soak")
-            await run.record.update(lambda progress: progress.failed(outcome.message, now()))
-        return bool(obstacle)
-
-    async def _progress(self, plan: Plan, call: WaveCall) -> dict[str, NodeProgress]:
-        driver = self._engine.driver(call.owner)
-        stage = plan.stage(call.stage)
-        if stage.hook:
-            progress = await Record(driver, plan, stage, stage.nodes[0]).progress()
-            return {progress.node: progress} if progress else {}
-        records = progress_of_all(self._engine.kube, driver.record_kind, call.owner, f"{call.stage}.{call.wave}")
-        return {progress.node: progress.but(log=[], evicted=[]) async for _, progress in records}
+        return await soak.watch(self._engine, plan, call) if plan else True

@@ -1,5 +1,6 @@
 """Which pods a drain evicts, leaves or cannot touch, by kubectl's rules, and how to say what is in its way."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -28,6 +29,7 @@ _DO_NOT_EVICT = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
 }
 _SHOWN = 5
+_MOST_RETURNS = 3
 
 
 class Verdict(NamedTuple):
@@ -55,6 +57,33 @@ def judge(pod: Json, policy: Policy, daemon_sets: Collection[str], began: dateti
     if has_local_data and not policy.drain_delete_emptydir_data:
         return Verdict("refuse", f"has emptyDir data. To discard it, set {PREFIX}drain-delete-emptydir-data=true")
     return Verdict("evict")
+
+
+class Returns:
+    """Keeps a drain from evicting without end the pods that a controller binds to the node despite its cordon."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._evicted: set[str] = set()
+        self._times: Counter[str] = Counter()
+
+    def review(self, pod: Json, verdict: Verdict) -> Verdict:
+        """Call it for every pod on the node before any is evicted."""
+        maker = _maker_of(pod)
+        if pod["metadata"]["uid"] not in self._seen and maker in self._evicted:
+            self._evicted.remove(maker)
+            self._times[maker] += 1
+        self._seen.add(pod["metadata"]["uid"])
+        if verdict.action == "evict" and self._times[maker] > _MOST_RETURNS:
+            return Verdict("refuse", "comes back after each eviction. Stop what puts it on this node, and delete it")
+        return verdict
+
+    def note_eviction(self, pod: Json) -> None:
+        self._evicted.add(_maker_of(pod))
+
+
+def _maker_of(pod: Json) -> str:
+    return str((controller_of(pod) or {}).get("uid") or full_name(pod))
 
 
 def protection_of(pod: Json, policy: Policy) -> str:

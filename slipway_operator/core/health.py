@@ -1,8 +1,9 @@
 """Health is judged against how things were before the drain, so a rollout never waits for what was already broken."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
+from typing import Self
 
 from slipway_operator.core.drain import UNSCHEDULABLE, daemon_set_of
 from slipway_operator.core.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
@@ -14,6 +15,8 @@ from slipway_operator.core.versions import Version
 
 WORKLOAD_KINDS = {kind.name: kind for kind in (DEPLOYMENT, REPLICA_SET, STATEFUL_SET)}
 _GOOD_WHEN_TRUE = ("Ready", "Healthy", "IsUp", "IsVoter")
+_MAY_SHRINK_BY = {"cpu": 0, "memory": 512 * 2**20, "ephemeral-storage": 0}
+"""These move a little with a kernel, so each may fall by a tenth, or by this much if that is more."""
 
 
 class Workload(Model):
@@ -35,9 +38,14 @@ class NodeBaseline(Model):
     """The node itself, when it was locked."""
 
     problems: list[str] = []
+    offers: dict[str, str] = {}
     boot_id: str = ""
     containers: dict[str, str] = {}
     """On a control plane: the container ids of its etcd and API server, by component."""
+
+    @classmethod
+    def of(cls, node: Json) -> Self:
+        return cls(problems=problems_of(node), offers=offers_of(node))
 
 
 def problems_of(node: Json) -> list[str]:
@@ -62,7 +70,50 @@ def ready_daemon_sets(pods: Iterable[Json]) -> set[str]:
     return {daemon_set_of(pod) for pod in pods if is_true(pod, "Ready") and not is_deleting(pod)} - {""}
 
 
-def node_obstacle(node: Json, version: str, before: NodeBaseline | None) -> str:
+def offers_of(node: Json) -> dict[str, str]:
+    """What the node has for pods, by resource.
+
+    Devices and huge pages count as far as they are allocatable. CPU, memory and storage count by their capacity, which
+    a kubelet's reservations do not move. Limits on pods and volumes are settings, and do not count.
+    """
+    capacity = dig(node, "status", "capacity", default={})
+    allocatable = dig(node, "status", "allocatable", default={})
+    counted = {name: amount for name, amount in allocatable.items() if _is_counted_exactly(name) and amount != "0"}
+    return counted | {name: capacity[name] for name in _MAY_SHRINK_BY if name in capacity}
+
+
+def _is_counted_exactly(resource: str) -> bool:
+    """Huge pages, and what Kubernetes calls extended resources."""
+    return resource.startswith("hugepages-") or ("/" in resource and "kubernetes.io/" not in resource)
+
+
+def shortfalls(node: Json, before: Mapping[str, str]) -> dict[str, str]:
+    """The resources of which the node offers less than `offers_of` once gave, each with words that follow "it has"."""
+    offers = offers_of(node)
+    amounts = {name: (offers.get(name, "0"), had) for name, had in before.items()}
+    return {name: f"{has} of its {had} {name}" for name, (has, had) in amounts.items() if _has_shrunk(name, has, had)}
+
+
+def _has_shrunk(resource: str, has: str, had: str) -> bool:
+    if has == had:
+        return False
+    # Importing the library with this module would slow down the start of every command.
+    from kubernetes.utils import parse_quantity
+
+    before = parse_quantity(had)
+    allowed = max(before / 10, _MAY_SHRINK_BY[resource]) if resource in _MAY_SHRINK_BY else 0
+    return bool(before - parse_quantity(has) > allowed)
+
+
+def decline(node: Json, before: NodeBaseline | None, accepted: Collection[str] = ()) -> list[str]:
+    """How the node is worse than before, in words that follow "it has". It may offer less of what is `accepted`."""
+    if before is None:
+        return []
+    lost = [words for name, words in shortfalls(node, before.offers).items() if name not in accepted]
+    return sorted([*set(problems_of(node)) - set(before.problems), *lost])
+
+
+def node_obstacle(node: Json, version: str = "") -> str:
     """A restarted kubelet's node reads Ready at the old version for a while, so Ready alone proves nothing."""
     running = kubelet_version(node)
     if version and running != Version.parse(version):
@@ -70,8 +121,7 @@ def node_obstacle(node: Json, version: str, before: NodeBaseline | None) -> str:
     if not is_true(node, "Ready"):
         ready = condition_of(node, "Ready")
         return f"the node to be Ready ({ready.get('message') or ready.get('reason') or 'it has not reported'})"
-    new = set(problems_of(node)) - set(before.problems) if before else set()
-    return f"the node to be as healthy as before (it now has {some(new)})" if new else ""
+    return ""
 
 
 def daemon_set_obstacle(missing: Iterable[str]) -> str:

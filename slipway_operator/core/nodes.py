@@ -1,7 +1,7 @@
 """What Slipway reads from a Node, and the marks that it leaves on one."""
 
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import annotations_of, condition_of, dig, is_true, labels_of, merged
+from slipway_operator.core.objects import annotations_of, condition_of, dig, is_true, labels_of, merged, name_of
 from slipway_operator.core.versions import Version
 
 CORDONED_BY = "slipway.dev/cordoned-by"
@@ -29,8 +29,23 @@ def is_cordoned(node: Json) -> bool:
     return bool(dig(node, "spec", "unschedulable"))
 
 
+def is_held_by(node: Json, owner_uid: str) -> bool:
+    """Whether that resource has cordoned the node. Its mark outlasts a person's uncordon."""
+    return labels_of(node).get(CORDONED_BY) == owner_uid
+
+
 def is_down(node: Json) -> bool:
     return is_cordoned(node) or not is_true(node, "Ready")
+
+
+def outage_of(node: Json) -> str:
+    """A sentence for a node that is not Ready. It stays the same for as long as the outage lasts."""
+    if is_true(node, "Ready"):
+        return ""
+    since = condition_of(node, "Ready").get("lastTransitionTime")
+    return f"{name_of(node)} is not Ready" + (
+        f", since {since.replace('T', ' ').replace('Z', ' UTC')}." if since else "."
+    )
 
 
 def kubelet_version(node: Json) -> Version | None:
@@ -53,7 +68,7 @@ def cordon(node: Json, owner_uid: str) -> Json:
 
 
 def uncordon(node: Json, owner_uid: str) -> Json:
-    if labels_of(node).get(CORDONED_BY) != owner_uid:
+    if not is_held_by(node, owner_uid):
         return {}
     return disown_cordon(node) | {"spec": {"unschedulable": None}}
 

@@ -125,7 +125,7 @@ def _overrides(names: list[str]) -> list[str]:
 NO_LIMIT = timedelta(days=365)
 """What a timeout of zero becomes, so that nothing which reads one can take it for "at once"."""
 
-Check = Literal["control-plane", "agent", "command", "volumes", "hook", "health"]
+Check = Literal["control-plane", "agent", "command", "volumes", "hook", "health", "node", "resource", "cluster"]
 """The safety checks that a person may override for one node. A HealthCheck is health/NAME/NODE, or health/NAME."""
 Timeout = Annotated[Duration, AfterValidator(lambda limit: limit or NO_LIMIT)]
 Amount = Annotated[int | str, BeforeValidator(_amount)]
@@ -213,7 +213,8 @@ class Policy(Model):
         Names,
         AfterValidator(_overrides),
         Flag(
-            "Go on despite a safety check: control-plane, agent, command, volumes, hook/NAME or health/NAME.",
+            "Go on despite a safety check: control-plane, agent, command, volumes or node. "
+            "Or hook/NAME, health/NAME, resource/NAME or cluster/NAME.",
             "CHECK/NODE,...",
         ),
     ] = []

@@ -62,6 +62,11 @@ class Outcome(Model):
     def failure(cls, message: str) -> Self:
         return cls(result="failed", message=message)
 
+    def adding(self, words: str) -> Self:
+        """They go on the message's first line, since the others may end in a command to copy."""
+        head, newline, rest = self.message.partition("\n")
+        return self.but(message=f"{head.removesuffix('.')}{words}{newline}{rest}")
+
 
 class Decision(Model):
     verb: Verb
@@ -120,6 +125,8 @@ class NodeProgress(NodeState):
     """A person accepted this canary although it did not last its soak."""
     soaked_seconds: int = 0
     """On the canary that finished last: for how long the canaries have been seen healthy since."""
+    soaked_runs: dict[str, str] = {}
+    """Beside that: each canary's `unbroken_run` when the count began."""
     started_at: datetime | None = None
     finished_at: datetime | None = None
     baseline: Baseline | None = None
@@ -131,6 +138,10 @@ class NodeProgress(NodeState):
     @property
     def title(self) -> str:
         return self.titles[self.step] if self.step < len(self.titles) else "release"
+
+    @property
+    def was_needless(self) -> bool:
+        return bool(self.log) and self.log[-1].result == "needless"
 
     def node_state(self) -> NodeState:
         return NodeState(**{name: getattr(self, name) for name in NodeState.model_fields})
@@ -195,7 +206,7 @@ class NodeProgress(NodeState):
     def released(self, now: datetime) -> Self:
         state = State.SKIPPED if self.leaving else State.DONE
         return self.waiting("").but(
-            state=state, holding=False, busy=False, finished_at=now, baseline=None, soaked_seconds=0
+            state=state, holding=False, busy=False, finished_at=now, baseline=None, soaked_seconds=0, soaked_runs={}
         )
 
     def _skipping(self, until: int) -> Self:

@@ -50,7 +50,7 @@ def test_the_total_rises_by_a_twentieth_at_a_time_or_to_the_end(totals):
 
 
 def test_a_long_soak_is_saved_every_five_minutes(totals):
-    assert totals(0, 100, 200, 300, wanted=86400) == [0, 0, 0, 300]
+    assert totals(*range(0, 301, 30), wanted=86400) == [0] * 10 + [300]
 
 
 @pytest.mark.parametrize("seconds", [1, 60, 3600, 7 * 86400])

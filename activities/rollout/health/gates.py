@@ -6,9 +6,9 @@ from itertools import takewhile
 import aiohttp
 
 from slipway_operator.activities.rollout.health.health_checks import judge
-from slipway_operator.activities.rollout.node.drain import DAEMON_SETS, DRAINED_AT, pods_on
+from slipway_operator.activities.rollout.node.drain import DAEMON_SETS, DRAINED_AT, keep_cordoned, pods_on
 from slipway_operator.activities.rollout.node.guards import CONTROL_PLANES, await_idle, own_control_plane
-from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
 from slipway_operator.core import health, nodes
 from slipway_operator.core.health import WORKLOAD_KINDS, Baseline, NodeBaseline, Workload
 from slipway_operator.core.health_checks import PlannedCheck
@@ -17,8 +17,9 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import Outcome, progress_of
 from slipway_operator.core.selectors import LabelSelector
-from slipway_operator.core.steps import HealthGate, OnNode
-from slipway_operator.core.text import format_duration
+from slipway_operator.core.soak import SoakClock, look_interval
+from slipway_operator.core.steps import HealthGate, OnNode, StepType, Uncordon
+from slipway_operator.core.text import format_duration, some
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject, changes_to
 
@@ -27,7 +28,21 @@ _TO_REPLACE_A_POD = timedelta(milliseconds=500)
 
 
 async def wait_until_healthy(run: NodeRun, gate: HealthGate) -> Outcome:
-    baseline, before = await _baselines(run)
+    return await _await_health(run, gate.version, *await _baselines(run))
+
+
+async def await_health_unless_judged(run: NodeRun, before: NodeBaseline | None) -> Outcome:
+    """A node in service is judged at its release if no gate followed its last command, as in a stage with no drain."""
+    last = _last(run, OnNode, HealthGate, Uncordon)
+    if before is None or last is None or not isinstance(run.stage.steps[last], OnNode) or run.stage.leaves_drained:
+        return Outcome()
+    given_up = run.abandons_commands or f"control-plane/{run.node}" in run.policy.override
+    if given_up or (node := await run.read_node()) is None or nodes.is_held_by(node, run.plan.owner.uid):
+        return Outcome()
+    return await _await_health(run, "", Baseline(), before)
+
+
+async def _await_health(run: NodeRun, version: str, baseline: Baseline, before: NodeBaseline | None) -> Outcome:
     fresh = True
 
     async def observe() -> WaitReason | Outcome:
@@ -36,8 +51,11 @@ async def wait_until_healthy(run: NodeRun, gate: HealthGate) -> Outcome:
         fresh = False
         if node is None:
             return run.gone()
-        obstacle = health.node_obstacle(node, gate.version, before) or await _daemon_sets(run, baseline)
-        obstacle = obstacle or await own_control_plane(run, before)
+        if unwell := await unhealthy(run, node, before, version):
+            return await keep_cordoned(run, node) or unwell
+        if obstacle := await _daemon_sets(run, baseline):
+            return WaitReason(obstacle, advice=_to_accept(run))
+        obstacle = await own_control_plane(run, before)
         return WaitReason(obstacle) if obstacle else Outcome()
 
     subjects = [changes_to(run.node_ref), *([pods_on(run.node), DAEMON_SETS] if baseline.daemon_sets else [])]
@@ -45,12 +63,31 @@ async def wait_until_healthy(run: NodeRun, gate: HealthGate) -> Outcome:
     return await run.wait(observe, *subjects, limit=lambda policy: policy.ready_timeout)
 
 
+async def unhealthy(run: NodeRun, node: Json, before: NodeBaseline | None, version: str = "") -> WaitReason | None:
+    """What the Node itself lacks to be as healthy as before."""
+    if obstacle := health.node_obstacle(node, version):
+        return WaitReason(obstacle)
+    lost = health.shortfalls(node, before.offers) if before else {}
+    accepted = {name for name in lost if await run.overridden("resource", name, f"{run.node} offers less of it")}
+    worse = some(health.decline(node, before, accepted))
+    if not worse or await run.overridden("node", run.node, f"{run.node} has {worse}"):
+        return None
+    advice = [_to_accept(run)]
+    if missing := sorted(lost.keys() - accepted):
+        advice.append(f"If every node is meant to offer less, run: {run.how_to_override('resource', *missing)}")
+    return WaitReason(f"the node to be as healthy as before (it now has {worse})", advice="\n".join(advice))
+
+
+def _to_accept(run: NodeRun) -> str:
+    return f"Repair that. Or, to accept this node as it is, run: {run.how_to_override('node', run.node)}"
+
+
 async def uncordon(run: NodeRun) -> Outcome:
     if (outcome := await await_idle(run)).result != "done":
         return outcome
-    if (outcome := await _return_to_service(run)).result != "done":
+    baseline, before_lock = await _baselines(run)
+    if (outcome := await _return_to_service(run, baseline, before_lock)).result != "done":
         return outcome
-    baseline, _ = await _baselines(run)
     workloads = baseline.workloads
 
     async def observe() -> WaitReason | Outcome:
@@ -68,11 +105,16 @@ async def uncordon(run: NodeRun) -> Outcome:
     return await run.wait(observe, *subjects, limit=lambda policy: policy.ready_timeout, poll=poll)
 
 
-async def _return_to_service(run: NodeRun) -> Outcome:
+async def _return_to_service(run: NodeRun, baseline: Baseline, before: NodeBaseline | None) -> Outcome:
     """The write names the version of the Node that was judged. If that is outdated, it is judged again."""
     uid = run.plan.owner.uid
+    last = _last(run, OnNode, HealthGate)
+    had_gate = last is not None and isinstance(run.stage.steps[last], HealthGate)
+    waived = had_gate and last in run.node_state.skipped
     while run.node_object:
-        if _changed_since_the_gate(run) and (outcome := await wait_until_healthy(run, HealthGate())).result != "done":
+        # The gate may lie far back, so the Node is looked at again. That costs no request.
+        is_due = not had_gate or (not waived and await unhealthy(run, run.node_object, before))
+        if is_due and (outcome := await _await_health(run, "", baseline, before)).result != "done":
             return outcome
         patch = nodes.back_in_service(run.node_object, uid)
         try:
@@ -125,23 +167,24 @@ async def await_health_checks(run: NodeRun) -> Outcome:
     if not checks:
         return Outcome(result="skipped", output="Not for this node.")
     longest = max(check.spec.stable_for for check in checks)
-    holding_since: dict[str, datetime] = {}
+    held: dict[str, tuple[SoakClock, int]] = {}
 
     async def observe() -> WaitReason | Outcome:
         reasons = []
         for check in checks:
+            clock, seconds = held.pop(check.name, (SoakClock(), 0))
             if reason := await failing_health_check(run, [check]):
-                holding_since.pop(check.name, None)
                 reasons.append(reason)
                 continue
-            since = holding_since.setdefault(check.name, now())
-            waived = check.is_overridden(run.node, run.policy.override)
-            if now() - since < check.spec.stable_for and not waived:
-                stable_for = format_duration(check.spec.stable_for)
-                reasons.append(WaitReason(f"HealthCheck {check.name} to keep holding for {stable_for}"))
+            wanted = check.spec.stable_for
+            seconds = clock.saw_healthy(seconds, wanted)
+            held[check.name] = clock, seconds
+            if seconds < wanted.total_seconds() and not check.is_overridden(run.node, run.policy.override):
+                reasons.append(WaitReason(f"HealthCheck {check.name} to keep holding for {format_duration(wanted)}"))
         return max(reasons, key=lambda reason: reason.blocking) if reasons else Outcome()
 
-    return await run.wait(observe, limit=lambda policy: policy.ready_timeout + longest, poll=QUERY_INTERVAL)
+    poll = min([QUERY_INTERVAL, *(look_interval(check.spec.stable_for) for check in checks if check.spec.stable_for)])
+    return await run.wait(observe, limit=lambda policy: policy.ready_timeout + longest, poll=poll)
 
 
 async def ask_prometheus(policy: Policy, node: str) -> str:
@@ -159,10 +202,10 @@ async def ask_prometheus(policy: Policy, node: str) -> str:
         return f"Prometheus at {policy.prometheus_url} to answer the query ({type(error).__name__})"
 
 
-def _changed_since_the_gate(run: NodeRun) -> bool:
-    """A stage that has no health gate of its own after its last command still gets one."""
-    earlier = [step for step in run.stage.steps[: run.node_state.step] if isinstance(step, OnNode | HealthGate)]
-    return bool(earlier) and isinstance(earlier[-1], OnNode)
+def _last(run: NodeRun, *types: type[StepType]) -> int | None:
+    """The index of the latest step of these types that is behind the node."""
+    behind = enumerate(run.stage.steps[: run.node_state.step])
+    return max((index for index, step in behind if isinstance(step, types)), default=None)
 
 
 async def _baselines(run: NodeRun) -> tuple[Baseline, NodeBaseline | None]:
@@ -176,4 +219,7 @@ async def _daemon_sets(run: NodeRun, baseline: Baseline) -> str:
         return ""
     ready = health.ready_daemon_sets(await run.cluster.kube.list(POD, fields=pods_on(run.node).fields))
     existing = await run.cluster.waits.marks(DAEMON_SETS)
-    return health.daemon_set_obstacle(name for name in baseline.daemon_sets if name in existing and name not in ready)
+    obstacle = health.daemon_set_obstacle(
+        each for each in baseline.daemon_sets if each in existing and each not in ready
+    )
+    return "" if obstacle and await run.overridden("node", run.node, f"{run.node} waits for {obstacle}") else obstacle

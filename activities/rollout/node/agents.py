@@ -20,7 +20,7 @@ from slipway_operator.core.node_task import (
     task_status,
     tasks_of,
 )
-from slipway_operator.core.nodes import AGENT_PREFIX, agent_mark, set_agent
+from slipway_operator.core.nodes import AGENT_PREFIX, agent_mark, outage_of, set_agent
 from slipway_operator.core.objects import (
     OWNER_UID,
     condition_of,
@@ -45,14 +45,16 @@ _LONGEST_NAME = 200
 class Presence(NamedTuple):
     uid: str
     agent_marks: frozenset[str]
+    outage: str
 
 
 def _presence(node: Json) -> Presence:
-    return Presence(node["metadata"]["uid"], frozenset(key for key in labels_of(node) if key.startswith(AGENT_PREFIX)))
+    marks = frozenset(key for key in labels_of(node) if key.startswith(AGENT_PREFIX))
+    return Presence(node["metadata"]["uid"], marks, outage_of(node))
 
 
 NODE_PRESENCE = Subject(NODE, mark=_presence)
-"""Wakes a wait when a node leaves, is replaced, or gains or loses an agent."""
+"""Wakes a wait when a node leaves, is replaced, stops or starts being Ready, or gains or loses an agent."""
 
 
 class Absence(NamedTuple):
@@ -99,6 +101,11 @@ class Agents:
 
     async def presences(self) -> dict[str, Presence]:
         return cast(dict[str, Presence], await self.cluster.waits.marks(NODE_PRESENCE))
+
+    async def outage_of(self, node: str) -> str:
+        """A sentence if the watch shows the node as not Ready."""
+        known = (await self.presences()).get(node)
+        return known.outage if known else ""
 
     async def start(self, nodes: Iterable[str] = ()) -> bool:
         """Returns whether any of the nodes lacked its agent. If none did, it makes no request."""

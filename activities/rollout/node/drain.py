@@ -30,6 +30,7 @@ _EVICTION_RETRY = 5.0
 _EVICTION_SECONDS = 10
 _NO_ANSWER = "cannot be evicted: the call got no answer in time. Check the webhooks on pods/eviction"
 _FRESH = timedelta(seconds=10)
+_MOST_CORDONS_AGAIN = 3
 
 
 def pods_on(node: str) -> Subject:
@@ -80,7 +81,7 @@ async def was_drained(run: NodeRun) -> datetime | None:
     earlier = [index for index, step in enumerate(run.stage.steps[: run.node_state.step]) if step.cordons is not None]
     if earlier and (earlier[-1] in run.node_state.skipped or not run.stage.steps[earlier[-1]].cordons):
         return None
-    if not earlier and labels_of(run.node_object or {}).get(nodes.CORDONED_BY) != run.plan.owner.uid:
+    if not earlier and not nodes.is_held_by(run.node_object or {}, run.plan.owner.uid):
         return None
     progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
     began = progress and progress.data.get(DRAINED_SINCE)
@@ -112,11 +113,11 @@ class _Drain:
 
     async def _observe(self) -> WaitReason | Outcome:
         run = self._run
-        if not await self._cordon():
-            return run.gone()
+        if ending := await self._cordon():
+            return ending
         present = await _pods_but_agents(run)
         known = await run.cluster.waits.marks(DAEMON_SETS) if any(map(daemon_set_of, present)) else {}
-        judged = [(pod, judge(pod, run.policy, known, self._began)) for pod in present]
+        judged = [(pod, run.returns.review(pod, judge(pod, run.policy, known, self._began))) for pod in present]
         leaving = [pod for pod, verdict in judged if verdict.action == "evict"]
         if (leaving or (present and not self._again)) and self._baseline is None:
             self._baseline = await _note_baseline(run, present, leaving)
@@ -131,22 +132,37 @@ class _Drain:
         run.unanswered = ""
         for pod, refusal in zip(leaving, refusals, strict=True):
             reasons[full_name(pod)] = refusal or "is terminating"
-            self._evicted |= set() if refusal else {full_name(pod)}
+            if not refusal:
+                self._evicted.add(full_name(pod))
+                run.returns.note_eviction(pod)
         return WaitReason(describe_remaining(reasons), blocking=any(refusals)) if reasons else Outcome()
 
-    async def _cordon(self) -> bool:
-        """False means that the node is gone."""
+    async def _cordon(self) -> Outcome | None:
+        """An outcome ends the drain."""
         run = self._run
         first = self._first
         self._first = False
-        node = run.node_object if first else await run.read_node()
-        if node and not nodes.is_cordoned(node) and (self._again or not first):
-            message = f"{run.node} was uncordoned while Slipway held it. It is cordoned and drained again."
-            event = Event(
-                reason="Uncordoned", message=message, warning=True, occasion=node["metadata"]["resourceVersion"]
-            )
-            await events.record(run.engine.kube, run.plan.owner, event)
-        return bool(node and await run.edit_node(nodes.cordon))
+        if (node := run.node_object if first else await run.read_node()) is None:
+            return run.gone()
+        if not nodes.is_cordoned(node) and (self._again or not first):
+            return await _cordon_again(run, node)
+        return None if await run.edit_node(nodes.cordon) else run.gone()
+
+
+async def keep_cordoned(run: NodeRun, node: Json) -> Outcome | None:
+    """Take back an uncordon that someone else has made too early. An outcome ends the step."""
+    was_lifted = nodes.is_held_by(node, run.plan.owner.uid) and not nodes.is_cordoned(node)
+    return await _cordon_again(run, node) if was_lifted else None
+
+
+async def _cordon_again(run: NodeRun, node: Json) -> Outcome | None:
+    if run.cordoned_again == _MOST_CORDONS_AGAIN:
+        return Outcome.failure("something keeps uncordoning the node. Find it in the audit log, and stop it")
+    run.cordoned_again += 1
+    message = f"{run.node} was uncordoned while Slipway held it, and is cordoned again."
+    event = Event(reason="Uncordoned", message=message, warning=True, occasion=node["metadata"]["resourceVersion"])
+    await events.record(run.engine.kube, run.plan.owner, event)
+    return None if await run.edit_node(nodes.cordon) else run.gone()
 
 
 async def _pods_but_agents(run: NodeRun) -> list[Json]:

@@ -8,7 +8,7 @@ from secrets import randbelow
 from slipway_operator.activities.rollout.health import quorum
 from slipway_operator.activities.rollout.health.quorum import ControlPlanes
 from slipway_operator.activities.rollout.node.agents import Task
-from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
+from slipway_operator.activities.rollout.node.run import MAY_STILL_RUN, NodeRun, WaitReason
 from slipway_operator.activities.rollout.node.tasks import UNCLAIMED, TaskRun, check_idle
 from slipway_operator.activities.rollout.plan.warnings import read_control_planes
 from slipway_operator.core.etcd import CheckEtcd, Member, ailing
@@ -25,7 +25,6 @@ from slipway_operator.kube.waits import Subject
 _POLL = 5.0
 POLL = 2.0
 """Seconds between two questions to a driver about what it still runs. There is no watch on that."""
-MAY_STILL_RUN = "a command may still run there"
 
 
 async def await_members(run: NodeRun, planes: ControlPlanes, *, returning: bool = False) -> Outcome:

@@ -1,6 +1,7 @@
 """Locking a node, noting each step's end on its record, and unlocking it."""
 
 import asyncio
+from itertools import takewhile
 
 from temporalio import activity
 
@@ -10,13 +11,14 @@ from slipway_operator.activities.rollout.hooks.steps import undo_skipped
 from slipway_operator.activities.rollout.node import guards
 from slipway_operator.activities.rollout.node.drain import needs_proof_of_agent
 from slipway_operator.activities.rollout.node.locks import DOWN_NODES
+from slipway_operator.activities.rollout.node.records import Record
 from slipway_operator.activities.rollout.node.run import BY_THE_WATCH, NodeRun, WaitReason, now, open_run
 from slipway_operator.activities.rollout.node.tasks import check_idle_early
 from slipway_operator.activities.rollout.payloads import LockCall, StepEnd, UnlockCall
 from slipway_operator.activities.rollout.plan.warnings import read_control_planes
 from slipway_operator.core import nodes
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.health import NodeBaseline, problems_of
+from slipway_operator.core.health import NodeBaseline
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
 from slipway_operator.core.plan import Stage
@@ -196,20 +198,34 @@ async def _baseline(run: NodeRun) -> NodeBaseline | None:
     node = await run.read_node() if run.waits else run.node_object
     if node is None or run.stage.non_disruptive:
         return None
-    before = NodeBaseline(problems=problems_of(node))
+    before = await _before_an_earlier_drain(run, node) or NodeBaseline.of(node)
     if not run.plan.nodes[run.node].control_plane:
         return before
     containers = (await read_control_planes(run.cluster.kube)).containers(run.node)
     return before.but(boot_id=dig(node, "status", "nodeInfo", "bootID", default=""), containers=containers)
 
 
+async def _before_an_earlier_drain(run: NodeRun, node: Json) -> NodeBaseline | None:
+    """A node that an earlier stage left drained is judged against how it was when it last served."""
+    if not nodes.is_held_by(node, run.plan.owner.uid):
+        return None
+    earlier = takewhile(lambda stage: stage is not run.stage, run.plan.stages)
+    for stage in reversed([stage for stage in earlier if run.node in stage.nodes]):
+        progress = await Record(run.engine.driver(run.plan.owner), run.plan, stage, run.node).progress()
+        if progress and progress.before:
+            return progress.before
+    return None
+
+
 async def _await_return(run: NodeRun, progress: NodeProgress) -> Outcome:
-    """No node is let go under a command, and a control plane is done only when it is healthy again."""
+    """No node is let go under a command, and one is done only when it is healthy again."""
     outcome = await guards.await_idle(run)
-    untouched = progress.log and progress.log[-1].result == "needless"
-    if outcome.result != "done" or progress.leaving or untouched:
+    if outcome.result != "done" or progress.leaving or progress.was_needless:
         return outcome
-    return await guards.await_own_control_plane(run, progress.before)
+    if (outcome := await guards.await_own_control_plane(run, progress.before)).result != "done":
+        return outcome
+    # A canary that failed in its soak was judged at its first release.
+    return outcome if progress.finished_at else await gates.await_health_unless_judged(run, progress.before)
 
 
 async def _uncordon_if_skipped(run: NodeRun, progress: NodeProgress) -> None:

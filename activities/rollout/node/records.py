@@ -30,6 +30,18 @@ async def progress_of_all(
             yield labels_of(record)[POSITION], progress
 
 
+async def progress_in_wave(driver: AnyDriver, plan: Plan, stage_index: int, wave: int) -> dict[str, NodeProgress]:
+    """By node. Each keeps only its log's last entry, without the output, so that thousands fit."""
+    stage = plan.stage(stage_index)
+    if stage.hook:
+        progress = await Record(driver, plan, stage, stage.nodes[0]).progress()
+        return {progress.node: progress} if progress else {}
+    return {
+        progress.node: progress.but(log=[entry.but(output="") for entry in progress.log[-1:]], evicted=[])
+        async for _, progress in progress_of_all(driver.kube, driver.record_kind, plan.owner, f"{stage_index}.{wave}")
+    }
+
+
 def owner_of_record(record: Json) -> Ref | None:
     text = annotations_of(record).get(_OWNER)
     return Ref.model_validate_json(text) if text else None

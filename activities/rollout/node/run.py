@@ -13,11 +13,12 @@ from temporalio.service import RPCError
 
 from slipway_operator.activities.context import Cluster
 from slipway_operator.activities.rollout.engine import Engine, controls_of, keep
-from slipway_operator.activities.rollout.node.agents import Agents
+from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE, Agents
 from slipway_operator.activities.rollout.node.locks import Locks
 from slipway_operator.activities.rollout.node.records import Record
 from slipway_operator.activities.rollout.payloads import NOTE, NodeCall, Note
 from slipway_operator.core.controls import Controls, how_to_override, overrides_of
+from slipway_operator.core.drain import Returns
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.plan import Plan, Stage
@@ -34,6 +35,10 @@ BY_THE_WATCH = 60.0
 """For how many seconds a read of the resource serves, while its watch agrees, where nothing is about to be started."""
 _BETWEEN_NOTES = 2.0
 _SIGNAL_TIMEOUT = timedelta(seconds=3)
+MAY_STILL_RUN = "a command may still run there"
+GIVEN_UP = Outcome.failure(
+    "its command was given up on, and may still run.\nTo leave the node out, skip it with --whole-node."
+)
 
 
 class WaitReason(NamedTuple):
@@ -73,6 +78,9 @@ class NodeRun:
     started: bool = False
     """Whether the step has started anything."""
     evicted: set[str] = field(default_factory=set)
+    returns: Returns = field(default_factory=Returns)
+    cordoned_again: int = 0
+    """How often the step has taken back someone else's uncordon."""
     stale: bool = True
     """The resource has not been read since the run was opened, or since a wait last woke."""
 
@@ -98,6 +106,10 @@ class NodeRun:
         if hook := self.stage.hook:
             return ["", self.node, [hook.side, hook.name, self.node_state.step]]
         return [self.stage.name, self.node, self.node_state.step]
+
+    @property
+    def abandons_commands(self) -> bool:
+        return f"command/{self.node}" in self.policy.override
 
     @property
     def record(self) -> Record:
@@ -175,9 +187,13 @@ class NodeRun:
 
         The resource is read before each call, so nothing that `observe` does can follow a reported cancellation.
         That read is saved when `only_watches` says that the coming call will do nothing.
+
+        A wait for a command is not `interruptible`. The override `command/NODE` lets a cancellation end it all the
+        same, and fails it if it is given meanwhile. One that was there before is meant for an earlier command.
         """
         reporter = _ProgressReporter(self, tell_after)
         first = True
+        abandoned_before = self.abandons_commands
 
         async def check() -> Outcome | None:
             nonlocal first
@@ -192,8 +208,11 @@ class NodeRun:
             seen = await observe()
             if isinstance(seen, Outcome):
                 return seen
+            gives_up = not interruptible and (self.controls.stop or not abandoned_before)
+            if gives_up and await self.overridden("command", self.node, MAY_STILL_RUN):
+                return Outcome(result="stopped") if self.controls.stop else GIVEN_UP
             self.waits += 1
-            reporter.see(seen, deadline())
+            reporter.see(await self._in_full(seen, interruptible), deadline())
             return None
 
         def deadline() -> datetime | None:
@@ -207,6 +226,7 @@ class NodeRun:
             outcome = await self.cluster.waits.until(
                 check,
                 *subjects,
+                NODE_PRESENCE._replace(name=self.node),
                 deadline=deadline,
                 poll=poll,
                 elsewhere=[(self.engine.context.home.waits, controls_of(self.plan.owner))],
@@ -216,6 +236,20 @@ class NodeRun:
             await reporter.close()
         waited = format_duration(limit(self.policy))
         return outcome or Outcome.failure(f"timed out after {waited}, waiting for {self.unanswered or reporter.reason}")
+
+    async def _in_full(self, reason: WaitReason, interruptible: bool) -> WaitReason:
+        """Whatever is awaited, a node that is not Ready is named. That, or a cancellation, calls for a way out."""
+        outage = await self.agents.outage_of(self.node)
+        advice = reason.advice
+        if not advice and (outage or self.controls.stop):
+            can_override = not interruptible and not self.abandons_commands
+            way = (
+                self.how_to_override("command", self.node)
+                if can_override
+                else f"slipway cancel {self.plan.owner.argument}"
+            )
+            advice = f"To give up on it, run: {way}"
+        return reason._replace(advice=f"{outage} {advice}".strip())
 
 
 class _ProgressReporter:

@@ -40,6 +40,7 @@ from slipway_operator.core.text import printable, some
 from slipway_operator.kube.waits import changes_to
 
 _CHECKS_HOLD_FOR = timedelta(seconds=5)
+_MOST_OFFERS = 20
 _LONGEST_MESSAGE = 4000
 _LOCKING_SERVES = timedelta(seconds=2)
 
@@ -88,7 +89,7 @@ async def run_on_node(run: NodeRun, step: OnNode) -> Outcome:
     if fitted is None:
         return Outcome(result="skipped", output="Not for this node.")
     begun = run.node_state.busy and await (await task_for(run, fitted)).read()
-    while True:
+    for _ in range(_MOST_OFFERS):
         if not begun and (checked := await before_disruption(run, reboot=step.action == REBOOT)).result != "done":
             return checked
         begun = False
@@ -100,6 +101,9 @@ async def run_on_node(run: NodeRun, step: OnNode) -> Outcome:
             return awaited
         if problem := await run.lost_node():
             return problem
+    return Outcome.failure(
+        "the agent runs, but is too slow to take its task. Check the load on the node and its pod's log"
+    )
 
 
 class StepActivities:

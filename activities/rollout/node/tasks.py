@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from slipway_operator.activities.rollout.engine import keep
 from slipway_operator.activities.rollout.node.agents import Task
-from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
+from slipway_operator.activities.rollout.node.run import GIVEN_UP, NodeRun, WaitReason, now
 from slipway_operator.core.commands import hook_step
 from slipway_operator.core.model import Json
 from slipway_operator.core.node_task import NodeTaskSpec, NodeTaskStatus
@@ -22,7 +22,10 @@ _EARLY_CHECK_HOLDS_FOR = timedelta(seconds=3)
 
 async def run_on_node(run: NodeRun, step: OnNode, *, purpose: str = "") -> Outcome:
     """A task that an agent has claimed always runs to its end. `purpose` tells apart several tasks of one step."""
-    return await TaskRun(run, await task_for(run, step, purpose), step.title).perform()
+    outcome = UNCLAIMED
+    while outcome is UNCLAIMED:
+        outcome = await TaskRun(run, await task_for(run, step, purpose), step.title).perform()
+    return outcome
 
 
 async def task_for(run: NodeRun, step: OnNode, purpose: str = "") -> Task:
@@ -35,14 +38,14 @@ async def task_for(run: NodeRun, step: OnNode, purpose: str = "") -> Task:
         arguments=step.arguments,
         step=hook_step(uid, run.command_key) if run.stage.hook else name,
         attempt=run.node_state.attempt,
-        concurrent=(run.stage.non_disruptive and not run.stage.hook) or _abandons_commands(run),
+        concurrent=(run.stage.non_disruptive and not run.stage.hook) or run.abandons_commands,
     )
     return Task(run.agents, spec)
 
 
 async def check_idle_early(run: NodeRun) -> None:
     """Ask without waiting, so that the answer is there when the step that follows at once calls `check_idle`."""
-    task = Task.idle_check(run.agents, run.node, concurrent=_abandons_commands(run))
+    task = Task.idle_check(run.agents, run.node, concurrent=run.abandons_commands)
     with suppress(KubeError):
         await task.send()
         keep(run.engine.early_checks, (run.plan.owner.uid, run.node), (task, now()))
@@ -53,16 +56,12 @@ async def check_idle(run: NodeRun) -> Outcome:
 
     UNCLAIMED means that the overrides have changed, and that the check may no longer be wanted.
     """
-    task = Task.idle_check(run.agents, run.node, concurrent=_abandons_commands(run))
+    task = Task.idle_check(run.agents, run.node, concurrent=run.abandons_commands)
     early, asked = run.engine.early_checks.pop((run.plan.owner.uid, run.node), (task, None))
     if asked and now() - asked < _EARLY_CHECK_HOLDS_FOR and early.spec.concurrent == task.spec.concurrent:
         task = early
     outcome = await TaskRun(run, task, "", starts_nothing=True).perform()
     return Outcome() if task.status.ended else outcome
-
-
-def _abandons_commands(run: NodeRun) -> bool:
-    return f"command/{run.node}" in run.policy.override
 
 
 class TaskRun:
@@ -104,7 +103,9 @@ class TaskRun:
             )
         finally:
             reminding.cancel()
-        if outcome.result != "failed" or task.status.ended or await run.read_node() is None:
+        if outcome is GIVEN_UP and task.status.phase == "Pending":
+            return await self.perform()  # Its withdrawal met a write of the agent's, and is tried again.
+        if outcome.result != "failed" or outcome is GIVEN_UP or task.status.ended or await run.read_node() is None:
             return outcome
         return await self._timed_out(outcome)
 
@@ -116,9 +117,9 @@ class TaskRun:
         if stored and await self._withdraw(stored):
             if task.status.message or task.absence:
                 return outcome
-            return Outcome.failure(f"{outcome.message}: {(await self._run.agents.why_absent(self._run.node)).text}")
-        return Outcome.failure(
-            f"{outcome.message}. It was not stopped, and the node stays locked until it ends; "
+            return outcome.adding(f": {(await self._run.agents.why_absent(self._run.node)).text}")
+        return outcome.adding(
+            ". It was not stopped, and the node stays locked until it ends; "
             "a retry waits for it and does not repeat a success"
         )
 
@@ -167,9 +168,7 @@ class TaskRun:
         return None
 
     def _is_stale(self) -> bool:
-        if self._claim_by:
-            return now() > self._claim_by
-        return self._starts_nothing and self._run.policy.override != self._overrides
+        return bool(self._claim_by and now() > self._claim_by) or self._run.policy.override != self._overrides
 
     def _reason(self) -> WaitReason:
         run = self._run
@@ -185,7 +184,7 @@ class TaskRun:
         if absence and absence.cause == "image" and not absence.outdated:
             advice = run.engine.context.agents.pull_advice
             return WaitReason(f"the agent to take its task{why}", blocking=True, advice=advice)
-        advice = ""
+        advice = f"To give up, run: slipway cancel {run.plan.owner.argument}" if absence else ""
         if absence and absence.cause == "no room":
             advice = "Move a pod off the node."
             if any(step.cordons for step in run.stage.steps[run.node_state.step :][:1]):
