@@ -10,10 +10,10 @@ from slipway_operator.activities.rollout.health import gates
 from slipway_operator.activities.rollout.hooks.steps import undo_skipped
 from slipway_operator.activities.rollout.node import guards
 from slipway_operator.activities.rollout.node.drain import needs_proof_of_agent
-from slipway_operator.activities.rollout.node.locks import DOWN_NODES
 from slipway_operator.activities.rollout.node.records import Record
 from slipway_operator.activities.rollout.node.run import BY_THE_WATCH, NodeRun, WaitReason, now, open_run
 from slipway_operator.activities.rollout.node.tasks import check_idle_early
+from slipway_operator.activities.rollout.node.turns import DOWN_NODES, Turn
 from slipway_operator.activities.rollout.payloads import LockCall, StepEnd, UnlockCall
 from slipway_operator.activities.rollout.plan.warnings import read_control_planes
 from slipway_operator.core import nodes
@@ -24,7 +24,7 @@ from slipway_operator.core.objects import dig
 from slipway_operator.core.plan import Stage
 from slipway_operator.core.progress import NodeProgress, NodeState, Outcome, State, progress_of
 from slipway_operator.core.status import Event, Phase, summary_of
-from slipway_operator.core.steps import ApiStep, Disturbing, Drain
+from slipway_operator.core.steps import ApiStep, Disturbing, Drain, OnNode, RunJob, Step
 from slipway_operator.kube import events
 
 _SHARED_READ = 1.0
@@ -157,33 +157,35 @@ async def _lock(run: NodeRun, progress: NodeProgress) -> Outcome:
     control_plane = run.plan.nodes[run.node].control_plane
     run.node_state = run.node_state.but(since=None)
     health_checks = gates.health_checks_of(run, returned=False) if _is_undisturbed(run.stage, progress) else []
+    had_its_turn = progress.holding and progress.state == State.RUNNING
+    needs_turn = not (had_its_turn or all(map(_only_returns, run.stage.steps[progress.step :])))
+    turn = Turn(run, holding=progress.holding, needed=needs_turn)
+
+    async def is_unsafe() -> WaitReason | None:
+        """The node keeps no lock meanwhile, since whoever repairs the cluster may need it."""
+        unsafe = None if progress.holding else await guards.other_control_planes(run)
+        return unsafe or await gates.failing_health_check(run, health_checks)
 
     async def observe() -> WaitReason | Outcome:
-        seen = await try_lock()
-        return Outcome(result="stopped") if isinstance(seen, WaitReason) and activity.info().is_local else seen
-
-    async def try_lock() -> WaitReason | Outcome:
         if run.controls.paused or (not progress.holding and progress.attempt == 1 and _held_back(run)):
             return Outcome(result="stopped")
-        # Before the lock is taken, since whoever repairs the other control plane will need it.
-        if not progress.holding and (unsafe := await guards.other_control_planes(run)):
-            return unsafe
-        if unhealthy := await gates.failing_health_check(run, health_checks):
-            return unhealthy
-        limit = None if progress.holding else run.policy.limit(len(run.stage.nodes))
-        obstacle = await run.locks.acquire(
-            run.node, control_plane=control_plane, limit=limit, again=not activity.info().is_local
-        )
-        return WaitReason(obstacle) if obstacle else Outcome()
+        reason = await turn.take(is_unsafe)
+        return Outcome(result="stopped") if reason and activity.info().is_local else reason or Outcome()
 
-    subjects = [run.locks.subject, *([DOWN_NODES] if run.policy.max_unavailable else [])]
-    subjects += guards.CONTROL_PLANES if control_plane else ()
-    # A holder that vanishes without releasing its lock causes no event on the lock.
+    subjects = [run.locks.subject, DOWN_NODES, *(guards.CONTROL_PLANES if control_plane else ())]
     poll = gates.QUERY_INTERVAL if health_checks else 300
-    outcome = await run.wait(observe, *subjects, limit=lambda policy: policy.lock_timeout, poll=poll, tell_after=1)
-    if outcome.result != "done" and not progress.holding:
-        await run.locks.release(run.node, control_plane=control_plane)
+    outcome = await run.wait(
+        observe, *subjects, limit=lambda policy: policy.lock_timeout, poll=poll, prompt=turn.prompt, tell_after=1
+    )
+    if outcome.result != "done":
+        await turn.give_up()
     return outcome
+
+
+def _only_returns(step: Step) -> bool:
+    """Whether the step only brings the node back into service, as a hook's `after` does."""
+    hook = step.hook if isinstance(step, OnNode | RunJob) else None
+    return step.restores or (hook is not None and hook.undo is None)
 
 
 def _is_undisturbed(stage: Stage, progress: NodeProgress) -> bool:

@@ -5,6 +5,7 @@ import base64
 import gzip
 import hashlib
 import zlib
+from contextlib import suppress
 
 from slipway_operator.activities.context import Context
 from slipway_operator.core.decisions import log_of
@@ -64,6 +65,14 @@ async def read_plan(context: Context, owner: Ref, *, has_begun: bool = False) ->
         return plan if log.plan_sha256 or log.plan == plan.id else None
     # 0.1.0 kept no log, and `kubectl replace` drops it. Before any work, though, such a plan is somebody else's.
     return plan if has_begun or resource is None or summary_of(resource).total else None
+
+
+async def owner_by_uid(context: Context, like: Ref) -> Ref | None:
+    """The resource that has the uid of `like`, as its plan names it. A mark on a node holds only that uid."""
+    stored = await context.kube.read(plan_ref(context.namespace, like))
+    with suppress(DamagedPlan):
+        return (await asyncio.to_thread(unpack, stored)).owner if stored else None
+    return None
 
 
 async def store_plan(context: Context, stored: Json) -> None:
