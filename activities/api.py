@@ -132,6 +132,8 @@ class Served:
     """It works through other resources, which tell of their own stalls and successes."""
     unhurried: bool = False
     """It may stand still for days, and asks a question when something is wrong."""
+    part_of: Callable[[Json], Ref | None] = lambda obj: None
+    """The resource whose work needs this one's, where that may not be its controller."""
     gauges: Sequence[Gauge] = ()
 
 

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from slipway_operator.core.agent_pods import AgentSettings
-from slipway_operator.core.kinds import SECRET, ClusterRef, Ref
+from slipway_operator.core.kinds import SECRET, ClusterRef
 from slipway_operator.core.objects import dig
-from slipway_operator.core.plan import Plan
-from slipway_operator.core.policy import Options
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import from_text
 from slipway_operator.kube.waits import Waits
@@ -40,8 +38,6 @@ class Context:
     """The uid of the home cluster's kube-system namespace, once it has been read."""
     default_options: Mapping[str, str] = field(default_factory=dict)
     """For rollouts that do not set them, by their annotations' names without the prefix."""
-    confirmed_plans: dict[Ref, tuple[Plan, Options]] = field(default_factory=dict)
-    """Filled only by a command that is its own worker: the plans that it showed, with the options that they are for."""
     _remote: dict[ClusterRef, tuple[str, Cluster]] = field(default_factory=dict)
 
     @property
@@ -64,7 +60,7 @@ class Context:
             known = self._remote.get(ref)
             if known is None or known[0] != encoded:
                 credentials = from_text(base64.b64decode(encoded), f"Secret {ref.namespace}/{name}")
-                self._remote[ref] = encoded, Cluster(Kube(credentials, silence=self.kube.silence))
+                self._remote[ref] = encoded, Cluster(self.kube.elsewhere(credentials))
                 if known:
                     await known[1].close()
             return self._remote[ref][1]

@@ -3,8 +3,9 @@
 import asyncio
 import signal
 import sys
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -14,25 +15,31 @@ from temporalio.client import Client
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.kinds import NODE, Kind, Ref
+from slipway_operator.core.nodes import is_cordoned
 from slipway_operator.core.objects import is_deleting
 from slipway_operator.core.status import Phase
 from slipway_operator.core.text import some
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import changes_to
 from slipway_operator.starter.flags import Format
-from slipway_operator.starter.resources import Resource, everything
+from slipway_operator.starter.resources import Resource, everything, served_kinds
 from slipway_operator.starter.views.json_logs import logging_to
 from slipway_operator.starter.views.progress import follow_all
 from slipway_operator.starter.views.text import table, warn
 from slipway_operator.worker import built_in_temporal
-from slipway_operator.worker.built_in_worker import built_in_apis, is_busy, serving
-from slipway_operator.worker.cluster_lease import CLAIMS, Displaced, Hold, Superseded, is_held
+from slipway_operator.worker.built_in_health import require_room
+from slipway_operator.worker.built_in_worker import built_in_apis, fenced, is_busy, serving
+from slipway_operator.worker.cluster_lease import CLAIMS, Displaced, Hold, Superseded, Uninstalled, is_held
 from slipway_operator.worker.install import Footprint
 from slipway_operator.worker.registry import all_apis, select_apis, served_by
+from slipway_operator.worker.remit import Remit, ask_holder_to_serve, named_on
 from slipway_operator.worker.settings import BuiltInSettings, state_folder
 
 _UNDER_A_POLICY = ("kubeadm", "node-rollout")
+_MOST_OTHERS = 10
+Write = Callable[[Context], Awaitable[list[Resource]]]
+"""Writes what a command asks for, and returns the resources that its worker is to serve."""
 
 
 async def built_in_for(context: Context, kinds: Sequence[Kind]) -> "BuiltInWorker | None":
@@ -60,11 +67,17 @@ async def see_through(
 ) -> None:
     """Follow the resource if `wait` says so, or if its latest change needs this command as its worker."""
     idle = resource.has_stopped and not is_deleting(resource.obj)
-    if idle or not (worker := await built_in_of(resource)) or not await worker.may_serve():
+    worker = None if idle else await built_in_of(resource)
+    if not (idle or worker) and await built_in_apis(resource.context.kube) is not None:
+        warn(
+            f"warning: this cluster has no worker for {resource.ref}, so it stands still. "
+            "To have a command do the work, run: slipway apply -f FILE"
+        )
+    if not worker or not await worker.may_serve():
         if wait:
             await follow_all([resource], output, hoped)
         return
-    async with worker.attending():
+    async with worker.attending(resource):
         if wait or await worker.is_needed_for(resource):
             await follow_all([resource], output, hoped, attended=True)
 
@@ -73,7 +86,10 @@ async def is_unattended(resource: Resource) -> bool:
     """Whether the resource has work left that stands still until a command serves it."""
     if resource.has_stopped or not await built_in_of(resource):
         return False
-    return not is_held(await resource.context.kube.read(CLAIMS) or {})
+    lease = await resource.context.kube.read(CLAIMS) or {}
+    return not (
+        is_held(lease) and await Remit(resource.context.home, served_kinds(), named_on(lease)).covers(resource.ref)
+    )
 
 
 def confirm(question: str, *, yes: bool) -> None:
@@ -122,7 +138,10 @@ class BuiltInWorker:
         self._decided = asyncio.Event()
         """Set once this command serves the cluster, or has found that another process does."""
         self._temporal: Client | None = None
-        self._has_served = False
+        self._has_held = False
+        self._write: Write | None = None
+        self._own: list[Resource] = []
+        self._remit = Remit(context.home, served_by(self._apis), [])
 
     async def may_serve(self) -> bool:
         if lacking := await self._footprint.lacking_rights():
@@ -143,14 +162,13 @@ class BuiltInWorker:
                     raise BadInput(f"{conflict.detail}. Nothing was changed.\nFix: {conflict.fix}")
 
     @asynccontextmanager
-    async def starting(self, own: Sequence[Ref], *, is_new: bool, yes: bool) -> AsyncIterator[None]:
-        """Say what will be installed, ask, and serve. `own` are the resources that the command is about."""
+    async def starting(self, write: Write, *, is_new: bool, yes: bool) -> AsyncIterator[list[Resource]]:
+        """Ask, install, write, and only then serve, so that nothing moves by the request as it stood before."""
         folder = await state_folder(self._context.kube)
         with closing(self._hold(folder)) as hold:
             if rival := await hold.rival(warn):
                 raise second_copy(rival)
             missing = await self._footprint.missing()
-            others = await self._others(own)
             lines = ["", "This cluster has no Slipway worker, so this command is the worker until it ends."]
             if missing:
                 lines += ["It will install these, and `slipway uninstall` removes them:", *listing(missing)]
@@ -158,16 +176,16 @@ class BuiltInWorker:
             if built_in_temporal.needs_download(self._settings):
                 built_in_temporal.require_a_build()
                 lines.append(f"It will download {built_in_temporal.PACKAGE} from {self._settings.conda_channel}.")
-            if others:
-                lines.append(f"It will also go on with {some(others)}.")
             warn("\n".join(lines))
-            confirm("Go ahead?", yes=yes or not (missing or others or is_new))
+            confirm("Go ahead?", yes=yes or not (missing or is_new))
+            self._write = write
             async with self._beside(hold, folder, alone=True):
-                yield
+                yield self._own
 
     @asynccontextmanager
-    async def attending(self) -> AsyncIterator[None]:
-        """Serve whenever no other command does."""
+    async def attending(self, resource: Resource) -> AsyncIterator[None]:
+        """Serve the resource, or have the command that holds the cluster serve it."""
+        self._own = [resource]
         folder = await state_folder(self._context.kube)
         with closing(self._hold(folder)) as hold:
             async with self._beside(hold, folder, alone=False):
@@ -201,14 +219,21 @@ class BuiltInWorker:
                     await self._wind_down()
                     duty.cancel()
         except asyncio.CancelledError:
-            if self._has_served:
-                warn("Stopped. A command that has begun on a node runs to its end, and nothing else starts.")
-                warn("To go on, run the same command again, or: slipway watch NAME")
-            else:
-                warn("Stopped. `slipway list` shows how the work stands.")
+            warn(await self._farewell() if self._has_held else "Stopped. `slipway list` shows how the work stands.")
             raise
+        except BadInput as error:
+            raise BadInput(f"{error}\n{await self._farewell()}") if self._has_held and self._own else error from None
         if ending:
             raise ending
+
+    async def _farewell(self) -> str:
+        lines = ["Stopped. A command that has begun on a node runs to its end, and nothing else starts."]
+        with suppress(KubeError, TimeoutError):
+            async with asyncio.timeout(5):
+                if cordoned := [node for each in await self._covered() for node in await _cordoned_by(each)]:
+                    lines.append(f"Still cordoned: {some(cordoned, 20)}.")
+        name = self._own[-1].ref.argument if self._own else "NAME"
+        return "\n".join([*lines, f"To go on, run the same command again, or: slipway watch {name}"])
 
     async def _stand_by(self, hold: Hold, folder: Path, *, alone: bool) -> None:
         told = ""
@@ -216,59 +241,99 @@ class BuiltInWorker:
             try:
                 with ungrouped():
                     rival = await hold.rival(warn) or await self._serve(hold, folder)
+                    await ask_holder_to_serve(self._context.kube, [each.ref for each in self._own])
+                news = rival and f"The work is in the hands of process {rival}."
             except Displaced as error:
+                if self._has_held:
+                    self._has_held = False
+                    raise BadInput(
+                        f"This command lost the cluster to {error}, as one does when its machine sleeps. "
+                        "It changes nothing more.\n`slipway list` shows how the work stands."
+                    ) from None
                 rival = str(error)
+                news = told
             except Superseded as error:
-                if alone and not self._decided.is_set():
+                if alone and not self._own:
                     raise BadInput(f"The worker {error} serves this cluster. Nothing was started.") from None
                 warn(f"The worker {error} has taken this cluster over, and does the work from here on.")
-                self._has_served = False
+                self._has_held = False
                 return self._decided.set()
-            except KubeError:
+            except Uninstalled:
+                self._has_held = False
+                raise
+            except KubeError as error:
                 if not self._decided.is_set():
                     raise
-                rival = told
+                news = f"warning: cannot stand in for a worker, and will try again: {error}"
             if alone and not self._decided.is_set():
                 raise second_copy(rival)
-            if rival != told:
-                warn(f"The work is in the hands of process {rival}.")
-            told = rival
+            if news not in ("", told):
+                warn(news)
+            told = news
             self._decided.set()
             await asyncio.sleep(2)
 
     async def _serve(self, hold: Hold, folder: Path) -> str:
-        """Serve the cluster until this is cancelled or fails."""
+        """Serve until this is cancelled or fails. It returns at once if what the command is about has gone."""
+        if not await self._is_wanted():
+            return ""
         program = await built_in_temporal.find_program(self._settings)
-        async with hold.held([api.name for api in self._apis]):
-            await self._footprint.install()
+        require_room(folder)
+        async with hold.held([api.name for api in self._apis]), fenced(self._context, hold) as context:
+            if not await self._is_wanted():  # An uninstall lets go of the Lease a moment before it deletes it.
+                return ""
+            self._has_held = True
+            await Footprint(context.kube, context.namespace, self._apis).install()
+            if self._write and not self._own:
+                self._own = [replace(each, context=self._context) for each in await self._write(context)]
+            self._remit = Remit(context.home, served_by(self._apis), [each.ref for each in self._own])
+            await self._remit.announce()
+            await self._tell_of_others()
             with logging_to(folder / "worker.log"):
-                async with serving(self._context, self._apis, hold, program, folder) as temporal:
+                async with serving(context, self._apis, self._remit, hold, program, folder) as temporal:
                     warn(f"Temporal UI, while this command runs: {temporal.ui}\nLogs and database: {folder}")
                     self._temporal = temporal.client
-                    self._has_served = True
                     self._decided.set()
                     try:
                         return await asyncio.Future[str]()
                     finally:
                         self._temporal = None
 
-    async def _resources(self) -> list[Resource]:
-        kinds = [served for served in served_by(self._apis) if await self._context.kube.serves(served.kind)]
-        found = await everything(self._context, None, kinds) if kinds else []
-        return [
-            resource for resource in found if resource.summary.workflow_id or resource.served.needs_work(resource.obj)
-        ]
+    async def _is_wanted(self) -> bool:
+        kube = self._context.kube
+        if not all([await kube.serves(each.ref.kind) for each in self._own]):
+            raise Uninstalled
+        return not self._own or any([await kube.read(each.ref) for each in self._own])
 
-    async def _others(self, own: Sequence[Ref]) -> list[str]:
-        unstopped = [resource.ref for resource in await self._resources() if not resource.has_stopped]
-        return [str(ref) for ref in unstopped if ref.but(uid="") not in own]
+    async def _resources(self) -> list[Resource]:
+        found = await everything(self._context, None, served_by(self._apis))
+        return [resource for resource in found if not resource.has_no_workflow]
+
+    async def _covered(self) -> list[Resource]:
+        """By the user's own connection, which outlasts the hold."""
+        remit = Remit(self._context.home, served_by(self._apis), self._remit.named)
+        live = [each for each in await self._resources() if each.ref in remit.named or not each.summary.finished]
+        return [each for each in live if await remit.covers(each.ref)]
+
+    async def _tell_of_others(self) -> None:
+        unfinished = [each for each in await self._resources() if each.summary.questions or not each.has_stopped]
+        others = [each for each in unfinished if not await self._remit.covers(each.ref)]
+        for each in others[:_MOST_OTHERS]:
+            cordoned = await _cordoned_by(each)
+            state = each.summary.phase + (f", with {some(cordoned)} cordoned" if cordoned else "")
+            verb = "status" if each.has_stopped else "watch"
+            warn(
+                f"{each.ref} is unfinished ({state}), and stays as it is. To go on: slipway {verb} {each.ref.argument}"
+            )
+        if others[_MOST_OTHERS:]:
+            warn(f"So do {len(others) - _MOST_OTHERS} more. See: slipway list")
 
     async def _wind_down(self) -> None:
         """Wait until no workflow is busy. A status can say Failed or Succeeded while work is still in hand."""
         quiet = looks = 0
         while (temporal := self._temporal) and quiet < 2:  # A single look could miss a hand-over between workflows.
             with suppress(KubeError):
-                busy = [str(each.ref) for each in await self._resources() if await _is_moving(temporal, each)]
+                busy = [str(each.ref) for each in await self._covered() if await _is_moving(temporal, each)]
                 quiet = 0 if busy else quiet + 1
                 looks += bool(busy)
                 if busy and looks == 10:
@@ -279,3 +344,8 @@ class BuiltInWorker:
 async def _is_moving(temporal: Client, resource: Resource) -> bool:
     unheard = resource.served.needs_work(resource.obj) and (is_deleting(resource.obj) or not resource.is_current)
     return unheard or await is_busy(temporal, resource.ref.workflow_id)
+
+
+async def _cordoned_by(resource: Resource) -> list[str]:
+    held = {progress.node async for progress in resource.records() if progress.holding}
+    return [node for node in sorted(held) if is_cordoned(await resource.context.kube.get(NODE, node) or {})]

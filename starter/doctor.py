@@ -177,6 +177,8 @@ class Doctor:
                 yield await _workers(client, f"{queue}-{name}", f"slipway worker --queues {name}", serious=False)
         except BadInput as error:
             fix = "start Temporal, or set TEMPORAL_ADDRESS and the TLS variables as the worker has them"
+            if "temporal_address" not in self._settings.model_fields_set:
+                fix += "; if the worker is gone for good, set SLIPWAY_BUILT_IN=true, and each command is its own"
             yield _fault("Temporal", f"cannot use {place}: {str(error).splitlines()[-1].strip()}", fix)
         except RPCError as error:
             create = f"temporal operator namespace create --namespace {self._settings.temporal_namespace}"

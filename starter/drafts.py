@@ -2,8 +2,9 @@
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Self
 from urllib.parse import quote
 
 from slipway_operator.activities.api import RolloutDriver, Served
@@ -13,8 +14,8 @@ from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.health_checks import HEALTH_CHECK
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, Model, parse
-from slipway_operator.core.objects import annotations_of, labels_of
-from slipway_operator.core.status import WRITTEN_BY_SLIPWAY
+from slipway_operator.core.objects import annotations_of, dig, labels_of
+from slipway_operator.core.status import CONFIRMED_PLAN, WRITTEN_BY_SLIPWAY
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.manifests import Document
@@ -31,7 +32,7 @@ _SET_BY_THE_SERVER = (
     "uid",
 )
 # The worker has another field manager. With the same one, an apply would remove the fields that the worker wrote.
-_MANAGER = "slipway-cli"
+MANAGER = "slipway-cli"
 
 
 class _Metadata(Model):
@@ -121,6 +122,8 @@ class Draft:
     manifest: Json
     flags: Mapping[str, str]
     """The annotations that came from flags."""
+    name_prefix: str = ""
+    """Its generateName, if its name was made from one."""
 
     @property
     def ref(self) -> Ref:
@@ -129,8 +132,22 @@ class Draft:
     def driver(self, context: Context) -> RolloutDriver | None:
         return self.served.rollout(context) if self.served and self.served.rollout else None
 
+    def but(self, **metadata: object) -> Self:
+        return replace(self, manifest=self.manifest | {"metadata": self.manifest["metadata"] | metadata})
+
+    async def stored(self, kube: Kube) -> Json | None:
+        return await kube.read(self.ref) if await kube.serves(self.kind) else None
+
+    async def foreseen(self, kube: Kube) -> Json:
+        """As it would be stored, with defaults and other writers' fields, or as written if the server cannot say."""
+        with suppress(BadInput, KubeError):
+            stored = await self.dry_run(kube)
+            del stored["metadata"]["uid"]
+            return stored
+        return self.manifest
+
     async def write(self, kube: Kube) -> Json:
-        return await kube.apply(self.kind, self.manifest, manager=_MANAGER)
+        return await kube.apply(self.kind, self.manifest, manager=MANAGER)
 
     async def dry_run(self, kube: Kube, *, stand_in: str = "") -> Json:
         """The object as the server would store it. `stand_in` is a namespace to use while its own does not exist."""
@@ -138,7 +155,7 @@ class Draft:
         moved = {"namespace": stand_in, "name": f"dry-run-{secrets.token_hex(4)}"} if stand_in else {}
         try:
             stored = await kube.apply(
-                self.kind, self.manifest | {"metadata": meta | moved}, manager=_MANAGER, dry_run=True
+                self.kind, self.manifest | {"metadata": meta | moved}, manager=MANAGER, dry_run=True
             )
         except KubeError as error:
             if not error.code or error.is_missing_kind:
@@ -159,6 +176,8 @@ async def drafts_of(
             kind = served.kind if served else await _discover(context.kube, str(body["apiVersion"]), str(body["kind"]))
             manifest = cleaned(body, kind, namespace, fallback)
             draft = Draft(origin, kind, served, checked(manifest, served, flags) if served else manifest, flags)
+            if not dig(body, "metadata", "name"):
+                draft = replace(draft, name_prefix=body["metadata"]["generateName"])
             if draft.ref in drafts:
                 raise BadInput(f"{draft.ref} is also in {drafts[draft.ref].origin}. Remove or rename one.")
             drafts[draft.ref] = draft
@@ -173,7 +192,8 @@ async def drafts_of(
 
 def request_of(obj: Json) -> object:
     """The part of an object that its author decides."""
-    annotations = {key: value for key, value in annotations_of(obj).items() if key not in WRITTEN_BY_SLIPWAY}
+    others = (*WRITTEN_BY_SLIPWAY, CONFIRMED_PLAN)
+    annotations = {key: value for key, value in annotations_of(obj).items() if key not in others}
     content = {key: value for key, value in obj.items() if key not in ("metadata", "status")}
     return content, labels_of(obj), annotations
 

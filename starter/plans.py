@@ -1,23 +1,27 @@
 """Computes the plans of what is about to be written, reads those that are frozen, and shows either."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
-from slipway_operator.activities.context import Context, NotYet
+from slipway_operator.activities.context import Cluster, Context, NotYet
 from slipway_operator.activities.fleet.members import list_members, reach
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetSpec, Member
 from slipway_operator.activities.fleet.plan import choose_clusters, kind_of, manifest_for, options_for, spec_of
 from slipway_operator.activities.fleet.status import in_brief
 from slipway_operator.activities.rollout.engine import make_plan
+from slipway_operator.activities.rollout.plan.freeze import default_options
 from slipway_operator.activities.rollout.plan.store import read_plan
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import Ref
+from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import dig
+from slipway_operator.core.objects import dig, merged
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.policy import Policy
-from slipway_operator.core.text import first_line, some
+from slipway_operator.core.text import first_line
+from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.drafts import Draft, as_flags, blaming
 from slipway_operator.starter.flags import Format, Scope
@@ -29,31 +33,69 @@ from slipway_operator.starter.views.text import say, say_json
 from slipway_operator.worker.enrolment import DRIVERS
 
 
-async def plan_of(context: Context, draft: Draft, obj: Json, unwritten: Sequence[Draft]) -> Plan | None:
-    """None for a kind that is not a rollout. `unwritten` are the companions that planning cannot see yet."""
+class _WithCompanions(Kube):
+    """The cluster as it will be once a file's other documents, such as its hooks, have been written."""
+
+    def __init__(self, kube: Kube, objects: Mapping[Ref, Json]) -> None:
+        super().__init__(kube.credentials, silence=kube.silence)
+        self._kube = kube
+        self._objects = objects
+
+    def open(self, method: str, path: str, **options: Any) -> Any:
+        return self._kube.open(method, path, **options)
+
+    async def serves(self, kind: Kind) -> bool:
+        return any(ref.kind == kind for ref in self._objects) or await self._kube.serves(kind)
+
+    async def get(self, kind: Kind, name: str, namespace: str = "") -> Json | None:
+        ref = Ref(kind=kind, name=name, namespace=namespace if kind.namespaced else "")
+        return self._objects.get(ref) or await self._kube.get(kind, name, namespace)
+
+    async def each(
+        self, kind: Kind, namespace: str = "", *, labels: str = "", fields: str = "", metadata_only: bool = False
+    ) -> AsyncIterator[Json]:
+        """Only the server can apply selectors, so a list with any shows the cluster as it is."""
+        new = {ref: obj for ref, obj in self._objects.items() if ref.kind == kind and namespace in ("", ref.namespace)}
+        new = {} if labels or fields else new
+        if not new or await self._kube.serves(kind):
+            async for obj in super().each(kind, namespace, labels=labels, fields=fields, metadata_only=metadata_only):
+                yield new.pop(Ref.to(kind, obj).but(uid=""), obj) if new else obj
+        for obj in new.values():
+            yield obj
+
+
+@asynccontextmanager
+async def with_companions(context: Context, drafts: Sequence[Draft]) -> AsyncIterator[Context]:
+    objects = {draft.ref: await draft.foreseen(context.kube) for draft in drafts if not draft.served}
+    home = Cluster(_WithCompanions(context.kube, objects))
+    try:
+        yield replace(context, home=home)
+    finally:
+        await home.close()
+
+
+async def plan_of(context: Context, draft: Draft, obj: Json) -> Plan | None:
+    """None for a kind that is not a rollout."""
     if not (driver := draft.driver(context)):
         return None
     try:
         with as_flags(draft.flags):
-            return await make_plan(driver, draft.kind, obj)
-    except (BadInput, NotYet) as error:
-        names = some(str(each.ref) for each in unwritten)
-        advice = f"\nPlanning sees only the cluster. If it needs {names}, apply that with kubectl first."
-        raise BadInput(f"{error}{advice if unwritten else ''}") from None
+            return await make_plan(driver, draft.kind, merged(obj, default_options(driver, obj)))
+    except NotYet as error:
+        raise BadInput(str(error)) from None
 
 
 async def show_plans(context: Context, drafts: Sequence[Draft], output: Format) -> dict[Ref, Plan | None]:
-    """The plans that it returns lack the warnings about Helm releases, which only this user may see."""
     plans = {}
-    companions = [draft for draft in drafts if not draft.served]
-    for draft in drafts[len(companions) :]:
-        with blaming(draft.origin):
-            if draft.kind == FLEET_ROLLOUT:
-                await _show_fleet(context, draft.manifest, output)
-            else:
-                plans[draft.ref] = await plan_of(context, draft, draft.manifest, companions)
-    if plans:
-        await _show(context, plans, output)
+    async with with_companions(context, drafts) as foreseen:
+        for draft in (draft for draft in drafts if draft.served):
+            with blaming(draft.origin):
+                if draft.kind == FLEET_ROLLOUT:
+                    await _show_fleet(context, draft.manifest, output)
+                else:
+                    plans[draft.ref] = await plan_of(foreseen, draft, draft.manifest)
+        if plans:
+            await _show(foreseen, plans, output)
     return plans
 
 

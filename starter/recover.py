@@ -1,8 +1,9 @@
 """`rollback` and `certs`. Each is a custom Operation, so RBAC, locks and audit apply."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Annotated
@@ -27,12 +28,14 @@ from slipway_operator.core.progress import State
 from slipway_operator.core.status import PREFIX, Phase
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
+from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import changes_to
 from slipway_operator.starter.built_in import built_in_for
 from slipway_operator.starter.flags import Format, Launch, OnlyPlan, Output, PacingFlags, ScopeFlags, Wait, Yes
 from slipway_operator.starter.launch import launch
-from slipway_operator.starter.resources import Resource, connected, everything, find, served_kinds
+from slipway_operator.starter.resources import Resource, connected, everything, find, kind_named, served_kinds
 from slipway_operator.starter.steer import request_cancel
+from slipway_operator.starter.views.status import unheard
 from slipway_operator.starter.views.text import say, say_json, table, warn
 
 _INHERITED = (
@@ -41,6 +44,7 @@ _INHERITED = (
 )
 _WITHOUT_IT = "If the upgrade has been deleted, leave out its name, and give the kubelet's version with --to."
 _REPORT_PATIENCE = timedelta(minutes=5)
+_UNHEARD_AFTER = timedelta(seconds=10)
 
 
 async def rollback(
@@ -165,17 +169,37 @@ async def _ask_records(upgrade: Resource, nodes: Mapping[str, Json]) -> tuple[di
 
 async def certs(output: Output = Format.TEXT, yes: Yes = False, *, scope: ScopeFlags) -> None:
     async with connected(scope) as context:
-        worker = await built_in_for(context, [OPERATION])
-        async with worker.starting([], is_new=False, yes=yes) if worker else nullcontext():
-            await _report_certificates(context, output)
+        if worker := await built_in_for(context, [OPERATION]):
+            async with worker.starting(partial(_ask_for_report, alone=True), is_new=False, yes=yes) as resources:
+                await _report_certificates(context, resources[-1].ref, output)
+        else:
+            await _report_certificates(context, (await _ask_for_report(context, alone=False))[-1].ref, output)
 
 
-async def _report_certificates(context: Context, output: Format) -> None:
-    """Exit 1 when a control plane could not be read. The others are still shown."""
+async def _ask_for_report(context: Context, *, alone: bool) -> list[Resource]:
+    """The new Operation comes last. Those of commands that were killed are deleted, since their dates may be stale."""
+    served = kind_named(OPERATION.name)
+    stale_at = datetime.now(UTC) - 2 * _REPORT_PATIENCE
+    left = [
+        each
+        for each in await everything(context, None, [served])
+        if re.fullmatch("certs-[0-9a-f]{6}", each.ref.name)
+        and annotations_of(each.obj).get(f"{PREFIX}purpose") == REPORT_CERTIFICATES
+        and (alone or datetime.fromisoformat(each.obj["metadata"]["creationTimestamp"]) < stale_at)
+    ]
+    for each in left:
+        await context.kube.delete(each.ref)
     options = {f"{PREFIX}purpose": REPORT_CERTIFICATES, f"{PREFIX}agent-timeout": "3m"}
     manifest = OPERATION.new(f"certs-{secrets.token_hex(3)}", annotations=options)
     created = await context.kube.create(OPERATION, manifest | {"spec": certificate_report_spec()})
-    ref = Ref.to(OPERATION, created)
+    return [*left, Resource(context, served, created)]
+
+
+async def _report_certificates(context: Context, ref: Ref, output: Format) -> None:
+    """Exit 1 when a control plane could not be read. The others are still shown."""
+
+    async def heard() -> bool:
+        return bool((await find(context, str(ref), None)).summary.workflow_id)
 
     async def ended() -> bool:
         resource = await find(context, str(ref), None)
@@ -184,11 +208,14 @@ async def _report_certificates(context: Context, output: Format) -> None:
         return all([progress.state != State.RUNNING async for progress in resource.records()])
 
     try:
+        if not await context.home.waits.until(heard, changes_to(ref), deadline=datetime.now(UTC) + _UNHEARD_AFTER):
+            warn(unheard(await find(context, str(ref), None)))
         await context.home.waits.until(ended, changes_to(ref), deadline=datetime.now(UTC) + _REPORT_PATIENCE)
         resource = await find(context, str(ref), None)
         nodes = {progress.node: progress.data.get("certificates", []) async for progress in resource.records()}
     finally:
-        await context.kube.delete(ref)
+        with suppress(KubeError):  # The next run removes it.
+            await context.kube.delete(ref)
     found = [(node, Certificate.model_validate(each)) for node in sorted(nodes) for each in nodes[node]]
     if output == Format.JSON:
         say_json([{"node": node, **each.model_dump(mode="json")} for node, each in found])

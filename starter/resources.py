@@ -174,8 +174,8 @@ async def everything(context: Context, namespace: str | None, kinds: list[Served
             return None
 
     lists = await asyncio.gather(*map(of_kind, kinds or served_kinds()))
-    if all(found is None for found in lists):
-        raise min(refusals, key=lambda error: error.code)
+    if all(found is None for found in lists) and (forbidden := [each for each in refusals if each.code == 403]):
+        raise forbidden[0]
     return [resource for found in lists for resource in found or []]
 
 
@@ -190,7 +190,7 @@ async def find(context: Context, argument: str, namespace: str | None) -> Resour
         try:
             obj = await context.kube.get(served.kind, name, namespace)
         except KubeError as error:
-            if kind or error.code not in (403, 404):
+            if error.code != 404 and (kind or error.code != 403):
                 raise
             return None
         return Resource(context, served, obj) if obj else None

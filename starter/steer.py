@@ -13,16 +13,16 @@ from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import annotate, annotations_of, controller_of, dig, is_deleting
+from slipway_operator.core.objects import annotate, annotations_of, controller_of, dig, is_controlled_by, is_deleting
 from slipway_operator.core.policy import WIDEST
 from slipway_operator.core.status import PREFIX, Phase, Question
 from slipway_operator.core.text import printable, some
 from slipway_operator.kube.client import FIELD_MANAGER, Kube
 from slipway_operator.kube.errors import KubeError
-from slipway_operator.starter.built_in import see_through
+from slipway_operator.starter.built_in import built_in_of, see_through
 from slipway_operator.starter.drafts import as_flags
 from slipway_operator.starter.flags import PacingFlags, ScopeFlags, Wait
-from slipway_operator.starter.resources import Name, Resource, named
+from slipway_operator.starter.resources import Name, Resource, everything, named
 from slipway_operator.starter.views.text import say
 
 _WHO_AM_I = Kind(
@@ -83,11 +83,19 @@ async def cancel(
 
 async def delete(name: Name, *, scope: ScopeFlags) -> None:
     async with named(scope, name) as resource:
-        await resource.context.kube.delete(resource.ref)
-        if remains := await resource.context.kube.read(resource.ref):
-            await see_through(replace(resource, obj=remains), wait=True, hoped=None)
-        else:
-            say(f"{resource.ref} was deleted.")
+        await _delete(resource)
+        if resource.served.standing and await built_in_of(resource):  # No later command would name its rollouts.
+            for each in await everything(resource.context, None):
+                if is_controlled_by(each.obj, resource.ref.uid):
+                    await _delete(each)
+
+
+async def _delete(resource: Resource) -> None:
+    await resource.context.kube.delete(resource.ref)
+    if remains := await resource.context.kube.read(resource.ref):
+        await see_through(replace(resource, obj=remains), wait=True, hoped=None)
+    else:
+        say(f"{resource.ref} was deleted.")
 
 
 async def set_pacing(name: Name, *, flags: PacingFlags, scope: ScopeFlags) -> None:
@@ -115,15 +123,17 @@ async def _set_paused(resource: Resource, paused: bool, *, wait: bool = False) -
     await _write(resource, lambda _: patch, done, wait=wait, needs_worker=not paused)
 
 
-async def request_cancel(resource: Resource, *, wait: bool, needs_worker: bool = True) -> None:
+async def request_cancel(resource: Resource, *, wait: bool, needs_worker: bool = True) -> Resource:
     if resource.has_stopped and resource.summary.phase == Phase.CANCELLED:
-        return say(f"{resource.ref} is already cancelled")
+        say(f"{resource.ref} is already cancelled")
+        return resource
     _require_live(resource, "cancel")
     if resource.has_stopped and resource.summary.phase == Phase.SUCCEEDED:
         raise BadInput(f"{resource.ref} has succeeded, and there is nothing to cancel.")
     done = "is being cancelled; commands in hand will finish first"
     patch = annotate({PREFIX + "cancel": "true"})
-    return await _write(resource, lambda _: patch, done, wait=wait, hoped=Phase.CANCELLED, needs_worker=needs_worker)
+    await _write(resource, lambda _: patch, done, wait=wait, hoped=Phase.CANCELLED, needs_worker=needs_worker)
+    return resource
 
 
 async def _answer(resource: Resource, verb: str, nodes: Sequence[str], *, wait: bool) -> None:

@@ -3,6 +3,9 @@
 A workflow that remembers less than has happened could repeat a drain. So workflows go on only from the very database
 that last served the cluster, which the seal on the Lease proves. After a crash, a restore or a move to another machine
 the worker takes a new task queue, and migrates them to it.
+
+It does the same when its remit is not the last one's, and migrates only what the remit covers. Other workflows stay on
+a queue that nobody polls, with their timers and activities, until a command names their resource.
 """
 
 import asyncio
@@ -19,16 +22,17 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from slipway_operator.activities.api import Api
 from slipway_operator.activities.context import Cluster, Context
-from slipway_operator.core.kinds import CRD, SERVICE_ACCOUNT
-from slipway_operator.core.node_task import NODE_TASK
-from slipway_operator.core.objects import full_name, labels_of
+from slipway_operator.core.kinds import DEPLOYMENT, SERVICE_ACCOUNT
+from slipway_operator.core.objects import dig, full_name
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.worker import built_in_temporal
+from slipway_operator.worker.built_in_health import DamagedDatabase, TemporalFailed, require_room, watch_over
 from slipway_operator.worker.built_in_temporal import Server
 from slipway_operator.worker.cluster_lease import CLAIMS, FencedKube, Hold, all_claims, standing_claims
-from slipway_operator.worker.install import LABEL, WORKER_ACCOUNT
+from slipway_operator.worker.install import WORKER_ACCOUNT
 from slipway_operator.worker.registry import all_apis, served_by
+from slipway_operator.worker.remit import Remit
 from slipway_operator.worker.service import Service, beside
 from slipway_operator.worker.settings import BuiltInSettings, Settings
 from slipway_operator.worker.task_queue import Identity, cluster_id
@@ -38,35 +42,64 @@ _RETENTION = timedelta(days=90)
 
 
 @asynccontextmanager
-async def serving(user: Context, apis: Sequence[Api], hold: Hold, program: Path, folder: Path) -> AsyncIterator[Server]:
+async def fenced(user: Context, hold: Hold) -> AsyncIterator[Context]:
+    """A context that writes to no cluster unless the hold is recent."""
+    context = replace(user, home=Cluster(FencedKube(user.kube, hold)), _remote={})
+    try:
+        yield context
+    finally:
+        await context.close()
+
+
+@asynccontextmanager
+async def serving(
+    context: Context, apis: Sequence[Api], remit: Remit, hold: Hold, program: Path, folder: Path
+) -> AsyncIterator[Server]:
     queue, _, sealed = hold.seal.partition(" ")
     hold.seal = ""
-    is_current = sealed == await asyncio.to_thread(built_in_temporal.database_digest, folder)
+    database = await asyncio.to_thread(built_in_temporal.database_digest, folder)
+    is_current = sealed == f"{database} {remit.id}"
     queue = queue if is_current else f"slipway-{secrets.token_hex(3)}"
     extra = [name for api in apis for name in api.queues]
     settings = Settings.load(task_queue=queue, queues=[MAIN_QUEUE, *extra], retention=_RETENTION)
-    context = replace(user, home=Cluster(FencedKube(user.kube, hold)))
     try:
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(context.home.close)
             try:
                 temporal = await stack.enter_async_context(
                     built_in_temporal.running(program, folder, hold.lock, hold.worker)
                 )
             except built_in_temporal.ServerEnded:
-                if is_current or not built_in_temporal.set_database_aside(folder):
+                require_room(folder)
+                if sealed.startswith(database) or not built_in_temporal.set_database_aside(folder):
                     raise
                 temporal = await stack.enter_async_context(
                     built_in_temporal.running(program, folder, hold.lock, hold.worker)
                 )
             me = Identity.of_this_process(await cluster_id(context.kube))
-            service = Service(context, temporal.client, apis, settings, me, built_in=True)
-            async with beside(temporal.stay_up()), service.running(resume=not is_current):
+            service = Service(context, temporal.client, apis, settings, me, remit=remit)
+            async with beside(_supervise(temporal)), service.running(resume=not is_current):
                 is_current = True
                 yield temporal
+    except (TemporalFailed, built_in_temporal.ServerEnded) as error:
+        is_current = False
+        require_room(folder)
+        if isinstance(error, DamagedDatabase):
+            built_in_temporal.set_database_aside(folder)
+        raise
     finally:
         if is_current:
-            hold.seal = f"{queue} {built_in_temporal.database_digest(folder)}"
+            hold.seal = f"{queue} {built_in_temporal.database_digest(folder)} {remit.id}"
+
+
+async def _supervise(temporal: Server) -> None:
+    try:
+        async with beside(temporal.stay_up()):
+            await watch_over(temporal)
+    except TemporalFailed:
+        # The workers would not stop while their last calls hang. Letting go of the tether kills the server.
+        assert temporal.process.stdin
+        temporal.process.stdin.close()
+        raise
 
 
 async def is_busy(temporal: Client, workflow_id: str) -> bool:
@@ -107,10 +140,9 @@ async def standing_worker(kube: Kube) -> str:
     insisted = BuiltInSettings.load().built_in
     if not insisted and (claims := standing_claims(lease)):
         return f"the worker {claims[0].worker} has claimed it"
-    if accounts := await kube.list(SERVICE_ACCOUNT, fields=f"metadata.name={WORKER_ACCOUNT}"):
-        return f"it has the ServiceAccount {full_name(accounts[0])}"
-    if insisted or all_claims(lease):
-        return ""
-    # A worker from before the claims, on someone's own credentials, leaves no other trace.
-    crd = await kube.get(CRD, NODE_TASK.qualified)
-    return "Slipway's CRDs were installed for one" if crd and LABEL not in labels_of(crd) else ""
+    # CRDs and an account are no worker. One that has yet to start shows only by what is deployed with that account.
+    for account in await kube.list(SERVICE_ACCOUNT, fields=f"metadata.name={WORKER_ACCOUNT}"):
+        for each in await kube.list(DEPLOYMENT, account["metadata"]["namespace"]):
+            if dig(each, "spec", "template", "spec", "serviceAccountName") == WORKER_ACCOUNT:
+                return f"it has the Deployment {full_name(each)}"
+    return ""

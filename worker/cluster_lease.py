@@ -35,9 +35,10 @@ from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotate, annotations_of, dig
 from slipway_operator.core.rbac import EDIT, Grant
 from slipway_operator.kube.client import Kube
+from slipway_operator.kube.credentials import Credentials
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject
-from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.settings import Settings, writing_to
 from slipway_operator.worker.task_queue import (
     Identity,
     cluster_id,
@@ -73,6 +74,14 @@ class Displaced(Exception):
 
 class Superseded(Exception):
     """A standing worker has the cluster."""
+
+
+class Uninstalled(BadInput):
+    def __init__(self) -> None:
+        super().__init__(
+            "Slipway has been uninstalled from this cluster, or its Lease deleted, since this command began. "
+            "It installs and changes nothing more.\n`slipway list` shows any work that is left."
+        )
 
 
 class Claim(Model):
@@ -291,23 +300,24 @@ class Hold:
         self.worker = this_process()
         self._identity = f"{self.worker} {secrets.token_hex(4)}"
         self._lapsed: Json = {}
+        self._lease_uid = ""
+        """Of the first Lease that it saw. If that goes, Slipway has been uninstalled since the command began."""
         self._renewed = (0.0, 0.0)
         self._lost = False
         self._overwrote: list[Claim] = []
         self.seal = ""
         """What the last holder said of its database when it stopped, or nothing if it never said."""
-        try:
+        with writing_to(folder):
             folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.mkdir(mode=0o700, exist_ok=True)
             self.lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise BadInput(f"Cannot write to {folder}: {error.strerror}. Set XDG_STATE_HOME.") from None
 
     def close(self) -> None:
         os.close(self.lock)
 
     async def rival(self, tell: Callable[[str], None]) -> str:
         """The command that serves the cluster now, if any. It writes nothing to the cluster."""
+        await self._spec()
         if not await self._lock():
             return self._read_lock()[0] or f"unknown, which has locked {self._folder}"
         self._sign_lock(self._read_lock()[1])
@@ -368,10 +378,13 @@ class Hold:
             return {"metadata": {"annotations": {**claims, _SEAL: None}}, "spec": self._renewal()}
 
         self._sign_lock(f"{self._identity} {self._folder}")
-        existing = await self._kube.ensure(LEASE, LEASE.new(CLAIMS.name, CLAIMS.namespace))
+        if not self._lease_uid:
+            self._lease_uid = (await self._kube.ensure(LEASE, LEASE.new(CLAIMS.name, CLAIMS.namespace)))["metadata"][
+                "uid"
+            ]
         began = time.monotonic(), time.time()
-        if not (lease := await self._kube.edit(CLAIMS, take, known=existing)):
-            raise Displaced("whoever deleted the Lease")
+        if not (lease := await self._kube.edit(CLAIMS.but(uid=self._lease_uid), take)):
+            raise Uninstalled
         self._renewed = began
         self._lost = False
         return lease
@@ -391,9 +404,9 @@ class Hold:
                 with suppress(KubeError, TimeoutError):
                     async with asyncio.timeout(_GOOD_FOR):
                         if not (lease := await self._kube.edit(CLAIMS, renew, known=lease)):
-                            raise Displaced("whoever deleted the Lease")
+                            raise Uninstalled
                     self._renewed = began
-        except (Displaced, Superseded):
+        except (Displaced, Superseded, Uninstalled):
             self._lost = True
             raise
 
@@ -413,7 +426,11 @@ class Hold:
         return {CLAIM_PREFIX + api: claim.model_dump_json() for api in apis}
 
     async def _spec(self) -> Json:
-        return dict(dig(await self._kube.read(CLAIMS), "spec", default={}))
+        lease = await self._kube.read(CLAIMS.but(uid=self._lease_uid))
+        if self._lease_uid and not lease:
+            raise Uninstalled
+        self._lease_uid = dig(lease, "metadata", "uid", default="")
+        return dict(dig(lease, "spec", default={}))
 
     async def _lock(self) -> bool:
         for _ in range(10):  # The Temporal of a command that was just killed has it for a moment longer.
@@ -429,7 +446,8 @@ class Hold:
         return owner, holder
 
     def _sign_lock(self, holder: str) -> None:
-        os.ftruncate(self.lock, os.pwrite(self.lock, f"{self.worker}\n{holder}".encode(), 0))
+        with writing_to(self._folder):
+            os.ftruncate(self.lock, os.pwrite(self.lock, f"{self.worker}\n{holder}".encode(), 0))
 
     def _died_here(self, spec: Json) -> bool:
         """The Lease's holder had the folder's lock, which this process now has. So that holder is dead."""
@@ -443,6 +461,9 @@ class FencedKube(Kube):
     def __init__(self, kube: Kube, hold: Hold) -> None:
         super().__init__(kube.credentials, silence=kube.silence)
         self._hold = hold
+
+    def elsewhere(self, credentials: Credentials) -> Kube:
+        return FencedKube(super().elsewhere(credentials), self._hold)
 
     @asynccontextmanager
     async def open(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:

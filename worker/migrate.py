@@ -23,6 +23,7 @@ from slipway_operator.activities.notifications import Delivery
 from slipway_operator.activities.requests import Cursor, ResourceInput, Start
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
+from slipway_operator.worker.watcher import Covers
 from slipway_operator.workflows import search
 from slipway_operator.workflows.base import GENERATION, GENERATION_MEMO
 
@@ -57,12 +58,16 @@ class _OldRun:
 
 
 class Migration:
-    def __init__(self, temporal: Client, task_queue: str, memo: Json, *, alone: bool) -> None:
-        """`alone` says that this Temporal has no other user, so that a workflow on any other queue is stranded."""
+    def __init__(self, temporal: Client, task_queue: str, memo: Json, *, covers: Covers | None = None) -> None:
+        """`covers` is for a command's Temporal. It has no other user, so a workflow on any other queue is stranded.
+
+        Those of the resources that it does not cover stay stranded, which is what keeps them from going on.
+        """
         self._temporal = temporal
         self._task_queue = task_queue
         self._memo = memo
-        self._alone = alone
+        self._covers = covers
+        self._alone = covers is not None
 
     async def before_polling(self, unfinished: Sequence[Ref]) -> None:
         """Temporal's list of workflows lags, so those of the `unfinished` resources are also looked up by their ids."""
@@ -73,7 +78,7 @@ class Migration:
         await self._migrate(set(), lambda generation: generation < GENERATION)
 
     async def _migrate(self, ids: set[str], is_other: Callable[[int], bool]) -> None:
-        runs = await self._find(ids, is_other)
+        runs = [run for run in await self._find(ids, is_other) if await self._is_covered(run)]
         cancelled = {run.input.owner for run in runs if run.was_cancelled and isinstance(run.input, ResourceInput)}
         for run in sorted(runs, key=lambda run: run.is_child):
             try:
@@ -88,6 +93,9 @@ class Migration:
                 if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.ALREADY_EXISTS):  # It has ended.
                     raise
             log.info("migrated a workflow", workflow_id=run.id)
+
+    async def _is_covered(self, run: _OldRun) -> bool:
+        return not (self._covers and isinstance(run.input, ResourceInput)) or await self._covers(run.input.owner)
 
     async def _find(self, ids: set[str], is_other: Callable[[int], bool]) -> list[_OldRun]:
         query = "ExecutionStatus = 'Running'" + ("" if self._alone else f" AND TaskQueue = {self._task_queue!r}")

@@ -20,6 +20,7 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.worker.migrate import Migration
 from slipway_operator.worker.monitoring import Observer, measure, notify
 from slipway_operator.worker.registry import served_by
+from slipway_operator.worker.remit import Remit
 from slipway_operator.worker.settings import Settings
 from slipway_operator.worker.task_queue import CLUSTER_MEMO, Identity
 from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
@@ -42,7 +43,7 @@ class Service:
         settings: Settings,
         me: Identity,
         *,
-        built_in: bool = False,
+        remit: Remit | None = None,
     ) -> None:
         self._kube = context.kube
         self._temporal = temporal
@@ -52,7 +53,9 @@ class Service:
         self._served = served_by(self.watched_apis)
         self._memo = {GENERATION_MEMO: GENERATION, CLUSTER_MEMO: me.cluster}
         self._memo |= {} if settings.workflow_cache else {UNCACHED: True}
-        self._migration = Migration(temporal, settings.task_queue, self._memo, alone=built_in)
+        self._remit = remit
+        covers = remit.covers if remit else None
+        self._migration = Migration(temporal, settings.task_queue, self._memo, covers=covers)
         self.watcher = Watcher(
             context.kube,
             temporal,
@@ -60,15 +63,14 @@ class Service:
             task_queue=settings.task_queue,
             resync=settings.resync,
             memo=self._memo,
+            covers=covers,
         )
 
     @asynccontextmanager
     async def running(self, meter: MetricMeter | None = None, *, resume: bool = False) -> AsyncIterator[None]:
         """With `resume`, work that has lost its workflow goes on without the usual pause for a review."""
         if self._served:
-            await self._prepare()
-        if resume:
-            await self.watcher.resume()
+            await self._prepare(resume=resume)
         async with AsyncExitStack() as stack:
             for worker in self._workers:
                 await stack.enter_async_context(worker)
@@ -81,16 +83,26 @@ class Service:
         observer = Observer(self._kube, self._served)
         reporters = [notify(observer, self._temporal, self._settings, self._memo)] if self._settings.webhooks else []
         reporters += [measure(observer, meter)] if meter else []
-        return [self.watcher.run(), self._keep_prepared(), *reporters, *([observer.run()] if reporters else [])]
+        return [self._watch(), self._keep_prepared(), *reporters, *([observer.run()] if reporters else [])]
 
-    async def _prepare(self) -> None:
+    async def _watch(self) -> None:
+        """The watcher stops while a remit grows, or it would take the newcomers' workflows for lost ones."""
+        while self._remit:
+            async with beside(self.watcher.run()):
+                more = await self._remit.requests()
+            self._remit.named += more
+            await self._prepare(resume=True)
+        await self.watcher.run()
+
+    async def _prepare(self, *, resume: bool) -> None:
         await self._extend_retention()
         unfinished = await self._unfinished()
         while True:
             try:
-                return await self._migration.before_polling(unfinished)
-            except RPCError as error:
-                log.warning("cannot look for workflows to migrate; will try again", cause=error.message)
+                await self._migration.before_polling(unfinished)
+                return await self.watcher.resume() if resume else None
+            except (RPCError, KubeError) as error:
+                log.warning("cannot take over the workflows; will try again", cause=str(error))
                 await asyncio.sleep(2)
 
     async def _keep_prepared(self) -> None:
@@ -98,7 +110,7 @@ class Service:
         while True:
             await asyncio.sleep(self._settings.resync)
             await self._extend_retention()
-            with suppress(RPCError):
+            with suppress(RPCError, KubeError):
                 await self._migration.catch_up()
 
     async def _unfinished(self) -> list[Ref]:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -171,3 +173,11 @@ def _state_home() -> Path:
 async def state_folder(kube: Kube) -> Path:
     """Named after the uid of kube-system, which is the same through every context and address."""
     return _state_home() / "slipway" / str(dig(await kube.get(NAMESPACE, "kube-system"), "metadata", "uid"))
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"Cannot write to {folder}: {error.strerror}. Mend that, or set XDG_STATE_HOME.") from None

@@ -31,6 +31,7 @@ log = structlog.get_logger()
 _SENDERS = 8
 _RPC_TIMEOUT = timedelta(seconds=10)
 Delivery = Callable[[], Awaitable[object]]
+Covers = Callable[[Ref], Awaitable[bool]]
 
 
 class Intake:
@@ -91,7 +92,10 @@ class Watcher:
         task_queue: str,
         resync: float,
         memo: Json,
+        covers: Covers | None = None,
     ) -> None:
+        """With `covers`, only the resources for which it is true get a workflow."""
+        self._covers = covers
         self._kube = kube
         self._temporal = temporal
         self._served = served
@@ -231,6 +235,9 @@ class Watcher:
         cursor: Cursor | None = None,
         if_running: WorkflowIDConflictPolicy = WorkflowIDConflictPolicy.USE_EXISTING,
     ) -> None:
+        if self._covers and not await self._covers(ref):
+            self._intake.forget(ref.uid)
+            return
         try:
             await self._temporal.start_workflow(
                 served.kind.name,

@@ -48,6 +48,10 @@ async def _named(kind: Kind, kube: Kube, obj: Json, name: str) -> list[Ref]:
     return [Ref.to(kind, found)] if found else []
 
 
+def _ref(kind: Kind, named_by: Callable[[Json], str], obj: Json) -> Ref | None:
+    return Ref(kind=kind, name=name, namespace=obj["metadata"]["namespace"]) if (name := named_by(obj)) else None
+
+
 async def _controller(kind: Kind, kube: Kube, obj: Json) -> list[Ref]:
     return await _named(kind, kube, obj, dig(controller_of(obj), "name"))
 
@@ -105,8 +109,8 @@ API = Api(
     name="dataplane",
     served=[
         Served(PLANE, plane_spec, related=_WAKE_PLANE, steerable=True),
-        Served(ROLE, role_spec, related=_WAKE_ROLE, steerable=True),
-        Served(PLANE_NODE, node_spec, related=_WAKE_NODE, steerable=True),
+        Served(ROLE, role_spec, related=_WAKE_ROLE, steerable=True, part_of=partial(_ref, PLANE, plane_named_by)),
+        Served(PLANE_NODE, node_spec, related=_WAKE_NODE, steerable=True, part_of=partial(_ref, ROLE, role_named_by)),
     ],
     crds=crds,
     grants=[

@@ -57,7 +57,7 @@ class FleetStep(Model):
 
 
 def validate(fleet: Json, *, exact: bool = False) -> FleetSpec:
-    known = {*ControlAnnotations.names(), "skip-cluster"}
+    known = {*ControlAnnotations.names(), "skip-cluster"} - {"confirmed-plan"}
     for name in sorted(user_annotations(fleet).keys() - known):
         advice = did_you_mean(name, known) or " A rollout's options go in spec.template.options."
         raise BadInput(f"{PREFIX}{name}: a FleetRollout takes no such annotation.{advice}")

@@ -241,6 +241,8 @@ class ControlAnnotations(Model):
     retry: Names = []
     skip: Names = []
     skip_node: Names = []
+    confirmed_plan: str = ""
+    """The id of the plan that a person reviewed. No other is frozen."""
 
     @classmethod
     def names(cls) -> set[str]:

@@ -16,6 +16,7 @@ PREFIX = "slipway.dev/"
 STATUS = PREFIX + "status"
 PROGRESS = PREFIX + "progress"
 WRITTEN_BY_SLIPWAY = (STATUS, PROGRESS)
+CONFIRMED_PLAN = PREFIX + "confirmed-plan"
 ROUTINE = "slipway.dev/routine"
 """Label on a resource whose success is not worth telling, such as a policy's hourly check."""
 READY, RECONCILING, STALLED = "Ready", "Reconciling", "Stalled"

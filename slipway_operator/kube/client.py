@@ -60,6 +60,10 @@ class Kube(Calls):
         self._clients: list[_Clients] = []
         """The newest is last."""
 
+    def elsewhere(self, credentials: Credentials) -> "Kube":
+        """A client like this one, for another cluster."""
+        return Kube(credentials, silence=self.silence)
+
     async def __aenter__(self) -> Self:
         return self
 

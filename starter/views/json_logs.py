@@ -1,13 +1,25 @@
 """Logs of the long-running commands: one JSON object a line, on stderr."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import structlog
+
+from slipway_operator.worker.settings import writing_to
+
+
+class _LossyFile(io.FileIO):
+    """A full disk must not fail the code that only wanted to log."""
+
+    def write(self, data: Any, /) -> int:
+        with suppress(OSError):
+            super().write(data)
+        return len(data)
 
 
 @contextmanager
@@ -16,8 +28,10 @@ def logging_to(path: Path) -> Iterator[None]:
     before = structlog.get_config()
     root = logging.getLogger()
     handlers = root.handlers
-    root.handlers = []
-    with path.open("a", buffering=1) as file:
+    with writing_to(path):
+        raw = _LossyFile(path, "a")
+    with io.TextIOWrapper(raw, "utf-8", line_buffering=True) as file:
+        root.handlers = []
         log_as_json(file)
         try:
             yield

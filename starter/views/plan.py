@@ -1,5 +1,6 @@
 """A rollout's plan, and a FleetRollout's, as a person reviews them."""
 
+import shlex
 from collections.abc import Sequence
 
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetStage
@@ -9,6 +10,7 @@ from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.plan import Outline, Plan, Stage, Wave
 from slipway_operator.core.policy import WIDEST, Policy
+from slipway_operator.core.steps import OnNode, RunJob, Step
 from slipway_operator.core.text import count, format_duration
 from slipway_operator.starter.views.text import table
 
@@ -29,7 +31,8 @@ def plan_lines(plan: Plan) -> list[str]:
         stage = plan.stage(index)
         lines += ["", stage.name if stage.hook else f"{index + 1}. {stage.name}"]
         lines += [f"   {wave.name} ({_pace(stage, wave, plan.policy)}): {_names(wave)}" for wave in stage.waves]
-        lines += [f"     - {step.title}" for step in stage.steps]
+        for step in stage.steps:
+            lines += [f"     - {step.title}", *(f"         {line}" for line in _hook_commands(step))]
     sections = {
         "Policy": policy_lines(plan.policy),
         **plan.detail.get("notes", {}),
@@ -39,6 +42,18 @@ def plan_lines(plan: Plan) -> list[str]:
         if entries:
             lines += ["", f"{heading}:", *(f"  {line}" for entry in entries for line in entry.splitlines())]
     return lines
+
+
+def _hook_commands(step: Step) -> list[str]:
+    if not (isinstance(step, OnNode | RunJob) and step.hook):
+        return []
+    own = step.command if isinstance(step, RunJob) else {"command": step.arguments["argv"]}
+    return [_as_typed(own), *(f"to undo it, {_as_typed(command)}" for command in step.hook.undo or [])]
+
+
+def _as_typed(command: Json) -> str:
+    place = f"in a Job of {command['job']['image']}" if command.get("job") else "as root"
+    return f"{place}: {shlex.join(command['command'])}"
 
 
 def policy_lines(policy: Policy) -> list[str]:

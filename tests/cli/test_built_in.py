@@ -5,9 +5,12 @@ import json
 import os
 import pty
 import re
+import resource
+import shlex
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -15,17 +18,19 @@ import pytest
 import urllib3
 
 from slipway_operator.activities.node_rollout import driver as node_rollout_driver
-from slipway_operator.activities.node_rollout.driver import NodeRolloutDriver
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
 from slipway_operator.core.agent_pods import PYTHON_IMAGE
-from slipway_operator.core.kinds import CONFIG_MAP, NAMESPACE
-from slipway_operator.core.objects import labels_of
+from slipway_operator.core.health_checks import HEALTH_CHECK
+from slipway_operator.core.kinds import CONFIG_MAP, DEPLOYMENT, NAMESPACE
+from slipway_operator.core.objects import annotations_of, labels_of
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import from_environment
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.lab.install import install
 from slipway_operator.lab.processes import SLIPWAY, environment
+from slipway_operator.starter import built_in
+from slipway_operator.worker import built_in_health
 from slipway_operator.worker import cluster_lease as holds
 from slipway_operator.worker.built_in_worker import built_in_apis
 from slipway_operator.worker.cluster_lease import CLAIMS, Displaced, FencedKube, Hold, Superseded
@@ -53,8 +58,8 @@ def bare(make_lab, cli, background, tmp_path):
 
 
 def processes_using(folder):
-    listed = subprocess.run(["ps", "-Aww", "-o", "args="], capture_output=True, text=True, check=True).stdout
-    return [line for line in listed.splitlines() if f"--db-filename={folder}" in line]
+    listed = subprocess.run(["ps", "-Aww", "-o", "pid=,args="], capture_output=True, text=True, check=True).stdout
+    return [int(line.split()[0]) for line in listed.splitlines() if f"--db-filename={folder}" in line]
 
 
 def kubeconfig_with(lab, path, *, context="slipway-lab", **user):
@@ -121,38 +126,82 @@ def test_one_command_upgrades_through_kill_9_and_a_database_that_is_rolled_back(
     assert_nothing_left(lab)
 
 
-def test_the_confirmed_plan_is_frozen_unless_something_may_have_changed_it(bare, monkeypatch, tmp_path):
+def test_only_the_plan_that_was_shown_is_frozen(bare, monkeypatch, tmp_path):
     lab, slipway, _ = bare()
-    plannings = []
-    plan = NodeRolloutDriver.plan
-    monkeypatch.setattr(NodeRolloutDriver, "plan", lambda *args: plannings.append(args) or plan(*args))
+    spec = {"drain": False, "nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "worker-1"}}}
+    check = {"target": {"apiVersion": "v1", "resource": "namespaces", "name": "default"}, "expression": "1 < 2"}
 
-    def apply(name, *companions, code=0, **env):
-        """How often it was planned, and whether the frozen plan is the one that was shown."""
-        spec = {
-            "drain": False,
-            "nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "worker-1"}},
-            "steps": [echo(name)],
-        }
-        (tmp_path / "work.yaml").write_text(json.dumps([*companions, NODE_ROLLOUT.new(name) | {"spec": spec}]))
-        plannings.clear()
-        shown = slipway("apply", "-f", tmp_path / "work.yaml", "--yes", code=code, **env).stdout
-        if code:
-            return shown
-        frozen = json.loads(slipway("plan", name, "-o", "json").stdout)
-        assert frozen["owner"]["uid"] == lab.get("NodeRollout", name)["metadata"]["uid"]
-        return len(plannings), f"Plan {frozen['id']}:" in shown
+    def apply(name, hook, *flags, code=0, verb="apply", **env):
+        documents = [
+            NODE_ROLLOUT.new(name) | {"spec": spec | {"steps": [echo(name)]}},
+            NODE_HOOK.new("guard") | {"spec": {"before": [echo(hook)]}},
+            HEALTH_CHECK.new("sane") | {"spec": check},
+        ]
+        (tmp_path / "work.yaml").write_text(json.dumps(documents))
+        return slipway(verb, "-f", tmp_path / "work.yaml", *flags, code=code, **env).stdout
 
-    hook = NODE_HOOK.new("guard") | {"spec": {"before": [echo("hook")]}}
-    assert apply("plain") == (1, True)
-    assert apply("defaults", SLIPWAY_DEFAULT_OPTIONS="canary=1") == (2, False)
-    assert apply("hooked", hook) == (2, False)
-    assert apply("same-hook", hook) == (1, True)
+    assert "No resources" in slipway("list").stderr
+    shown = apply("work", "first", verb="plan")
+    assert f"as root: {shlex.join(echo('first')['command'])}" in shown and "1 < 2" in shown
+    assert traces(lab) == []
+    slipway("crds", "--install", "--apis", "node-rollout")
+    lab.apply(NODE_HOOK.new("guard") | {"spec": {"before": [echo("old")], "after": [echo("theirs")]}})
+
+    def add_a_hook_meanwhile(*_, **__):
+        lab.apply(NODE_HOOK.new("late") | {"spec": {"before": [echo("late")]}})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(built_in, "confirm", add_a_hook_meanwhile)
+        assert "was confirmed, but planning now gives" in apply("work", "second", code=1)
+    assert lab.ledger() == []
+    assert "hook late" in apply("work", "second", code=2), "it asks again"
+    shown = apply("work", "second", "--yes", SLIPWAY_DEFAULT_OPTIONS="canary=1")
+    assert f"Plan {json.loads(slipway('plan', 'work', '-o', 'json').stdout)['id']}:" in shown
+    assert [len(lab.ledger(word)) for word in ("old", "second", "late", "theirs")] == [0, 1, 1, 1]
 
     # The command installs the admission policy, so only another name can make it missing.
-    monkeypatch.setattr(node_rollout_driver, "COMMANDS_POLICY", "absent")
-    assert "absent is missing" in apply("unchecked", code=1)
-    assert len(plannings) == 1 and not lab.ledger("unchecked")
+    with monkeypatch.context() as patch:
+        patch.setattr(node_rollout_driver, "COMMANDS_POLICY", "absent")
+        assert "absent is missing" in apply("unchecked", "second", "--yes", code=1)
+    assert not lab.ledger("unchecked")
+    apply("unchecked", "second")
+    assert len(lab.ledger("unchecked")) == 1
+
+
+def test_a_command_ends_when_it_cannot_go_on_and_moves_only_what_it_is_asked_to(bare, monkeypatch, tmp_path):
+    lab, slipway, start = bare(workers=2)
+    lab.fault("stuck-boot", "worker-1")
+
+    def fill_the_disk():
+        wait_until(lambda: lab.ledger("systemctl reboot"))
+        for pid in processes_using(tmp_path):
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, 1))
+
+    monkeypatch.setattr(built_in_health, "_BETWEEN_WRITES", 0.2)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(fill_the_disk)
+        last_words = slipway("reboot", "-l", "!node-role.kubernetes.io/control-plane", "--yes", code=2).stderr
+    assert "cannot write to its database" in last_words and "Still cordoned: worker-1." in last_words
+    assert not holds.holder_of(lab.get("Lease", CLAIMS.name, CLAIMS.namespace))
+
+    lab.clear_faults()
+    lab.apply(NODE_ROLLOUT.new("unasked") | {"spec": {"reboot": "Always"}})
+    other = start("reboot", "--name", "other", "--gates", "start", "--yes")
+    other.until_it_says("slipway approve")
+    assert "noderollout/reboot is unfinished (Running, with worker-1 cordoned)" in other.output
+    assert "No command is working on it now" in slipway("status", "reboot").stderr
+    stays(lambda: cordoned(lab) == {"worker-1"} and len(lab.ledger("systemctl reboot")) == 1, seconds=2)
+
+    assert f"in the hands of process {other.process.pid}@" in slipway("watch", "reboot").stderr
+    assert [run.node for run in lab.ledger("systemctl reboot")] == ["worker-1", "worker-2"]
+    assert annotations_of(lab.get("NodeRollout", "unasked")) == {}
+
+    standing_by = start("watch", "other")
+    standing_by.until_it_says("in the hands of")
+    lab.delete("Lease", CLAIMS.name, CLAIMS.namespace)
+    for command in (other, standing_by):
+        assert command.exit_code() == 2 and "installs and changes nothing more" in command.output
+    assert not lab.find("Lease", CLAIMS.name, CLAIMS.namespace)
 
 
 async def test_any_sign_of_a_standing_worker_leaves_the_work_to_it(make_lab, cli, monkeypatch, tmp_path):
@@ -162,11 +211,13 @@ async def test_any_sign_of_a_standing_worker_leaves_the_work_to_it(make_lab, cli
     async with Kube(from_environment(str(lab.kubeconfig))) as kube:
         if await kube.read(CLAIMS):
             await kube.delete(CLAIMS)
+        assert await built_in_apis(kube) == [], "CRDs and an account are no worker"
+        pod = {"serviceAccountName": "slipway-worker", "containers": [{"name": "worker", "image": "slipway:1"}]}
+        template = {"metadata": {"labels": {"a": "b"}}, "spec": pod}
+        spec = {"replicas": 0, "selector": {"matchLabels": {"a": "b"}}, "template": template}
+        lab.apply(DEPLOYMENT.new("slipway", "slipway-system") | {"spec": spec})
         assert await built_in_apis(kube) is None
         lab.delete("ServiceAccount", "slipway-worker", "slipway-system")
-        assert await built_in_apis(kube) is None, "its CRDs are there"
-        lab.delete("CustomResourceDefinition", "nodetasks.slipway.dev")
-        wait_until(lambda: not lab.find("CustomResourceDefinition", "nodetasks.slipway.dev"))
         assert await built_in_apis(kube) == []
         for name, value in (("TEMPORAL_ADDRESS", "t:1"), ("TEMPORAL_PROFILE", "p"), ("SLIPWAY_BUILT_IN", "false")):
             with monkeypatch.context() as patch:

@@ -9,9 +9,10 @@ import yaml
 
 from slipway_operator.activities.dataplane.models import PLANE
 from slipway_operator.activities.kubeadm.models import OPERATION
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.core.kinds import CONFIG_MAP
 from slipway_operator.core.objects import annotations_of, name_of
-from slipway_operator.core.status import user_annotations
+from slipway_operator.core.status import Phase, Summary, user_annotations
 
 GARDENER = Path(__file__).parents[2] / "examples" / "gardener" / "gvisor.yaml"
 
@@ -114,6 +115,21 @@ def test_plan_shows_what_apply_then_asks_for(make_lab, cli, file_of):
     assert annotations_of(made) == {"slipway.dev/binary-dir": "/opt/bin", "slipway.dev/gates": "start"}
     assert "under way with other options" in slipway(*shortcut, code=2).stderr
     assert lab.get("Operation", name_of(made)) == made
+
+    # The same request is followed under whatever name it has, with the pacing that has been set since.
+    reboot = ("reboot", "--max-unavailable", "2")
+    slipway(*reboot, "--name", "kernel")
+    slipway("set", "kernel", "--max-unavailable", "3")
+    for again in (reboot, (*reboot, "--name", "kernel")):
+        assert "noderollout/kernel keeps max-unavailable=3" in slipway(*again).stderr
+    assert annotations_of(lab.get("NodeRollout", "kernel")) == {"slipway.dev/max-unavailable": "3"}
+    nameless = NODE_ROLLOUT.new("") | {"metadata": {"generateName": "night-"}, "spec": {"reboot": "IfRequired"}}
+    assert slipway("apply", "-f", file_of(nameless, nameless)).stdout.count(" created") == 2
+    ended = lab.list("NodeRollout")[-1]
+    summary = Summary(phase=Phase.SUCCEEDED, finished=True, workflow_id=ended["metadata"]["uid"])
+    lab.apply(NODE_ROLLOUT.new(name_of(ended), **summary.patch()["metadata"]))
+    assert slipway("apply", "-f", file_of(nameless, nameless)).stdout.count(" unchanged") == 2
+    assert len(lab.list("NodeRollout")) == 3
 
 
 def test_a_file_may_bring_its_namespace_and_a_kind_that_is_no_rollout_says_what_does_not_apply(make_lab, cli):

@@ -53,7 +53,7 @@ class Queue:
         self.name = str(uuid.uuid4())
 
     def migration(self):
-        return Migration(self.client, self.name, MEMO, alone=False)
+        return Migration(self.client, self.name, MEMO)
 
     @asynccontextmanager
     async def served(self):
@@ -157,6 +157,20 @@ async def test_what_is_current_foreign_or_on_another_queue_is_left_alone(queue, 
     after = [await each.describe() for each in handles]
     assert [(each.run_id, each.status) for each in after] == [(run_id, Status.RUNNING) for run_id in before]
     assert [await each.memo() for each in after[:2]] == [MEMO, MEMO]
+
+
+async def test_a_command_takes_from_other_queues_only_what_its_remit_covers(queue, client):
+    named, moved, _ = await Queue(client).family(MEMO)
+    other, *left = await queue.family(MEMO)
+    before = [(await each.describe()).run_id for each in left]
+
+    async def covers(ref):
+        return ref == named
+
+    await Migration(client, "the-commands", MEMO, covers=covers).before_polling([named, other])
+    assert (await moved.describe()).task_queue == "the-commands"
+    after = [await each.describe() for each in left]
+    assert [(each.run_id, each.status) for each in after] == [(run_id, Status.RUNNING) for run_id in before]
 
 
 async def test_a_running_worker_takes_an_older_workers_workflows_and_only_a_starting_one_takes_a_newer_ones(queue):

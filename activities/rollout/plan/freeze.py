@@ -7,6 +7,7 @@ from temporalio.exceptions import ApplicationError
 
 from slipway_operator.activities.context import NotYet
 from slipway_operator.activities.interceptor import classify
+from slipway_operator.activities.rollout.contract import AnyDriver
 from slipway_operator.activities.rollout.engine import Engine, is_edited, make_plan, signature_of
 from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.records import progress_of_all
@@ -20,8 +21,15 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.objects import add_finalizer, annotate, is_deleting
 from slipway_operator.core.overview import EDITED, EDITED_LATE, Overview
 from slipway_operator.core.plan import Outline, Plan
-from slipway_operator.core.status import PREFIX, Event, changed_since_the_end, fingerprint, summary_of
+from slipway_operator.core.status import CONFIRMED_PLAN, PREFIX, Event, changed_since_the_end, fingerprint, summary_of
 from slipway_operator.kube import events
+
+
+def default_options(driver: AnyDriver, owner: Json) -> Json:
+    """The worker's defaults go onto the resource, where everyone sees them and a new default edits no plan."""
+    unset = driver.options_model.names() - driver.options_given(owner)
+    wanted: dict[str, str | None] = {PREFIX + k: v for k, v in driver.context.default_options.items() if k in unset}
+    return annotate(wanted) if wanted else {}
 
 
 class PlanActivities:
@@ -55,7 +63,7 @@ class PlanActivities:
             if furthest and not (plan := await self._engine.plan_in_use(ref)):
                 raise NotYet("it has just been stopped")
             if plan is None:
-                owner = await self._kube.edit(ref, partial(self._default_options, ref), known=owner) or owner
+                owner = await self._kube.edit(ref, partial(default_options, driver), known=owner) or owner
                 plan = await self._freeze(ref, owner)
             else:
                 await self._kube.edit(ref, lambda current: add_finalizer(current, driver.finalizer), known=owner)
@@ -94,23 +102,16 @@ class PlanActivities:
         positions = {position.partition(".") async for position, _ in records}
         return max(((int(stage), int(wave)) for stage, _, wave in positions), default=None)
 
-    def _default_options(self, ref: Ref, owner: Json) -> Json:
-        """The worker's defaults go onto the resource, where everyone sees them and a new default edits no plan."""
-        driver = self._engine.driver(ref)
-        unset = driver.options_model.names() - driver.options_given(owner)
-        wanted: dict[str, str | None] = {PREFIX + k: v for k, v in self._context.default_options.items() if k in unset}
-        return annotate(wanted) if wanted else {}
-
     async def _freeze(self, ref: Ref, owner: Json) -> Plan:
         driver = self._engine.driver(ref)
-        draft, options = self._context.confirmed_plans.get(ref.but(uid=""), (None, None))
-        if draft and (draft.signature, options) == (signature_of(driver, owner), driver.options(owner)):
-            await driver.admit(owner)
-            draft = draft.but(owner=ref)
-        else:
-            draft = await make_plan(driver, ref.kind, owner)
+        draft = await make_plan(driver, ref.kind, owner)
+        if (confirmed := driver.options(owner).confirmed_plan) not in ("", draft.id):
+            raise BadInput(
+                f"Plan {confirmed} was confirmed, but planning now gives {draft.id}, so no node was touched.\n"
+                "The nodes, the hooks, the health checks or the request have changed since.\n"
+                f"To review the new plan, run the same command again. If you set {CONFIRMED_PLAN}, set it anew."
+            )
         plan = await self._engine.freeze(draft, owner)
-        self._context.confirmed_plans.pop(ref.but(uid=""), None)
         for warning in plan.warnings[:10]:
             await events.record(self._kube, ref, Event(reason="PlanWarning", message=warning, warning=True))
         return plan
