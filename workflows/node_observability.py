@@ -32,7 +32,9 @@ class ProfilingWorkflow(ObjectWorkflow):
         if claim.goal != Goal.LEAVE and not await self._move_nodes(claim):
             return
         if claim.goal == Goal.DELETE:
-            await self.step(ProfilingActivities.remove_pool, self.about, "Remove the MachineConfig and the pool")
+            label = "Remove the MachineConfig and the pool"
+            if not await self.step(ProfilingActivities.remove_pool, self.about, label):
+                self.continue_as_new()
         if claim.goal in (Goal.DELETE, Goal.LEAVE):
             await self.step(ProfilingActivities.remove_finalizer, self.about, "Remove the finalizer")
             await self.publish(Summary(phase=Phase.DELETING, message="Nothing is left to clean up.", settled=True))
@@ -42,6 +44,9 @@ class ProfilingWorkflow(ObjectWorkflow):
         while True:
             if claim.moves:
                 await self.step(ProfilingActivities.create_pool, self.about, "Create the MachineConfig and the pool")
+            await self.step(
+                ProfilingActivities.pause_pool, self.about, "Pause the pool only while it must move no node"
+            )
             if claim.goal.acts:
                 label = "Label the selected nodes" if claim.moves else "Leave no node in the profiling pool"
                 await self.step(ProfilingActivities.label_nodes, self.about, label)

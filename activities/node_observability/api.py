@@ -21,6 +21,11 @@ def _if_managed(obj: Json) -> models.PoolNode | None:
     return node if node.current else None
 
 
+def _pool_mark(obj: Json) -> object:
+    pool = models.Pool(obj)
+    return dig(obj, "spec", "nodeSelector"), pool.target, pool.paused
+
+
 API = Api(
     name="node-observability",
     served=[
@@ -29,7 +34,7 @@ API = Api(
             validate=models.validate,
             related=[
                 Related(NODE, outdated_by_node, _if_managed, labels=models.WORKER_LABEL),
-                Related(POOL, outdated, lambda pool: (dig(pool, "spec", "nodeSelector"), models.Pool(pool).target)),
+                Related(POOL, outdated, _pool_mark),
                 # These two matter on a deletion. The second also catches up with what changed while no worker ran.
                 Related(MACHINE_CONFIG, outdated, lambda _: None, labels=f"{models.ROLE}={POOL_NAME}"),
                 Related(PROFILING, outdated, lambda _: True),

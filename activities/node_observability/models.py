@@ -11,7 +11,16 @@ from pydantic import Field, ValidationError
 from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, Model, parse
-from slipway_operator.core.objects import OWNER_UID, annotations_of, condition_of, dig, is_true, labels_of, name_of
+from slipway_operator.core.objects import (
+    OWNER_UID,
+    annotate,
+    annotations_of,
+    condition_of,
+    dig,
+    is_true,
+    labels_of,
+    name_of,
+)
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.status import PREFIX, user_annotations
 from slipway_operator.core.text import Duration
@@ -35,6 +44,8 @@ CONFIG_NAME = "10-crio-nodeobservability"
 NODE_LABEL = f"node-role.kubernetes.io/{POOL_NAME}"
 INHERITED = f"{PREFIX}inherited-generation"
 """Label on a resource that upstream's controller has served: the generation that it had when Slipway took over."""
+PAUSED_BY_SLIPWAY = f"{PREFIX}paused-by-slipway"
+"""Annotation on the pool, which tells Slipway's pause from a person's."""
 _SWITCH = "ENABLE_PROFILE_UNIX_SOCKET=true"
 
 
@@ -47,6 +58,8 @@ class PoolNode:
     state: str = ""
     reason: str = ""
     ready: bool = True
+    hindrance: str = ""
+    """Why the operator counts the node as unavailable even when it is Ready and has no update in hand."""
 
     @classmethod
     def of(cls, obj: Json) -> Self:
@@ -54,7 +67,15 @@ class PoolNode:
         current, desired, state, reason = (
             said.get(f"{GROUP}/{key}", "") for key in ("currentConfig", "desiredConfig", "state", "reason")
         )
-        return cls(name_of(obj), labels_of(obj), current, desired, state, reason, is_true(obj, "Ready"))
+        troubles = ["cordoned"] if dig(obj, "spec", "unschedulable") else []
+        for type_ in ("DiskPressure", "NetworkUnavailable"):
+            troubles += [type_] if condition_of(obj, type_).get("status", "False") != "False" else []
+        ready = is_true(obj, "Ready")
+        return cls(name_of(obj), labels_of(obj), current, desired, state, reason, ready, ", ".join(troubles))
+
+    @property
+    def available(self) -> bool:
+        return self.ready and not self.hindrance and self.runs(self.current)
 
     @property
     def degraded(self) -> bool:
@@ -86,6 +107,28 @@ class Pool:
         return bool(dig(self.obj, "spec", "paused"))
 
     @property
+    def paused_by_slipway(self) -> bool:
+        return PAUSED_BY_SLIPWAY in annotations_of(self.obj)
+
+    @property
+    def is_observed(self) -> bool:
+        return bool(self.count("observedGeneration") == dig(self.obj, "metadata", "generation"))
+
+    @property
+    def is_still(self) -> bool:
+        """The operator will send no further node this pool's config.
+
+        A sync that has listed a node sends it the config even after its label has gone, and writes the status last.
+        So no count proves this. A pool's syncs take turns, though, and one that has seen the pause sends nothing.
+        """
+        return self.paused and (self.is_observed or not self.target)
+
+    def max_unavailable(self, size: int) -> int:
+        given = str(dig(self.obj, "spec", "maxUnavailable", default=1))
+        number = int(digits) if (digits := given.removesuffix("%")).isdecimal() else 1
+        return max(1, number * size // 100 if given.endswith("%") else number)
+
+    @property
     def render_failure(self) -> str:
         failed = is_true(self.obj, "RenderDegraded")
         return (condition_of(self.obj, "RenderDegraded").get("message") or "no reason given") if failed else ""
@@ -99,13 +142,18 @@ class Pool:
 
     def confirms(self, members: Sequence[PoolNode]) -> bool:
         """`Updated` alone proves nothing: it stays true for a while after a node or a config is added."""
-        counts = {self.count(field) for field in ("machineCount", "updatedMachineCount", "readyMachineCount")}
-        return (
-            all(node.runs(self.target) and node.ready for node in members)
-            and counts == {len(members)}
-            and self.count("observedGeneration") == dig(self.obj, "metadata", "generation")
+        # The operator never calls a pool updated while one of its nodes is cordoned, whatever that node runs.
+        hindered = any(node.hindrance for node in members)
+        updated = (
+            self.count("readyMachineCount") == len(members)
             and dig(self.obj, "status", "configuration", "name") == self.target
             and is_true(self.obj, "Updated")
+        )
+        return (
+            all(node.runs(self.target) and node.ready for node in members)
+            and self.count("machineCount") == self.count("updatedMachineCount") == len(members)
+            and self.is_observed
+            and (updated or hindered)
             and not (self.count("degradedMachineCount") or is_true(self.obj, "Degraded"))
         )
 
@@ -209,13 +257,19 @@ def enables_profiling(config: Json | None) -> bool:
     return any(_SWITCH in (each.get("contents") or "") for each in drop_ins)
 
 
-def pool(metadata: Json) -> Json:
+def pausing(paused: bool) -> Json:
+    return annotate({PAUSED_BY_SLIPWAY: "true" if paused else None}) | {"spec": {"paused": paused}}
+
+
+def pool(metadata: Json, *, paused: bool = False) -> Json:
     source = {"apiVersion": MACHINE_CONFIG.api_version, "kind": MACHINE_CONFIG.name, "name": CONFIG_NAME}
     roles = {"key": ROLE, "operator": "In", "values": [WORKER, POOL_NAME]}
-    return POOL.new(POOL_NAME, **metadata) | {
+    pause = pausing(True) if paused else {"metadata": {}, "spec": {}}
+    return POOL.new(POOL_NAME, **metadata, **pause["metadata"]) | {
         "spec": {
             "nodeSelector": {"matchLabels": {NODE_LABEL: ""}},
             "machineConfigSelector": {"matchExpressions": [roles]},
             "configuration": {"source": [source]},
+            **pause["spec"],
         }
     }

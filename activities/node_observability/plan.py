@@ -15,6 +15,7 @@ from slipway_operator.activities.node_observability.models import (
     WORKER,
     Pool,
     PoolNode,
+    pausing,
     pool_of,
     spec_of,
     validate,
@@ -22,7 +23,16 @@ from slipway_operator.activities.node_observability.models import (
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import OWNER_UID, controller_of, dig, finalizers_of, is_deleting, labels_of, name_of
+from slipway_operator.core.objects import (
+    OWNER_UID,
+    condition_of,
+    controller_of,
+    dig,
+    finalizers_of,
+    is_deleting,
+    labels_of,
+    name_of,
+)
 
 
 class Goal(StrEnum):
@@ -50,6 +60,8 @@ class Snapshot:
     """The metadata of every MachineConfig."""
     built_in: bool = False
     """The worker pool's own config turns profiling on, so moving a node would gain nothing."""
+    with_setting: frozenset[str] = frozenset()
+    """The rendered configs in use that turn profiling on. A pool's target says nothing of what its nodes run."""
 
     @cached_property
     def resource(self) -> Json:
@@ -156,6 +168,40 @@ class Snapshot:
         """Nodes that should not profile, but run the pool's rendered config or are about to."""
         staying = self.wanted | self.kept
         return [node for node in self.nodes if node.configs_from(POOL_NAME) and node.name not in staying]
+
+    @cached_property
+    def returning(self) -> list[PoolNode]:
+        """The nodes that leave, and any that got its old config back during an update, which it ends first."""
+        if POOL_NAME not in self.pools or not self.is_emptying:
+            return self.leaving
+        turned = [node for node in self.members(WORKER) if node.state == "Working" and node.current == node.desired]
+        return self.leaving + [node for node in turned if node not in self.leaving]
+
+    @property
+    def is_emptying(self) -> bool:
+        """Every node must leave the pool, and has not yet been seen to for this spec."""
+        ready = condition_of(self.resource, "Ready")
+        generation = dig(self.resource, "metadata", "generation")
+        seen = ready.get("reason") == "Disabled" and ready.get("observedGeneration", generation) == generation
+        return self.goal == Goal.DELETE or (self.goal == Goal.DISABLE and not seen)
+
+    @property
+    def must_pause(self) -> bool:
+        """The pool takes in the worker configs, so it would release whatever a paused worker pool holds back."""
+        return self.is_emptying or (WORKER in self.pools and self.pools[WORKER].paused)
+
+    @property
+    def pause_patch(self) -> Json:
+        """Empty when the pool is as it should be. A pause that a person set is never lifted."""
+        pool = self.pools.get(POOL_NAME)
+        if not (pool and (self.goal.acts or maker_of(pool.obj) == self.owner.uid)):
+            return {}
+        is_wrong = not pool.paused if self.must_pause else pool.paused_by_slipway
+        return pausing(self.must_pause) if is_wrong else {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.needs_pool or self.pause_patch or self.mislabelled)
 
     def members(self, pool: str) -> list[PoolNode]:
         return [node for node in self.nodes if pool_of(node, self.pools.values()) == pool]

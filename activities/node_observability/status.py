@@ -18,7 +18,7 @@ from slipway_operator.activities.node_observability.models import (
 from slipway_operator.activities.node_observability.plan import Goal, Snapshot
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
-from slipway_operator.core.objects import changes, condition_of, is_true, timestamp, with_conditions
+from slipway_operator.core.objects import changes, is_true, timestamp, with_conditions
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.status import PREFIX, Event, Phase, Summary, new_condition
 from slipway_operator.core.text import count, first_line, format_duration, some
@@ -120,6 +120,7 @@ def cancellation(owner: Ref) -> ProfilingReport:
     text = (
         "Cancelled in Temporal. Slipway changes nothing more, and every label stays as it is.\n"
         "The Machine Config Operator still updates the nodes that have changed pool; pause the pool to hold it.\n"
+        f"Pool {POOL_NAME} is no longer paused or resumed with pool {WORKER}.\n"
         f"To go on, edit the spec, or run: kubectl annotate --overwrite {owner} {PREFIX}retry=$(date +%s)"
     )
     return ProfilingReport(goal=Goal.REFUSE, reason=Reason.CANCELLED, text=text)
@@ -142,13 +143,21 @@ def _enabling(snapshot: Snapshot) -> ProfilingReport:
     pool = snapshot.pools.get(POOL_NAME)
     members = [node for node in snapshot.nodes if node.name in snapshot.wanted]
     target = pool.target if pool and pool.has_rendered(CONFIG_NAME) else ""
-    behind = [node for node in members if not (node.runs(target) and node.ready)]
+    # A paused pool's nodes may run an earlier config of that pool, which is as good if it has the setting.
+    paused = bool(pool and pool.paused)
+    good = snapshot.with_setting | {target} if paused else {target}
+    behind = [node for node in members if not (node.current in good and node.runs(node.current) and node.ready)]
+    is_confirmed = not behind and (paused or not members or (pool and pool.confirms(members)))
+    lacking = _lacking(snapshot)
     done = len(members) - len(behind)
-    total = len(members)
-    if snapshot.leaving or (members and not (target and pool and pool.confirms(members))):
+    total = len(members) + len(lacking)
+    if lacking:
+        text = f"Pool {WORKER} is to turn CRI-O profiling on by itself, and has not yet updated {_names(lacking)}."
+        report = _in_progress(snapshot, text, behind + lacking + snapshot.leaving, snapshot.pools[WORKER])
+    elif snapshot.leaving or not is_confirmed:
         progress = f"Enabling CRI-O profiling: {done} of {count(total, 'node')} done."
         text = progress if members or snapshot.built_in else "spec.nodeSelector matches no node that can profile."
-        text += f"\nReleasing {some(node.name for node in snapshot.leaving)}." if snapshot.leaving else ""
+        text += f"\nReleasing {_names(snapshot.leaving)}." if snapshot.leaving else ""
         report = _in_progress(
             snapshot, text + _left_out(snapshot), behind + snapshot.leaving, pool if members else None
         )
@@ -168,6 +177,17 @@ def _enabling(snapshot: Snapshot) -> ProfilingReport:
     return report.but(done=done, total=total)
 
 
+def _lacking(snapshot: Snapshot) -> list[PoolNode]:
+    """Selected nodes that stay in the worker pool for its own setting, and do not run that yet."""
+    staying = {name for name, pool in snapshot.selected.items() if pool == WORKER} - snapshot.wanted
+    nodes = [node for node in snapshot.nodes if node.name in staying and node not in snapshot.leaving]
+    return [node for node in nodes if node.current not in snapshot.with_setting]
+
+
+def _names(nodes: list[PoolNode]) -> str:
+    return some(node.name for node in nodes)
+
+
 def _left_out(snapshot: Snapshot) -> str:
     if snapshot.built_in:
         return f"\nNo other node is moved: {_BUILT_IN}{_kept(snapshot)}"
@@ -184,21 +204,15 @@ def _kept(snapshot: Snapshot) -> str:
 
 def _disabling(snapshot: Snapshot) -> ProfilingReport:
     pool = snapshot.pools.get(POOL_NAME)
-    worker = snapshot.pools.get(WORKER)
     text = "Disabling CRI-O profiling."
     if snapshot.goal == Goal.DELETE and pool:
         text += f" MachineConfigPool {POOL_NAME} goes once no node uses its config."
-    # Once the nodes have been seen back, later trouble in the worker pool is not this resource's to wait for.
-    seen_back = condition_of(snapshot.resource, "Ready").get("reason") == Reason.DISABLED
-    members = snapshot.members(WORKER)
-    if worker and (snapshot.leaving or (pool and not seen_back)) and not worker.confirms(members):
-        behind = [node for node in members if not (node.runs(worker.target) and node.ready)]
-        return _in_progress(
-            snapshot, text, list({node.name: node for node in snapshot.leaving + behind}.values()), worker
-        )
-    # While the pool still counts a node, the operator may not have seen its label go, and may yet send it the config.
-    if snapshot.leaving or (pool and pool.count("machineCount")):
-        return _in_progress(snapshot, text, snapshot.leaving, pool)
+    # Only the nodes that come back matter. The worker pool as a whole may be paused or have a cordoned node for ever.
+    if snapshot.returning:
+        return _in_progress(snapshot, text, snapshot.returning, snapshot.pools.get(WORKER))
+    if pool and snapshot.is_emptying and not pool.is_still:
+        waiting_for = f"the Machine Config Operator to finish its sync of pool {POOL_NAME}"
+        return ProfilingReport(goal=snapshot.goal, reason=Reason.PROGRESSING, text=text, waiting_for=waiting_for)
     text = (
         f"No node is in pool {POOL_NAME}. {_BUILT_IN}" if snapshot.built_in else "CRI-O profiling is off on every node."
     )
@@ -210,16 +224,25 @@ def _in_progress(snapshot: Snapshot, text: str, behind: list[PoolNode], awaited:
     for node in behind:
         homes[pool_of(node, snapshot.pools.values())].append(node.name)
     involved = [pool for name, pool in sorted(snapshot.pools.items()) if name in homes or pool is awaited]
-    failures = [*_vanished(snapshot), *_degraded(snapshot, behind, involved)]
+    blockers = []
+    for pool in involved:
+        found, advice = _blockers(pool, snapshot.members(pool.name), homes.get(pool.name, []))
+        blockers += found
+        text += advice
+    concerned = behind + [node for node in blockers if node not in behind]
+    failures = [*_vanished(snapshot), *_degraded(snapshot, concerned, involved)]
     if "" in homes:
         failures.append(
             f"No pool manages {some(homes[''])}, so nothing moves it. Give it the role of exactly one pool."
         )
+    held: dict[str, list[str]] = defaultdict(list)
+    for pool in involved:
+        if pool.paused and pool.name in homes:
+            held[WORKER if pool.paused_by_slipway else pool.name] += homes[pool.name]
     pauses = [
-        f"MachineConfigPool {pool.name} is paused, which holds up {some(homes[pool.name])}.\nTo go on: "
-        f"""kubectl patch machineconfigpool {pool.name} --type merge -p '{{"spec":{{"paused":false}}}}'"""
-        for pool in involved
-        if pool.paused and pool.name in homes
+        f"MachineConfigPool {name} is paused, which holds up {some(names)}.\nTo go on: "
+        f"""kubectl patch machineconfigpool {name} --type merge -p '{{"spec":{{"paused":false}}}}'"""
+        for name, names in held.items()
     ]
     if len(failures) > _MOST_PROBLEMS:
         failures[_MOST_PROBLEMS:] = [f"And {len(failures) - _MOST_PROBLEMS} more."]
@@ -227,7 +250,7 @@ def _in_progress(snapshot: Snapshot, text: str, behind: list[PoolNode], awaited:
     if awaited and not awaited.target:
         waiting_for = f"pool {name} to render its config"
     elif behind:
-        waiting_for = some(_doing(node) for node in behind)
+        waiting_for = some(_doing(node) for node in blockers or behind)
     else:
         waiting_for = f"the status of pool {name} to agree with its nodes"
     return ProfilingReport(
@@ -240,10 +263,29 @@ def _in_progress(snapshot: Snapshot, text: str, behind: list[PoolNode], awaited:
     )
 
 
+def _blockers(pool: Pool, members: list[PoolNode], behind: list[str]) -> tuple[list[PoolNode], str]:
+    """The unavailable nodes that keep the pool from starting on any of those `behind`, and what to do about them."""
+    waiting = [node for node in members if node.name in behind]
+    if pool.paused or not waiting or any(node.desired == pool.target or node.state == "Working" for node in waiting):
+        return [], ""
+    unavailable = [node for node in members if not node.available]
+    most = pool.max_unavailable(len(members))
+    if any(node.available for node in waiting):
+        blockers = unavailable if len(unavailable) >= most else []
+        rule = (
+            f"Pool {pool.name} starts on no node while it has {len(unavailable)} unavailable (maxUnavailable {most})."
+        )
+    else:
+        blockers = waiting
+        rule = f"Pool {pool.name} does not start on a node that is unavailable."
+    cordoned = sorted(node.name for node in blockers if "cordoned" in node.hindrance and node.state == "Done")
+    command = f" To go on: kubectl uncordon {' '.join(cordoned[:_MOST_PROBLEMS])}" if cordoned else ""
+    return blockers, f"\n{rule}{command}" if blockers else ""
+
+
 def _doing(node: PoolNode) -> str:
-    if node.state == "Working":
-        return f"{node.name} (updating)"
-    return node.name if node.ready else f"{node.name} (not Ready)"
+    why = "updating" if node.state == "Working" else node.hindrance if node.ready else "not Ready"
+    return f"{node.name} ({why})" if why else node.name
 
 
 def _vanished(snapshot: Snapshot) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from temporalio import activity
 
-from slipway_operator.activities.context import Activities, NotYet
+from slipway_operator.activities.context import Activities
 from slipway_operator.activities.node_observability import models
 from slipway_operator.activities.node_observability.models import MACHINE_CONFIG, POOL, PROFILING, Pool, PoolNode
 from slipway_operator.activities.node_observability.plan import Goal, Snapshot, home_of, is_astray, maker_of
@@ -18,7 +18,7 @@ from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import add_finalizer, is_deleting, name_of, remove_finalizer
 from slipway_operator.core.status import Phase, fingerprint, is_settled, summary_of
-from slipway_operator.core.text import Duration, some
+from slipway_operator.core.text import Duration
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.waits import Subject
 
@@ -36,12 +36,15 @@ async def observe(kube: Kube, owner: Ref) -> Snapshot:
     nodes = [PoolNode.of(node) async for node in kube.each(NODE)] if pools else []
     # After the nodes: a config is rendered before a node names it, so one that is absent now has really gone.
     configs = await kube.list_if_served(MACHINE_CONFIG, metadata_only=True)
-    built_in = await _is_built_in(kube, pools.get(models.WORKER))
-    return Snapshot(owner, resources, nodes, pools, {name_of(config): config for config in configs}, built_in)
+    target = pools[models.WORKER].target if models.WORKER in pools else ""
+    in_use = {node.current for node in nodes if node.configs_from(models.WORKER) or node.configs_from(models.POOL_NAME)}
+    with_setting = frozenset([name for name in in_use | {target} if await _has_setting(kube, name)])
+    by_name = {name_of(config): config for config in configs}
+    return Snapshot(owner, resources, nodes, pools, by_name, target in with_setting, with_setting)
 
 
-async def _is_built_in(kube: Kube, worker: Pool | None) -> bool:
-    return bool(worker and worker.target and models.enables_profiling(await kube.get(MACHINE_CONFIG, worker.target)))
+async def _has_setting(kube: Kube, config: str) -> bool:
+    return bool(config) and models.enables_profiling(await kube.get(MACHINE_CONFIG, config))
 
 
 async def outdated(kube: Kube, _changed: Json) -> list[Ref]:
@@ -51,7 +54,7 @@ async def outdated(kube: Kube, _changed: Json) -> list[Ref]:
         snapshot = await observe(kube, Ref.to(PROFILING, resource))
         if snapshot.resource and not is_deleting(snapshot.resource):
             untrue = assess(snapshot).status_patch(snapshot.resource, datetime.now(UTC))
-            found += [snapshot.owner] if untrue or snapshot.mislabelled or snapshot.needs_pool else []
+            found += [snapshot.owner] if untrue or snapshot.has_work else []
     return found
 
 
@@ -65,8 +68,8 @@ async def outdated_by_node(kube: Kube, changed: Json) -> list[Ref]:
         pools = map(Pool, await kube.list_if_served(POOL))
         stands_out = not now or home_of(PoolNode.of(now), pools) != models.WORKER
     elif stands_out and models.NODE_LABEL not in node.labels and not node.configs_from(models.POOL_NAME):
-        worker = await kube.get(POOL, models.WORKER)
-        stands_out = not await _is_built_in(kube, Pool(worker) if worker else None)
+        target = Pool(await kube.get(POOL, models.WORKER) or {}).target
+        stands_out = not all([await _has_setting(kube, config) for config in {target, node.current}])
     return await outdated(kube, changed) if stands_out else []
 
 
@@ -126,21 +129,37 @@ class ProfilingActivities(Activities):
             return
         metadata = models.ownership(about.owner, snapshot.pools[models.WORKER].obj)
         left_behind = {obj["metadata"]["uid"] for obj in snapshot.shared}
+        pool = models.pool(metadata, paused=snapshot.must_pause)
         # The MachineConfig comes first, so that the pool's first render has it and no node reboots twice.
-        for kind, manifest in ((MACHINE_CONFIG, models.machine_config(metadata)), (POOL, models.pool(metadata))):
+        for kind, manifest in ((MACHINE_CONFIG, models.machine_config(metadata)), (POOL, pool)):
             obj = await self.kube.ensure(kind, manifest)
             if maker_of(obj) != about.owner.uid:
                 if obj["metadata"]["uid"] not in left_behind:
                     return  # Another resource has just won the names.
                 await self.kube.patch(kind, obj, {"metadata": metadata})
 
+    @activity.defn(name="profiling-pause-pool")
+    async def pause_pool(self, about: ResourceInput) -> None:
+        snapshot = await observe(self.kube, about.owner)
+        if patch := snapshot.pause_patch:
+            await self.kube.patch(POOL, snapshot.pools[models.POOL_NAME].obj, patch)
+
     @activity.defn(name="profiling-label-nodes")
     async def label_nodes(self, about: ResourceInput) -> None:
         snapshot = await observe(self.kube, about.owner)
-        if snapshot.needs_pool:
+        if snapshot.needs_pool or snapshot.pause_patch:
             return
         for name in snapshot.mislabelled:
+            if await self._is_overtaken(snapshot):
+                return
             await self.kube.edit(Ref(kind=NODE, name=name), snapshot.relabel)
+
+    async def _is_overtaken(self, snapshot: Snapshot) -> bool:
+        """Each label costs a node a reboot, so none is set after the request has changed or the workers are paused."""
+        resource = await self.kube.read(snapshot.owner) or {}
+        if (resource and fingerprint(resource)) != (snapshot.resource and fingerprint(snapshot.resource)):
+            return True
+        return not snapshot.must_pause and Pool(await self.kube.get(POOL, models.WORKER) or {}).paused
 
     @activity.defn(name="profiling-await-news")
     async def await_news(self, wait: WaitInput) -> WaitResult:
@@ -153,7 +172,7 @@ class ProfilingActivities(Activities):
                 return WaitResult(cause="request")
             if (request, snapshot.goal) != (wait.request, wait.goal):
                 return WaitResult(cause="goal")
-            if snapshot.mislabelled or snapshot.needs_pool:
+            if snapshot.has_work:
                 return WaitResult(cause="nodes")
             report = assess(snapshot)
             if report != wait.seen:
@@ -170,17 +189,18 @@ class ProfilingActivities(Activities):
         await publish(self.kube, call.owner, summary, status=conditions, events=report.events(call.request))
 
     @activity.defn(name="profiling-remove-pool")
-    async def remove_pool(self, about: ResourceInput) -> None:
+    async def remove_pool(self, about: ResourceInput) -> bool:
+        """False if the pool has come into use again."""
         snapshot = await observe(self.kube, about.owner)
         if snapshot.goal != Goal.DELETE:
-            return
-        if snapshot.leaving:
-            names = some(node.name for node in snapshot.leaving)
-            raise NotYet(f"the config of pool {models.POOL_NAME} is in use again on {names}")
+            return True
+        if snapshot.has_work or not assess(snapshot).final:
+            return False
         if config := snapshot.configs.get(models.CONFIG_NAME):
             await self.kube.delete(Ref.to(MACHINE_CONFIG, config))
         if pool := snapshot.pools.get(models.POOL_NAME):
             await self.kube.delete(Ref.to(POOL, pool.obj))
+        return True
 
     @activity.defn(name="profiling-remove-finalizer")
     async def remove_finalizer(self, about: ResourceInput) -> None:

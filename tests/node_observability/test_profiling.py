@@ -8,17 +8,19 @@ import yaml
 from slipway_operator.activities.node_observability.models import (
     CONFIG_NAME,
     FINALIZER,
+    MACHINE_CONFIG,
     NODE_LABEL,
     POOL,
     POOL_NAME,
     PROFILING,
     ROLE,
+    Pool,
     PoolNode,
     machine_config,
     pool,
 )
 from slipway_operator.core.kinds import Ref
-from slipway_operator.core.objects import condition_of, name_of
+from slipway_operator.core.objects import condition_of, dig, name_of
 from slipway_operator.core.status import is_settled, summary_of
 from slipway_operator.lab.simulators.machine_config import DAEMON
 from slipway_operator.worker.install import crds
@@ -150,7 +152,7 @@ def test_the_sample_is_enabled_disabled_and_deleted_with_the_worker_killed_in_ea
     disabled = reaches(lab, "sample", "Disabled", settled=True)
     assert conditions(disabled) == {"DebugEnabled": ("False", "Disabled"), "Ready": ("False", "Disabled")}
     assert profiling(lab) == labelled(lab) == []
-    assert lab.get("MachineConfigPool", "worker")["status"]["updatedMachineCount"] == 2
+    wait_until(lambda: not lab.get("MachineConfigPool", POOL_NAME)["spec"]["paused"])
     assert "CRI-O profiling is off on every node." in lab.slipway("status", "nobmc/sample").output
     assert events(lab, "sample", "Normal") == [
         "CRI-O profiling is off on every node.",
@@ -166,6 +168,91 @@ def test_the_sample_is_enabled_disabled_and_deleted_with_the_worker_killed_in_ea
     assert [(run.node, run.exit) for run in lab.ledger(DAEMON)] == [("worker-a", 0)] * 4
     assert events(lab, "sample", "Warning") == []
     save_history(lab, workflow_id(enabled), "node-observability-delete")
+
+
+def set_workers(lab, **spec):
+    lab.patch("MachineConfigPool", "worker", {"spec": spec})
+
+
+def add_worker_config(lab, name, drop_in, contents, version="3.2.0"):
+    """Waits until the operator has given the worker pool a new target, or has refused to."""
+
+    def rendering():
+        workers = Pool(lab.get("MachineConfigPool", "worker"))
+        return workers.target, workers.render_failure
+
+    before = rendering()
+    units = [{"name": "crio.service", "dropins": [{"name": drop_in, "contents": contents}]}]
+    config = {"ignition": {"version": version}, "systemd": {"units": units}}
+    lab.apply(MACHINE_CONFIG.new(name, labels={ROLE: "worker"}) | {"spec": {"config": config}})
+    wait_until(lambda: rendering() != before)
+
+
+def test_a_deletion_outwaits_a_sync_that_has_already_chosen_a_node(openshift):
+    lab = openshift(workers=1)
+    lab.fault("stuck-pool-sync", None, POOL_NAME)
+    create(lab, "a", {})
+    wait_until(lambda: "UpdateInProgress" in str(dig(lab.get("Node", "worker-1"), "spec", "taints")))
+    lab.delete(KIND, "a")
+    wait_until(lambda: not (obj := lab.find(KIND, "a")) or "finish its sync" in summary_of(obj).waiting_for)
+    assert {POOL_NAME, CONFIG_NAME} <= set(leftovers(lab))
+    lab.clear_faults()
+    wait_until(lambda: not lab.find(KIND, "a"))
+    assert ([run.exit for run in lab.ledger(DAEMON)], profiling(lab)) == ([0, 0], [])
+
+
+def test_a_cordoned_worker_is_named_while_it_blocks_the_pool_and_is_not_waited_for(openshift):
+    lab = openshift(workers=2)
+    create(lab, "a", {"kubernetes.io/hostname": "worker-1"})
+    reaches(lab, "a", "Ready", settled=True)
+    lab.patch("Node", "worker-2", {"spec": {"unschedulable": True}})
+    lab.delete(KIND, "a")
+    reaches(lab, "a", "Progressing", "kubectl uncordon worker-2\nWaiting for worker-2 (cordoned)")
+    set_workers(lab, maxUnavailable=2)
+    wait_until(lambda: not lab.find(KIND, "a"))
+    assert (profiling(lab), lab.get("Node", "worker-2")["spec"]["unschedulable"]) == ([], True)
+
+
+def test_a_setting_that_waits_in_a_paused_pool_is_not_ready(openshift):
+    lab = openshift(workers=1)
+    set_workers(lab, paused=True)
+    add_worker_config(lab, "50-profiling", Path(DROP_IN).name, "ENABLE_PROFILE_UNIX_SOCKET=true")
+    create(lab, "a", {})
+    wait_until(lambda: summary_of(lab.get(KIND, "a")).phase in ("Paused", "Succeeded"))
+    assert "worker is paused, which holds up worker-1" in summary_of(lab.get(KIND, "a")).message
+    set_workers(lab, paused=False)
+    reaches(lab, "a", "Ready", "No node was moved", settled=True)
+    assert (profiling(lab), leftovers(lab)) == (["worker-1"], [])
+
+
+def test_what_a_paused_worker_pool_holds_back_reaches_no_node(openshift):
+    lab = openshift(workers=1)
+    held = (lab.root("worker-1") / DROP_IN).with_name("held.conf")
+    set_workers(lab, paused=True)
+    add_worker_config(lab, "50-held", held.name, "first")
+    create(lab, "a", {})
+    wait_until(lambda: summary_of(lab.get(KIND, "a")).phase == "Paused" or held.exists())
+    assert not held.exists()
+    reaches(lab, "a", "Progressing", "worker is paused, which holds up worker-1")
+    set_workers(lab, paused=False)
+    reaches(lab, "a", "Ready", settled=True)
+
+    def ours():
+        return Pool(lab.get("MachineConfigPool", POOL_NAME))
+
+    set_workers(lab, paused=True)
+    wait_until(lambda: ours().paused)
+    add_worker_config(lab, "50-held", held.name, "second")
+    wait_until(lambda: ours().target != PoolNode.of(lab.get("Node", "worker-1")).current and ours().is_observed)
+    reaches(lab, "a", "Ready", settled=True)
+    lab.delete(KIND, "a")
+    reaches(lab, "a", "Progressing", "worker is paused, which holds up worker-1")
+    add_worker_config(lab, "60-broken", "broken.conf", "", version="9.0.0")
+    reaches(lab, "a", "Failed", "worker cannot render its config: 60-broken")
+    assert (held.read_text(), len(lab.ledger(DAEMON))) == ("first", 1)
+    set_workers(lab, paused=False)
+    wait_until(lambda: not lab.find(KIND, "a"))
+    assert (held.read_text(), profiling(lab)) == ("second", [])
 
 
 @pytest.mark.slow

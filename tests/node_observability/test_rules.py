@@ -16,6 +16,7 @@ from slipway_operator.activities.node_observability.models import (
     Pool,
     PoolNode,
     crd,
+    pausing,
     pool_of,
     validate,
 )
@@ -42,14 +43,15 @@ def node(name, *roles, current=OURS, desired=None, state="Done", **more):
     return PoolNode(name, labels, current, desired or current, state, **more)
 
 
-def pool(name, size=0, *, source=CONFIG_NAME, maker="uid-a", **status):
+def pool(name, size=0, *, source=CONFIG_NAME, maker="uid-a", spec=(), **status):
     config = {"name": OURS if name == POOL_NAME else f"rendered-{name}-2b", "source": [{"name": source}]}
     counts = dict.fromkeys(("machineCount", "updatedMachineCount", "readyMachineCount"), size)
     done = {"observedGeneration": 2, "configuration": config, "conditions": [{"type": "Updated", "status": "True"}]}
+    selector = {"matchLabels": {f"node-role.kubernetes.io/{name}": ""}}
     return Pool(
         {
             "metadata": {"name": name, "generation": 2, "labels": {OWNER_UID: maker} if maker else {}},
-            "spec": {"configuration": config, "nodeSelector": {"matchLabels": {f"node-role.kubernetes.io/{name}": ""}}},
+            "spec": {"configuration": config, "nodeSelector": selector, **dict(spec)},
             "status": counts | done | status,
         }
     )
@@ -62,6 +64,7 @@ def snapshot(owner, nodes, *pools, others=()):
 
 
 PROFILED = node("n", "worker", POOL_NAME)
+PAUSED = {"paused": True}
 
 
 def test_the_crd_matches_upstream():
@@ -139,13 +142,46 @@ def test_a_pool_that_cannot_render_says_why():
     assert report.problems == ["MachineConfigPool nodeobservability cannot render its config: bad Ignition"]
 
 
-def test_trouble_in_the_worker_pool_holds_up_disabling_only_until_the_nodes_are_seen_back():
-    owner = resource(on=False)
-    broken = node("n", "worker", current=WORKERS, state="Degraded", reason="disk")
-    assert assess(snapshot(owner, [broken], pool(POOL_NAME))).problems == ["n is degraded in pool worker: disk"]
-    assert assess(snapshot(owner, [broken])).reason == Reason.DISABLED
-    owner["status"] = {"conditions": [{"type": "Ready", "reason": "Disabled"}]}
-    assert assess(snapshot(owner, [broken], pool(POOL_NAME))).reason == Reason.DISABLED
+@pytest.mark.parametrize("owner", [resource(on=False), resource(deletionTimestamp="2031")])
+def test_an_empty_pool_counts_only_once_the_operator_has_seen_it_paused(owner):
+    back = [node("n", "worker", current=WORKERS)]
+    unpaused = snapshot(owner, back, pool(POOL_NAME))
+    assert (assess(unpaused).final, unpaused.pause_patch) == (False, pausing(True))
+    assert not assess(snapshot(owner, back, pool(POOL_NAME, spec=PAUSED, observedGeneration=1))).final
+    assert assess(snapshot(owner, back, pool(POOL_NAME, spec=PAUSED))).reason == Reason.DISABLED
+    turned = [node("n", "worker", current=WORKERS, state="Working")]
+    assert assess(snapshot(owner, turned, pool(POOL_NAME, spec=PAUSED))).waiting_for == "n (updating)"
+
+
+@pytest.mark.parametrize("trouble", [{"hindrance": "cordoned"}, {"hindrance": "DiskPressure"}, {"ready": False}])
+def test_an_unavailable_worker_is_named_only_while_it_keeps_a_node_from_coming_back(trouble):
+    def waits_for(*nodes, most=1):
+        other = node("other", "worker", current=WORKERS, **trouble)
+        pools = pool("worker", spec={"maxUnavailable": most}), pool(POOL_NAME, spec=PAUSED)
+        return assess(snapshot(resource(on=False), [other, *nodes], *pools)).waiting_for
+
+    leaving = node("n", "worker")
+    assert waits_for(leaving).startswith("other (")
+    assert waits_for(leaving, most="50%").startswith("other (")
+    assert waits_for(leaving, most=2) == waits_for(leaving, most="100%") == "n"
+    assert waits_for() == ""
+
+
+def test_a_cordon_on_a_node_that_profiles_changes_nothing():
+    ours = pool(POOL_NAME, 1, readyMachineCount=0, conditions=[])
+    assert assess(snapshot(resource(), [replace(PROFILED, hindrance="cordoned")], ours)).reason == Reason.READY
+
+
+@pytest.mark.parametrize("spec", [{"nodeSelector": {}, "debug": {"enableCrioProfiling": True}}, {}])
+def test_the_pool_follows_the_workers_pause_even_while_the_spec_is_refused_and_keeps_a_persons_pause(spec):
+    def patch(ours, **workers):
+        return snapshot(resource() | {"spec": spec}, [PROFILED], ours, pool("worker", spec=workers)).pause_patch
+
+    ours = pool(POOL_NAME, 1, spec=PAUSED)
+    assert patch(pool(POOL_NAME, 1), paused=True) == pausing(True)
+    assert patch(pool(POOL_NAME, 1, maker=""), paused=True) == patch(ours, paused=True) == patch(ours) == {}
+    ours.obj["metadata"] |= pausing(True)["metadata"]
+    assert (patch(ours, paused=True), patch(ours)) == ({}, pausing(False))
 
 
 def test_the_names_belong_to_whoever_made_the_pool_and_else_to_the_first():
@@ -164,7 +200,6 @@ def test_a_pool_is_adopted_from_a_resource_that_is_gone_but_never_from_a_person(
     assert snapshot(resource(deletionTimestamp="2031"), [], pool(POOL_NAME, maker="")).goal == Goal.LEAVE
 
 
-@pytest.mark.parametrize("enabling", [True, False])
 @pytest.mark.parametrize(
     ("condition", "updated", "degraded", "done"),
     [
@@ -175,16 +210,11 @@ def test_a_pool_is_adopted_from_a_resource_that_is_gone_but_never_from_a_person(
         ("Updated", 3, 0, True),
     ],
 )
-def test_the_pools_of_upstreams_own_tests(enabling, condition, updated, degraded, done):
+def test_the_pools_of_upstreams_own_tests(condition, updated, degraded, done):
     counts = {"updatedMachineCount": updated, "readyMachineCount": updated, "degradedMachineCount": degraded}
-    awaited = pool(POOL_NAME if enabling else "worker", 3, conditions=[{"type": condition, "status": "True"}], **counts)
-    if enabling:
-        seen = snapshot(resource(), [node(name, "worker", POOL_NAME) for name in "abc"], awaited)
-    else:
-        nodes = [node(name, "worker", current=WORKERS) for name in "abc"]
-        seen = snapshot(resource(on=False), nodes, awaited, pool(POOL_NAME))
-    ended = Reason.READY if enabling else Reason.DISABLED
-    assert assess(seen).reason == (ended if done else Reason.PROGRESSING)
+    awaited = pool(POOL_NAME, 3, conditions=[{"type": condition, "status": "True"}], **counts)
+    seen = snapshot(resource(), [node(name, "worker", POOL_NAME) for name in "abc"], awaited)
+    assert assess(seen).reason == (Reason.READY if done else Reason.PROGRESSING)
 
 
 def test_a_pool_that_is_missing_is_made_and_not_reported_ready():
@@ -194,7 +224,8 @@ def test_a_pool_that_is_missing_is_made_and_not_reported_ready():
 
 def test_nothing_is_made_or_labelled_where_openshift_has_profiling_on():
     seen = replace(snapshot(resource(), [node("n", "worker", current=WORKERS)]), built_in=True)
-    assert (seen.needs_pool, seen.mislabelled, assess(seen).reason) == (False, [], Reason.READY)
+    assert (seen.has_work, assess(seen).waiting_for) == (False, "n")
+    assert assess(replace(seen, with_setting=frozenset([WORKERS]))).reason == Reason.READY
 
 
 def test_upstreams_labels_stay_until_the_spec_changes():
@@ -225,9 +256,9 @@ def test_deletion_never_goes_ahead_while_a_node_names_a_config_of_the_pool(drawn
     nodes = [node(f"n{i}", *roles, current=c, desired=d, state=s) for i, (roles, c, d, s) in enumerate(drawn)]
     owner = resource(deletionTimestamp="2031")
     owner["status"] = {"conditions": [{"type": "Ready", "reason": "Disabled"}] if seen_back else []}
-    pools = pool("worker", workers), pool("infra"), pool("master"), pool(POOL_NAME)
+    pools = pool("worker", workers), pool("infra"), pool("master"), pool(POOL_NAME, spec=PAUSED)
     report = assess(snapshot(owner, nodes, *pools))
     in_use = any({each.current, each.desired} & {OURS, "rendered-nodeobservability-00"} for each in nodes)
-    assert report.final == (not in_use) if seen_back else not (in_use and report.final)
+    assert report.final == (not in_use)
     assert report == assess(snapshot(owner, nodes[::-1], *pools))
     assert report.status_patch(owner | report.status_patch(owner, NOW), NOW + timedelta(hours=1)) == {}

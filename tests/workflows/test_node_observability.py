@@ -15,9 +15,14 @@ UPDATING = ProfilingReport(goal=Goal.ENABLE, reason=Reason.PROGRESSING, text="Up
 READY = ProfilingReport(goal=Goal.ENABLE, reason=Reason.READY, text="Profiling is on.")
 
 
+async def labels_nodes(script):
+    await script.answer(ProfilingActivities.pause_pool)
+    await script.answer(ProfilingActivities.label_nodes)
+
+
 async def moves_nodes(script):
     await script.answer(ProfilingActivities.create_pool)
-    await script.answer(ProfilingActivities.label_nodes)
+    await labels_nodes(script)
 
 
 async def enabling(script):
@@ -41,12 +46,15 @@ async def test_the_pool_comes_before_the_labels_and_the_last_report_is_confirmed
 
 async def test_a_deletion_removes_the_pool_only_once_its_nodes_are_back_even_with_the_resource_gone(script):
     await script.start_for(PROFILING, gone=True, needs_work=False)
-    await script.answer(ProfilingActivities.claim, ENABLE.but(goal=Goal.DELETE, moves=False))
-    await script.answer(ProfilingActivities.label_nodes)
     back = ProfilingReport(goal=Goal.DELETE, reason=Reason.DISABLED, text="Profiling is off.")
-    await hears(script, report=back)
-    await hears(script, report=back)
-    await script.answer(ProfilingActivities.remove_pool)
+    for is_unused in (False, True):
+        await script.answer(ProfilingActivities.claim, ENABLE.but(goal=Goal.DELETE, moves=False))
+        await labels_nodes(script)
+        await hears(script, report=back)
+        await hears(script, report=back)
+        await script.answer(ProfilingActivities.remove_pool, is_unused)
+        if not is_unused:
+            await script.reads_request(gone=True, needs_work=False)
     await script.answer(ProfilingActivities.remove_finalizer)
     await script.answer(RequestActivities.publish)
     assert await script.ends() == "COMPLETED"
@@ -59,7 +67,7 @@ async def test_a_node_that_comes_to_match_is_moved_and_a_new_goal_starts_again(s
     await hears(script, cause="goal")
     await script.reads_request(needs_work=False)
     await script.answer(ProfilingActivities.claim, ENABLE.but(goal=Goal.DISABLE, moves=False))
-    await script.answer(ProfilingActivities.label_nodes)
+    await labels_nodes(script)
     assert (await hears(script, cause="request")).goal == Goal.DISABLE
     assert await script.ends() == "COMPLETED"
 

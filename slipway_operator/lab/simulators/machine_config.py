@@ -31,6 +31,8 @@ from slipway_operator.lab.machines.world import World
 DAEMON = "machine-config-daemon"
 _ON_DISK = "/etc/machine-config-daemon/currentconfig"
 _LATE_STATUS = "late-pool-status"
+_STUCK_SYNC = "stuck-pool-sync"
+_TAINT = {"key": "UpdateInProgress", "effect": "PreferNoSchedule"}
 _NO_DROP_IN = "no-crio-drop-in"
 # The operator has shipped this to every node since OpenShift 4.7.
 _CRIO_UNIT = {
@@ -48,6 +50,7 @@ def register(registry: Registry) -> None:
     registry.controllers.append(_run)
     registry.programs[DAEMON] = _apply_config
     registry.fault_kinds[_LATE_STATUS] = "MachineConfigPools keep their old status until the fault is cleared"
+    registry.fault_kinds[_STUCK_SYNC] = "a pool's sync stops after it has chosen nodes, until the fault is cleared"
     registry.fault_kinds[_NO_DROP_IN] = "a Machine Config Operator that starts now leaves CRI-O's profiling socket off"
 
 
@@ -56,58 +59,81 @@ async def _run(world: World) -> None:
         async for change in watch_objects(world.kube, CRD, fields=f"metadata.name={kind.qualified}"):
             if is_true(change.object, "Established"):
                 break
-    operator, waits = _Operator(world), Waits(world.kube)
-
-    async def repeat(work: Callable[[], Awaitable[None]]) -> None:
-        subjects = Subject(POOL), Subject(MACHINE_CONFIG), Subject(NODE, mark=PoolNode.of)
-        while True:
-            try:
-                await waits.until(work, *subjects, deadline=None)
-            except KubeError as error:
-                if error.is_final:
-                    raise
-                await world.pause()
-
+    waits = Waits(world.kube)
     try:
-        await asyncio.gather(*(world.spawn(repeat(work)) for work in (operator.reconcile, operator.report)))
+        operator = _Operator(world, waits)
+        await operator.repeat(operator.reconcile, operator.daemon_ended)
     finally:
         waits.close()
 
 
 class _Operator:
-    def __init__(self, world: World) -> None:
-        self._world, self._kube = world, world.kube
+    def __init__(self, world: World, waits: Waits) -> None:
+        self._world, self._kube, self._waits = world, world.kube, waits
         self._daemons: dict[str, asyncio.Task[None]] = {}
+        self._synced: set[str] = set()
+        self.daemon_ended = asyncio.Event()
         self._installed = False
         self._units = [] if world.faults.take(_NO_DROP_IN, None) else [_CRIO_UNIT]
 
+    async def repeat(self, work: Callable[[], Awaitable[None]], again: asyncio.Event) -> None:
+        subjects = Subject(POOL), Subject(MACHINE_CONFIG), Subject(NODE, mark=_node_mark)
+        while True:
+            try:
+                await self._waits.until(work, *subjects, deadline=None, changed=again)
+            except KubeError as error:
+                if error.is_final:
+                    raise
+                await self._world.pause()
+
     async def reconcile(self) -> None:
+        """Renders the pools' configs, and starts each pool's syncs and each node's daemon."""
         if not self._installed:
             await self._install()
         nodes, pools = await self._read()
         configs = {name_of(config): config for config in await self._kube.list(MACHINE_CONFIG)}
         for pool in pools:
-            if await self._render(pool, configs) and not pool.paused:
-                await self._start_next(pool, _members(pool, nodes, pools))
-        for node in nodes:
+            await self._render(pool, configs)
+            if pool.name not in self._synced:
+                self._synced.add(pool.name)
+                again = asyncio.Event()
+                self._world.spawn(self.repeat(partial(self._sync, pool.name, again), again))
+        for node in map(PoolNode.of, nodes):
             if not node.current:
                 await self._enrol(node, pools)
             elif (node.current != node.desired or node.current not in configs) and node.name not in self._daemons:
                 self._daemons[node.name] = self._world.spawn(self._daemon(node.name))
 
-    async def report(self) -> None:
-        """Writes what was true a moment ago, as the real operator does."""
-        nodes, pools = await self._read()
-        await self._world.pause()
-        if fault := self._world.faults.take(_LATE_STATUS, None):
-            await fault.cleared.wait()
-        for pool in pools:
-            if pool.target:
-                status = _status(pool, _members(pool, nodes, pools))
-                await self._kube.patch(POOL, pool.obj, {"status": status}, subresource="status")
+    async def _sync(self, name: str, again: asyncio.Event) -> None:
+        """Acts to the end on the pool and the nodes as it first read them, whatever has happened to them since."""
+        world = self._world
+        pool = Pool(await self._kube.get(POOL, name) or {})
+        if not pool.target:
+            return
+        if not pool.paused:
+            members = await self._members(name)
+            for node in members:
+                wanted = PoolNode.of(node).desired != pool.target
+                if wanted != (_TAINT in dig(node, "spec", "taints", default=[])):
+                    await world.edit(Ref.to(NODE, node), partial(_tainting, wanted))
+                    await world.pause()  # The real controller's client limits its rate of requests.
+            chosen = _next_nodes(pool, members)
+            if chosen and (fault := world.faults.take(_STUCK_SYNC, None, [name])):
+                await fault.cleared.wait()
+            for each in chosen:
+                await world.patch(NODE, each, {"metadata": _annotations(desiredConfig=pool.target)})
+        status = _status(pool, await self._members(name))
+        if fault := world.faults.take(_LATE_STATUS, None):
+            world.spawn(_relay(fault.cleared, again))
+        else:
+            await self._kube.patch(POOL, pool.obj, {"status": status}, subresource="status")
 
-    async def _read(self) -> tuple[list[PoolNode], list[Pool]]:
-        return [PoolNode.of(node) for node in await self._kube.list(NODE)], [*map(Pool, await self._kube.list(POOL))]
+    async def _read(self) -> tuple[list[Json], list[Pool]]:
+        return await self._kube.list(NODE), [*map(Pool, await self._kube.list(POOL))]
+
+    async def _members(self, name: str) -> list[Json]:
+        nodes, pools = await self._read()
+        return [node for node in nodes if pool_of(PoolNode.of(node), pools) == name]
 
     async def _install(self) -> None:
         for role in (MASTER, WORKER):
@@ -132,10 +158,16 @@ class _Operator:
             said = _annotations(currentConfig=target, desiredConfig=target, state="Done")
             await self._world.patch(NODE, node.name, {"metadata": label | said})
 
-    async def _render(self, pool: Pool, configs: dict[str, Json]) -> bool:
-        """Whether the pool already names the right config. The pool owns it, so it goes when the pool does."""
+    async def _render(self, pool: Pool, configs: dict[str, Json]) -> None:
+        """The pool owns its rendered config, which therefore goes when the pool does."""
         selector = LabelSelector.model_validate(dig(pool.obj, "spec", "machineConfigSelector", default={}))
         sources = [each for _, each in sorted(configs.items()) if labels_of(each) and selector.matches(labels_of(each))]
+        failure = _render_failure(sources)
+        if failure or pool.render_failure:
+            condition = {"type": "RenderDegraded", "status": str(bool(failure)), "message": failure}
+            status = {"conditions": with_conditions(pool.obj, [condition], datetime.now(UTC))}
+            await self._kube.patch(POOL, pool.obj, {"status": status}, subresource="status")
+            return
         units = [unit for each in sources for unit in dig(each, "spec", "config", "systemd", "units", default=[])]
         name = f"rendered-{pool.name}-{digest([each.get('spec') for each in sources], 32)}"
         if name not in configs:
@@ -144,16 +176,9 @@ class _Operator:
             await self._kube.ensure(MACHINE_CONFIG, rendered | {"spec": merged})
         source = [{"kind": MACHINE_CONFIG.name, "name": name_of(each)} for each in sources]
         await self._kube.patch(POOL, pool.obj, {"spec": {"configuration": {"name": name, "source": source}}})
-        return pool.target == name
-
-    async def _start_next(self, pool: Pool, members: list[PoolNode]) -> None:
-        """One at a time, and none while any node of the pool is unavailable."""
-        behind = [node.name for node in members if node.desired != pool.target]
-        if behind and all(node.runs(node.current) and node.ready for node in members):
-            await self._world.patch(NODE, min(behind), {"metadata": _annotations(desiredConfig=pool.target)})
 
     async def _daemon(self, name: str) -> None:
-        """Tries until the node runs its desired config."""
+        """Tries until the node runs its desired config. An update that has begun ends before the next begins."""
         world = self._world
 
         async def say(cordoned: bool, **said: str) -> None:
@@ -165,14 +190,18 @@ class _Operator:
             if current and node.runs(node.desired):
                 break
             if not node.degraded:
-                await say(True, state="Working")
+                # Until the drain cordons it, the pool may give the node another config.
+                await world.patch(NODE, name, {"metadata": _annotations(state="Working")})
+                await world.pause()
+                await say(True)
             outcome = await world.machine(name).execute([DAEMON, node.current, node.desired])
             if not outcome.exit_code:
                 await say(False, currentConfig=node.desired, state="Done", reason="")
-                break
+                continue
             await say(True, state="Degraded", reason=outcome.output.strip())
             await world.pause(3)
         del self._daemons[name]
+        self.daemon_ended.set()
 
 
 async def _apply_config(call: Call) -> None:
@@ -198,31 +227,78 @@ def _drop_ins(config: Json) -> dict[str, str]:
     }
 
 
-def _members(pool: Pool, nodes: list[PoolNode], pools: list[Pool]) -> list[PoolNode]:
-    return [node for node in nodes if pool_of(node, pools) == pool.name]
+def _render_failure(sources: list[Json]) -> str:
+    for config in sources:
+        version = dig(config, "spec", "config", "ignition", "version", default="3.2.0")
+        if not version.startswith(("2.", "3.")):
+            return f"{name_of(config)} has the unknown Ignition version {version}"
+    return "" if sources else "the pool's selector matches no MachineConfig"
+
+
+async def _relay(source: asyncio.Event, target: asyncio.Event) -> None:
+    await source.wait()
+    target.set()
+
+
+def _tainting(wanted: bool, node: Json) -> Json:
+    others = [taint for taint in dig(node, "spec", "taints", default=[]) if taint != _TAINT]
+    return {"spec": {"taints": others + [_TAINT] * wanted or None}}
+
+
+def _node_mark(node: Json) -> object:
+    return PoolNode.of(node), _is_ready(node), dig(node, "spec", "taints")
+
+
+def _is_ready(node: Json) -> bool:
+    """In the operator's sense, which a cordon is enough to spoil."""
+    good = {"Ready": "True", "DiskPressure": "False", "NetworkUnavailable": "False"}
+    conditions = dig(node, "status", "conditions", default=[])
+    sound = all(each["status"] == good.get(each["type"], each["status"]) for each in conditions)
+    return sound and not dig(node, "spec", "unschedulable")
+
+
+def _is_failing(node: PoolNode) -> bool:
+    return node.degraded and node.current != node.desired
+
+
+def _is_unavailable(obj: Json) -> bool:
+    """A node whose daemon has given up is available, so that it can be given another config."""
+    node = PoolNode.of(obj)
+    return not (_is_ready(obj) and (node.runs(node.current) or _is_failing(node)))
+
+
+def _next_nodes(pool: Pool, members: list[Json]) -> list[str]:
+    """Any ready node that is headed elsewhere may be chosen, even one whose update has begun."""
+    limit = str(dig(pool.obj, "spec", "maxUnavailable", default=1))
+    most = int(limit[:-1]) * len(members) // 100 if limit.endswith("%") else int(limit)
+    failing = [node for node in map(PoolNode.of, members) if node.desired == pool.target and _is_failing(node)]
+    room = max(most, 1) - sum(map(_is_unavailable, members)) - len(failing)
+    behind = [name_of(node) for node in members if _is_ready(node) and PoolNode.of(node).desired != pool.target]
+    return sorted(behind)[: max(room, 0)]
 
 
 def _annotations(**said: str) -> Json:
     return {"annotations": {f"{GROUP}/{key}": value for key, value in said.items()}}
 
 
-def _status(pool: Pool, members: list[PoolNode]) -> Json:
-    updated = [node for node in members if node.runs(pool.target)]
-    degraded = [node for node in members if node.degraded]
-    finished = len(updated) == len(members)
+def _status(pool: Pool, members: list[Json]) -> Json:
+    updated = [node for node in members if PoolNode.of(node).runs(pool.target)]
+    degraded = [node for node in members if PoolNode.of(node).degraded]
+    ready = sum(map(_is_ready, updated))
+    finished = ready == len(members)
     truths = {
         "Updated": finished,
         "Updating": not finished and not pool.paused,
         "NodeDegraded": bool(degraded),
-        "Degraded": bool(degraded),
+        "Degraded": bool(degraded or pool.render_failure),
     }
     conditions = [{"type": type_, "status": str(truth)} for type_, truth in truths.items()]
     return {
         "observedGeneration": pool.obj["metadata"]["generation"],
         "machineCount": len(members),
         "updatedMachineCount": len(updated),
-        "readyMachineCount": sum(node.ready for node in updated),
-        "unavailableMachineCount": sum(not (node.runs(node.current) and node.ready) for node in members),
+        "readyMachineCount": ready,
+        "unavailableMachineCount": sum(map(_is_unavailable, members)),
         "degradedMachineCount": len(degraded),
         "conditions": with_conditions(pool.obj, conditions, datetime.now(UTC)),
         **({"configuration": pool.obj["spec"]["configuration"]} if finished else {}),
