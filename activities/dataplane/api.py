@@ -11,13 +11,14 @@ from slipway_operator.activities.dataplane.models import PLANE, PLANE_NODE, ROLE
 from slipway_operator.activities.dataplane.neighbours import BAREMETAL_SET, DNS_DATA, DNS_MASQ, IP_SET, NET_CONFIG
 from slipway_operator.activities.dataplane.plan import node_spec, plane_named_by, plane_spec, role_named_by, role_spec
 from slipway_operator.activities.dataplane.plane_steps import PlaneActivities
-from slipway_operator.activities.dataplane.runs import run_of
+from slipway_operator.activities.dataplane.runs import HELD, run_of
 from slipway_operator.activities.dataplane.setup_steps import INVENTORY_OF, SetupActivities, node_mark
 from slipway_operator.activities.dataplane.status import DEPLOYMENT
 from slipway_operator.activities.dataplane.steps import by_name
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import CONFIG_MAP, LEASE, SECRET, Kind, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import controller_of, dig, digest, is_true, name_of
+from slipway_operator.core.objects import annotations_of, controller_of, dig, digest, is_true, name_of
 from slipway_operator.core.rbac import EDIT, MANAGE, READ, Grant
 from slipway_operator.core.status import Phase, summary_of
 from slipway_operator.kube.client import Kube
@@ -29,6 +30,10 @@ def _generation(obj: Json) -> object:
 
 def _status(obj: Json) -> object:
     return digest(obj.get("status"))
+
+
+def _pause(plane: Json) -> object:
+    return "paused" if Controls.of(plane).paused else "resumed"
 
 
 def _role_news(role: Json) -> object:
@@ -85,6 +90,7 @@ _WAKE_PLANE = [
     Related(PLANE_NODE, partial(_all, PLANE), _generation),
 ]
 _WAKE_ROLE = [
+    Related(PLANE, partial(_all, ROLE, wanted=lambda role: HELD in annotations_of(role)), _pause),
     Related(PLANE_NODE, partial(_all, ROLE), _generation),
     Related(PLANE_NODE, partial(_all, ROLE, wanted=_has_failed), node_mark),
     Related(NET_CONFIG, partial(_all, ROLE), _generation),

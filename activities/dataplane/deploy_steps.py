@@ -6,6 +6,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from slipway_operator.activities.dataplane import leases, runs, status
+from slipway_operator.activities.dataplane.models import SERVICE
 from slipway_operator.activities.dataplane.plan import parent_label
 from slipway_operator.activities.dataplane.playbooks import PlaybookReport
 from slipway_operator.activities.dataplane.runs import run_of
@@ -16,9 +17,12 @@ from slipway_operator.activities.dataplane.steps import (
     Playbook,
     Query,
     Steps,
+    by_name,
+    plane_of,
     read_target,
     step,
 )
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import LEASE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, annotations_of, timestamp
@@ -52,6 +56,9 @@ class DeployActivities(Steps):
 
         async def adopt(obj: Json) -> Observation:
             obj = await self.patch(owner, obj, runs.adopting(obj))
+            if runs.HELD in annotations_of(obj) and not Controls.of(await plane_of(self.kube, owner, obj)).paused:
+                # A data plane that is gone, is invalid or no longer has this Role would never lift its pause.
+                obj = await self.patch(owner, obj, annotate({runs.HELD: None}))
             if runs.is_cancelled(obj) and not run_of(obj).is_playing:
                 obj = await self.patch(owner, obj, runs.cancelling(obj))
             obj = await self.patch(owner, obj, {"metadata": {"labels": parent_label(owner.kind, obj.get("spec", {}))}})
@@ -66,7 +73,9 @@ class DeployActivities(Steps):
         if runs.is_retried(obj, run_of(obj)):
             await self._release_hosts(Playbook(owner=owner, service=run_of(obj).service, token=run_of(obj).token))
         if runs.is_wanted(obj) and run_of(obj).state != "running":
-            obj = await self.patch(owner, obj, runs.beginning(obj, target.selection, target.services))
+            services = await by_name(self.kube, SERVICE, owner.namespace)
+            definitions = {name: target.definition(services.get(name)) for name in target.services}
+            obj = await self.patch(owner, obj, runs.beginning(obj, target.selection, definitions))
         if (run := run_of(obj)).is_playing and not target.nodes:
             obj = await self.patch(owner, obj, run.but(results=["no hosts"] * len(run.services)).patch())
         await self.write_status(owner, obj, [SETUP_COMPLETE], target)
@@ -88,13 +97,13 @@ class DeployActivities(Steps):
             nonlocal shown, due
             obj = await self.kube.read(owner)
             lease = await self.kube.read(ref)
-            stop = obj is None or not runs.is_due(obj, token) or runs.is_cancelled(obj)
+            stop = obj is None or runs.must_stop(obj, token)
             report = await self._report(following, ref, lease, stop=stop)
             if not lease or report.state != "running":
                 await self.kube.edit(owner, lambda current: runs.ending(current, token, report, stopped=stop))
                 return True
             if stop:
-                await self._ask_to_stop(lease, "true")
+                await leases.ask_to_stop(self.kube, Ref.to(LEASE, lease), known=lease)
             if obj and (shown != fingerprint(obj) or datetime.now(UTC) > due):
                 shown = fingerprint(obj)
                 due = datetime.now(UTC) + _PROGRESS_EVERY
@@ -138,7 +147,7 @@ class DeployActivities(Steps):
         lease = await self.kube.read(leases.lease_ref(playbook, self.context.namespace))
         # A cancelled playbook counts as launched, since `follow` is also the step that calls one off.
         launched = leases.is_launched(lease) or runs.is_cancelled(obj)
-        summary = status.paused(seen.summary) if runs.is_paused(obj) and not launched else seen.summary
+        summary = status.paused(seen.summary, obj) if runs.is_paused(obj) and not launched else seen.summary
         return seen.but(summary=summary, playbook=playbook, launched=launched, limits=await self.limits(obj))
 
     async def _report(self, following: Following, ref: Ref, lease: Json | None, *, stop: bool) -> PlaybookReport:
@@ -163,14 +172,12 @@ class DeployActivities(Steps):
         if stop:
             summary = summary.but(phase=Phase.CANCELLING, waiting_for="the task to end")
         elif datetime.now(UTC) > deadline:
-            await self._ask_to_stop(lease, f"timed out after {format_duration(limit)} (slipway.dev/command-timeout)")
+            why = f"timed out after {format_duration(limit)} (slipway.dev/command-timeout)"
+            await leases.ask_to_stop(self.kube, Ref.to(LEASE, lease), why, known=lease)
             summary = summary.but(waiting_for="the task to end, since the playbook has timed out")
         else:
             summary = summary.but(message=f"{summary.message}\nThe playbook may run until {timestamp(deadline)}.")
         await self.show(owner, Observation(summary=summary.but(settled=False), fingerprint=fingerprint(obj)))
-
-    async def _ask_to_stop(self, lease: Json, why: str) -> None:
-        await self.kube.edit(Ref.to(LEASE, lease), lambda _: annotate({leases.STOP: why}), known=lease)
 
     async def _release_hosts(self, failed: Playbook) -> None:
         """A person who retries a playbook of unknown outcome says that it has ended, so its Lease is deleted."""

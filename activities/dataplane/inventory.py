@@ -61,6 +61,14 @@ class HostGroup:
                 )
 
 
+def address_of(variables: Json) -> str:
+    return f"{variables['ansible_host']}:{variables.get('ansible_port', 22)}".replace(" ", "")
+
+
+def node_address(group: HostGroup, name: str) -> str:
+    return address_of(_role_variables(group) | _host_variables(group, name, Addresses()))
+
+
 def inventory_name(owner: Ref) -> str:
     return f"{owner.kind.name.lower().removeprefix('openstack')}-{owner.name}"
 

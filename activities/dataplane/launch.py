@@ -15,12 +15,11 @@ from temporalio import activity
 
 from slipway_operator.activities.context import Activities, Context, NotYet
 from slipway_operator.activities.dataplane import leases, playbooks
-from slipway_operator.activities.dataplane.inventory import inventory_name
-from slipway_operator.activities.dataplane.models import PLANE, PRIVATE_KEY, ROLE, SERVICE, EnvVar, Mount, ServiceSpec
-from slipway_operator.activities.dataplane.plan import plane_named_by
+from slipway_operator.activities.dataplane.inventory import address_of, inventory_name
+from slipway_operator.activities.dataplane.models import PRIVATE_KEY, SERVICE, EnvVar, Mount, ServiceSpec
 from slipway_operator.activities.dataplane.playbooks import PlaybookReport
 from slipway_operator.activities.dataplane.runs import Run, is_cancelled, is_due, is_paused, run_of
-from slipway_operator.activities.dataplane.steps import DeployTarget, Playbook, read_target
+from slipway_operator.activities.dataplane.steps import DeployTarget, Playbook, plane_of, read_target
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import CONFIG_MAP, LEASE, SECRET, Kind, Ref
 from slipway_operator.core.model import Json, Model, parse
@@ -60,6 +59,7 @@ class PlaybookJob(Model):
 class Assignment(Model):
     """What the playbook's process reads from its standard input."""
 
+    playbook: Playbook
     job: PlaybookJob
     lease: Ref
     credentials: Handover
@@ -86,9 +86,8 @@ class JobBuilder:
                 if variables.get(key) == blank:
                     del variables[key]
             if name in group.nodes:
-                port = (content.get("vars", {}) | variables).get("ansible_port", 22)
                 template = group.nodes[name].node.network_config.template or data["network"].decode()
-                address = f"{variables['ansible_host']}:{port}".replace(" ", "")
+                address = address_of(content.get("vars", {}) | variables)
                 hosts[name] = AnsibleHost(address=address, secret=group.secret(name), network_template=template)
         if not hosts:
             raise BadInput("every node of this deploy has been removed")
@@ -97,7 +96,7 @@ class JobBuilder:
         secrets = {host.secret for host in hosts.values()}
         ceph = [mount for each in target.mounts if each.extra_vol_type == "Ceph" for mount in each.mounts]
         return PlaybookJob(
-            playbook=playbooks.playbook_of(run.service, await self._service(run.service)),
+            playbook=playbooks.playbook_of(run.service, await self._service(run)),
             inventory=yaml.safe_dump({group.name: content}),
             hosts=hosts,
             tags=run.selection.ansible_tags,
@@ -110,12 +109,17 @@ class JobBuilder:
             secrets=self._secrets,
         )
 
-    async def _service(self, name: str) -> ServiceSpec:
-        if name == playbooks.CEPH_CLIENT:
-            return playbooks.ceph_client()
-        if not (service := await self._kube.get(SERVICE, name, self._namespace)):
+    async def _service(self, run: Run) -> ServiceSpec:
+        name = run.service
+        is_ceph = name == playbooks.CEPH_CLIENT
+        service = None if is_ceph else await self._kube.get(SERVICE, name, self._namespace)
+        if not (service or is_ceph):
             raise BadInput(f"there is no {SERVICE.name} {name} in namespace {self._namespace}")
-        return parse(ServiceSpec, service.get("spec") or {}, at="spec")
+        if run.definitions.get(name) not in (None, self._target.definition(service)):
+            raise BadInput(
+                f"Service {name}, `env` or `extraMounts` was edited during the deploy. A retry runs what they say now"
+            )
+        return parse(ServiceSpec, service.get("spec") or {}, at="spec") if service else playbooks.ceph_client()
 
     async def _variable(self, variable: EnvVar) -> str | None:
         if not variable.value_from:
@@ -204,13 +208,11 @@ class LaunchActivities(Activities):
             return
         addresses = sorted({host.address for name, host in job.hosts.items() if name not in run_of(obj).finished_hosts})
         lease = await self._lock(leases.new_lease(playbook, namespace, addresses or ["-"], PlaybookReport()))
-        await self._start(job, Ref.to(LEASE, lease))
+        await self._start(playbook, job, Ref.to(LEASE, lease))
 
     async def _honour_controls(self, owner: Ref, obj: Json) -> None:
         """Holds back a paused or cancelled launch. The workflow does so too, but only while the main worker is up."""
-        parent = plane_named_by(obj) if owner.kind == ROLE else ""
-        plane = await self.kube.get(PLANE, parent, owner.namespace) if parent else None
-        for each in filter(None, (obj, plane)):
+        for each in filter(None, (obj, await plane_of(self.kube, owner, obj))):
             if is_cancelled(each) or is_paused(each):
                 raise NotYet(f"{each['kind']} {name_of(each)} is {'cancelled' if is_cancelled(each) else 'paused'}")
 
@@ -242,9 +244,10 @@ class LaunchActivities(Activities):
     async def _release(self, lease: Json) -> None:
         await self.kube.delete(Ref.to(LEASE, lease), if_version=lease["metadata"]["resourceVersion"])
 
-    async def _start(self, job: PlaybookJob, lease: Ref) -> None:
+    async def _start(self, playbook: Playbook, job: PlaybookJob, lease: Ref) -> None:
         context = self.context
-        assignment = Assignment(job=job, lease=lease, credentials=context.kube.credentials.handover())
+        credentials = context.kube.credentials.handover()
+        assignment = Assignment(playbook=playbook, job=job, lease=lease, credentials=credentials)
         process = await asyncio.to_thread(_spawn, assignment.model_dump_json().encode())
 
         async def taken() -> bool:

@@ -78,6 +78,10 @@ def locks_hosts(lease: Json) -> bool:
     return report.state == "running" or (report.may_run_on and not is_deleting(lease))
 
 
+async def ask_to_stop(kube: Kube, ref: Ref, why: str = "true", known: Json | None = None) -> None:
+    await kube.edit(ref, lambda _: annotate({STOP: why}), known=known)
+
+
 async def close(kube: Kube, ref: Ref) -> None:
     """Delete the Lease of a playbook whose end has been recorded, unless it still locks its hosts."""
     lease = await kube.edit(ref, lambda current: remove_finalizer(current, FINALIZER))

@@ -25,6 +25,8 @@ class PlaneActivities(Steps):
         owner = query.owner
         plane = await self.patch(owner, plane, runs.adopting(plane))
         run = run_of(plane)
+        if Controls.of(plane).cancel:
+            plane = await self._clear_node_flags(owner, plane)
         if Controls.of(plane).cancel and run.is_open:
             # The data plane stays running until its roles have stopped.
             for role in await self._members(owner, plane):
@@ -62,10 +64,9 @@ class PlaneActivities(Steps):
             for name in flagged:
                 node = Ref(kind=PLANE_NODE, name=name, namespace=owner.namespace)
                 await self.kube.edit(node, lambda each: order.but(uid=each["metadata"]["uid"]).patch())
-            cleared = {name: {"deployStrategy": {"deploy": False}} for name in flagged}
-            plane = await self.patch(owner, plane, {"spec": {"nodes": cleared}})
+            plane = await self._clear_node_flags(owner, plane)
         if runs.is_flagged(plane) and run_of(plane).state != "running":
-            plane = await self.patch(owner, plane, runs.beginning(plane, spec.deploy_strategy, []))
+            plane = await self.patch(owner, plane, runs.beginning(plane, spec.deploy_strategy, {}))
         return Observation(fingerprint=fingerprint(plane))
 
     @step("dataplane-direct-roles", Subject(ROLE, mark=_role_mark))
@@ -90,6 +91,10 @@ class PlaneActivities(Steps):
             return seen.but(outcome="waiting")
         return seen.but(outcome="superseded") if runs.is_flagged(plane) else seen
 
+    async def _clear_node_flags(self, owner: Ref, plane: Json) -> Json:
+        cleared = {name: {"deployStrategy": {"deploy": False}} for name in runs.flags_of(plane) - {runs.OWN_FLAG}}
+        return await self.patch(owner, plane, {"spec": {"nodes": cleared}}) if cleared else plane
+
     async def _members(self, owner: Ref, plane: Json) -> list[Json]:
         """The Roles that name this data plane, except idle ones that have left its spec."""
         listed = dig(plane, "spec", "roles", default={})
@@ -106,7 +111,11 @@ class PlaneActivities(Steps):
         shared = run.selection
         selection = shared.over(spec.roles.get(name_of(role), RoleSpec()).deploy_strategy)
         order = Order(id=run.id, uid=uid, selection=selection, shares_limit=bool(shared.ansible_limit))
-        patch = order.patch() if run.is_open and not run.withdrawn else annotate({})
+        if name_of(role) not in spec.roles and is_controlled_by(role, plane["metadata"]["uid"]):
+            # It has left the data plane. It may end a deploy that it has begun, and begins none.
+            patch = annotate({runs.ORDER: None} if runs.is_ordered(role) else {})
+        else:
+            patch = order.patch() if run.is_open and not run.withdrawn else annotate({})
         annotations = patch["metadata"]["annotations"]
         annotations[runs.HELD] = "true" if Controls.of(plane).paused else None
         if runs.is_retried(plane, run_of(role)):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, Self
 
 from slipway_operator.activities.dataplane.inventory import read_variables, to_yaml
 from slipway_operator.activities.dataplane.models import SERVICE, AnsibleTask, ImportRole, Play, ServiceSpec
@@ -89,6 +89,16 @@ class HostResult(Model):
     finished: bool = False
 
 
+class KeyRefusal(Model):
+    cause: str
+    command: str = ""
+    """Accepts the host's new key."""
+
+    def lines(self) -> list[str]:
+        advice = [f"  If the host really has that key, run: {self.command}"] if self.command else []
+        return [self.cause, *advice]
+
+
 class PlaybookReport(Model):
     state: PlaybookState = "running"
     task: str = ""
@@ -97,9 +107,15 @@ class PlaybookReport(Model):
     """A failure that is no single host's, such as a missing role."""
     may_run_on: bool = False
     """Ansible was killed or lost within a task, so a command that it had started may not have ended."""
+    refusals: list[KeyRefusal] = []
+
+    def with_refusals(self, refusals: dict[str, KeyRefusal]) -> Self:
+        return self.but(refusals=[refusals[host] for host in sorted(refusals)[:_SHOWN_HOSTS]])
 
     @property
     def cause(self) -> str:
+        if self.refusals:
+            return self.refusals[0].cause
         failed = {name: host.failure for name, host in sorted(self.hosts.items()) if host.failure}
         if not failed:
             return self.error
@@ -112,6 +128,7 @@ class PlaybookReport(Model):
         ordered = sorted(self.hosts.items(), key=lambda item: (not item[1].failure, item[0]))
         lines = [f"{name}: {self._describe(host)}" for name, host in ordered[:_SHOWN_HOSTS]]
         lines += [f"and {count(len(ordered) - len(lines), 'more host')}"] if ordered[_SHOWN_HOSTS:] else []
+        lines += [line for refusal in self.refusals for line in refusal.lines()]
         return lines + (["A command may still run on these hosts, so they stay locked."] if self.may_run_on else [])
 
     def _describe(self, host: HostResult) -> str:

@@ -6,28 +6,32 @@ import fcntl
 import os
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import ansible_runner
 import yaml
 
-from slipway_operator.activities.dataplane import leases
+from slipway_operator.activities.dataplane import leases, ssh
+from slipway_operator.activities.dataplane.host_keys import HostKeys
 from slipway_operator.activities.dataplane.inventory import NETWORK_TEMPLATE, TEMPLATE_VARIABLE
 from slipway_operator.activities.dataplane.launch import Assignment, PlaybookJob
+from slipway_operator.activities.dataplane.models import PLANE
 from slipway_operator.activities.dataplane.playbooks import LAST_TASK, PlaybookReport, Tally
+from slipway_operator.activities.dataplane.steps import is_called_off
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotations_of
+from slipway_operator.core.status import fingerprint
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import Credentials
 from slipway_operator.kube.errors import KubeError
+from slipway_operator.kube.waits import Subject, Waits
 
 _PREFIX = "slipway-ansible-"
 _INHERITED = ("ANSIBLE_", "LC_", "LANG", "PATH", "HOME", "USER", "LOGNAME", "TZ", "SSL_CERT_")
@@ -39,6 +43,7 @@ _PLAYS = [
         "tasks": [{"name": LAST_TASK, "ansible.builtin.debug": {"msg": "done"}, "tags": ["always"]}],
     },
 ]
+_CHECKING = "ANSIBLE_HOST_KEY_CHECKING"
 _RENEW_SECONDS = 1
 _STOP_GRACE_SECONDS = 300
 _LAST_REPORT_SECONDS = 3600
@@ -47,8 +52,9 @@ _LAST_REPORT_SECONDS = 3600
 class AnsibleRun:
     """`play` blocks. Another thread may watch the tally, and end the run."""
 
-    def __init__(self, job: PlaybookJob) -> None:
+    def __init__(self, job: PlaybookJob, judge: ssh.Judge) -> None:
         self._job = job
+        self._judge = judge
         self._stopping = threading.Event()
         self._killed = threading.Event()
         self._stop_file: Path | None = None
@@ -69,9 +75,11 @@ class AnsibleRun:
         try:
             with _private_folder() as folder, ExitStack() as cleanup:
                 self._stop_file = folder / "stop"
-                keys = {name: _in_memory(key, cleanup) for name, key in self._job.keys.items()}
+                keys = {name: ssh.in_memory(key, cleanup) for name, key in self._job.keys.items()}
                 self._lay_out(folder, keys)
-                cleanup.callback(_close_connections, folder / "ssh")
+                strict = any(map(_is_on, (self._job.env.get(_CHECKING), os.environ.get(_CHECKING))))
+                ssh.check_host_keys(folder / "bin", self._judge, cleanup, strict=strict)
+                cleanup.callback(ssh.close_connections, folder / "ssh")
                 status = self._run(folder)
         except Exception as error:
             return PlaybookReport(
@@ -149,17 +157,19 @@ class AnsibleRun:
         for name in os.environ.keys() - own.keys():
             if not name.startswith(_INHERITED):
                 del env[name]
-        env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+        # ansible-runner switches the check off unasked, and so does the `env` of one of upstream's samples.
+        del env[_CHECKING]
+        if choice := "True" if _is_on(job.env.get(_CHECKING)) else os.environ.get(_CHECKING):
+            env[_CHECKING] = choice
+        env["PATH"] = os.pathsep.join(
+            [str(folder / "bin"), str(Path(sys.executable).parent), env.get("PATH", os.defpath)]
+        )
         return str(runner.run()[0])
 
 
-def _in_memory(key: str, cleanup: ExitStack) -> str:
-    """A path from which ssh can read the key. No file system holds it, and it ends with this process."""
-    file = cleanup.enter_context(os.fdopen(os.memfd_create("ssh-key"), "w"))
-    os.fchmod(file.fileno(), 0o600)
-    file.write(key.strip() + "\n")
-    file.flush()
-    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
+def _is_on(value: str | None) -> bool:
+    """As Ansible reads a switch."""
+    return (value or "").strip().lower() in ("y", "yes", "on", "1", "true", "t")
 
 
 @contextmanager
@@ -188,17 +198,15 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _close_connections(sockets: Path) -> None:
-    for path in sockets.glob("*"):
-        with suppress(subprocess.TimeoutExpired):
-            subprocess.run(["ssh", "-F", "none", "-S", path, "-O", "exit", "unused"], capture_output=True, timeout=5)
-
-
 class Runner:
     def __init__(self, kube: Kube, assignment: Assignment) -> None:
         self._kube = kube
         self._lease = assignment.lease
-        self._ansible = AnsibleRun(assignment.job)
+        self._playbook = assignment.playbook
+        addresses = {name: host.address for name, host in assignment.job.hosts.items()}
+        self._keys = HostKeys(kube, self._playbook.owner.namespace, addresses)
+        self._loop = asyncio.get_running_loop()
+        self._ansible = AnsibleRun(assignment.job, self._judge)
         self._identity = f"pid {os.getpid()} on {socket.gethostname()}"
         self._renewed = time.monotonic()
 
@@ -208,13 +216,36 @@ class Runner:
         if not lease:
             return
         playing = asyncio.create_task(asyncio.to_thread(self._ansible.play))
+        watching = asyncio.create_task(self._stop_when_called_off())
         try:
             await self._supervise(playing)
         finally:
+            watching.cancel()
             self._ansible.kill()
-        report = await playing
+        report = (await playing).with_refusals(self._keys.refusals)
         while not await self._renew(report) and self._silence < _LAST_REPORT_SECONDS:  # noqa: ASYNC110
             await asyncio.sleep(_RENEW_SECONDS)
+
+    def _judge(self, host: str, shown: str) -> str | None:
+        return asyncio.run_coroutine_threadsafe(self._keys.judge(host, shown), self._loop).result()
+
+    async def _stop_when_called_off(self) -> None:
+        """This process watches the resource itself, so that a cancel or a deletion needs no worker."""
+        owner = self._playbook.owner
+        itself = Subject(owner.kind, owner.namespace, fields=f"metadata.name={owner.name}", mark=fingerprint)
+        planes = Subject(PLANE, owner.namespace, mark=fingerprint)
+
+        async def has_asked() -> bool:
+            if called_off := await is_called_off(self._kube, self._playbook):
+                await leases.ask_to_stop(self._kube, self._lease)
+            return called_off
+
+        with closing(Waits(self._kube)) as waits:
+            while True:
+                with suppress(KubeError, BadInput):
+                    await waits.until(has_asked, itself, planes, deadline=None)
+                    return
+                await asyncio.sleep(_RENEW_SECONDS)
 
     async def _supervise(self, playing: asyncio.Task[PlaybookReport]) -> None:
         """Returns when Ansible has ended, or has to be killed."""

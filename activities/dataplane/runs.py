@@ -60,6 +60,8 @@ class Run(Model):
     inherited: list[str] = []
     """The `deploy` flags that another controller left set, which ask for nothing. See `flags_of`."""
     services: list[str] = []
+    definitions: dict[str, str] = {}
+    """Each service's digest from when the deploy began or was last retried. Runs that 0.2.0 stored have none."""
     results: list[str] = []
     """One for each service that is done."""
     attempt: int = 1
@@ -106,7 +108,7 @@ class Run(Model):
         terms = pattern.split(",") if "," in pattern else re.findall(r"(?:\[[^]]*]|[^\s:])+", pattern)
         return [*(term.strip() for term in terms if term.strip()), *(f"!{host}" for host in self.finished_hosts)]
 
-    def successor(self, obj: Json, selection: Selection, services: list[str]) -> "Run":
+    def successor(self, obj: Json, selection: Selection, definitions: dict[str, str]) -> "Run":
         uid = obj["metadata"]["uid"]
         number = self.number + 1
         identity = digest([uid, obj["metadata"]["resourceVersion"]], 10)
@@ -119,7 +121,8 @@ class Run(Model):
             inherited=self.inherited,
             was_complete=self.is_complete,
             selection=selection,
-            services=services,
+            services=list(definitions),
+            definitions=definitions,
         )
 
     def after(self, report: PlaybookReport) -> Self:
@@ -226,6 +229,10 @@ def is_cancelled(obj: Json) -> bool:
     return Controls.of(obj).cancel or (order.withdrawn and order.id != run.order)
 
 
+def must_stop(obj: Json, token: str) -> bool:
+    return not is_due(obj, token) or is_cancelled(obj)
+
+
 def taking(obj: Json, run: Run) -> Json:
     """Records the run and clears the requests that it answers. It is one write, so each request counts exactly once."""
     patch = run.patch()
@@ -241,21 +248,21 @@ def cancelling(obj: Json) -> Json:
     return taking(obj, run.but(state=state, order=order.id))
 
 
-def beginning(obj: Json, selection: Selection, services: list[str]) -> Json:
-    """The patch that takes up what `is_wanted` has found."""
+def beginning(obj: Json, selection: Selection, definitions: dict[str, str]) -> Json:
+    """The patch that takes up what `is_wanted` has found. `definitions` has the services in their order."""
     run = run_of(obj)
     order = order_of(obj)
     if is_ordered(obj):
-        run = run.successor(obj, order.selection.over(selection), services)
+        run = run.successor(obj, order.selection.over(selection), definitions)
         return taking(obj, run.but(order=order.id, shares_limit=order.shares_limit))
     if is_flagged(obj):
-        return taking(obj, run.successor(obj, selection.over(Selection()), services))
+        return taking(obj, run.successor(obj, selection.over(Selection()), definitions))
     # The list may have been edited to mend the failure. What is done stays done.
     done = run.services[: len(run.results)]
-    remaining = [service for service in services if service not in done]
+    remaining = [service for service in definitions if service not in done]
     finished = run.finished_hosts if remaining[:1] == [run.service] else []
     again = run.but(state="running", attempt=run.attempt + 1, failure="", question="", host_lines=[])
-    return again.but(services=done + remaining, finished_hosts=finished).patch()
+    return again.but(services=done + remaining, definitions=definitions, finished_hosts=finished).patch()
 
 
 def ending(obj: Json, token: str, report: PlaybookReport, *, stopped: bool) -> Json:

@@ -8,8 +8,14 @@ from typing import Any
 
 from temporalio.exceptions import ApplicationError
 
-from slipway_operator.activities.dataplane import neighbours, runs, status
-from slipway_operator.activities.dataplane.inventory import Addresses, inventory_name, node_inventory, role_inventory
+from slipway_operator.activities.dataplane import host_keys, neighbours, runs, status
+from slipway_operator.activities.dataplane.inventory import (
+    Addresses,
+    inventory_name,
+    node_address,
+    node_inventory,
+    role_inventory,
+)
 from slipway_operator.activities.dataplane.models import PLANE_NODE, PRIVATE_KEY, ROLE, SERVICE
 from slipway_operator.activities.dataplane.neighbours import BAREMETAL_SET, IP_SET
 from slipway_operator.activities.dataplane.plan import owned
@@ -149,6 +155,8 @@ class SetupActivities(Steps):
         if not role.baremetal_set_template.baremetal_hosts or role.pre_provisioned:
             return SetupResult([unknown(status.BAREMETAL)], notes=notes)
         wanted = neighbours.baremetal_set(owner, target.group, await self._addresses(target), hosts)
+        if await self.kube.serves(BAREMETAL_SET):
+            await self._forget_keys(target, hosts)
         result = await self._delegate(status.BAREMETAL, BAREMETAL_SET, [wanted])
         if result.waiting_for:
             notes.append("If the hosts already run an operating system, set preProvisioned on the role.")
@@ -168,6 +176,15 @@ class SetupActivities(Steps):
         if not result.waiting_for and (run := run_of(target.obj)).state == "running":
             await self.patch(target.owner, target.obj, run.but(state="succeeded").patch())
         return result
+
+    async def _forget_keys(self, target: DeployTarget, provisioned: Json) -> None:
+        """A host that is about to join the set gets a new operating system, and with it new SSH keys."""
+        group = target.group
+        for name in group.nodes:
+            is_new = group.host_name(name) not in provisioned
+            if is_new and await host_keys.forget(self.kube, node_address(group, name), target.owner.namespace):
+                message = f"{name} is provisioned anew, so its next SSH host key will be accepted."
+                await events.record(self.kube, target.owner, Event(reason="HostKeyForgotten", message=message))
 
     async def _deprovision(self, target: DeployTarget) -> Json:
         """Acts once on the annotation that asks to wipe hosts, or refuses it. Returns the hosts that stay."""

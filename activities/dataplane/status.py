@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from slipway_operator.activities.dataplane.models import PLANE, ROLE
+from slipway_operator.activities.dataplane.plan import plane_named_by
 from slipway_operator.activities.dataplane.playbooks import CEPH_CLIENT, PlaybookReport
 from slipway_operator.activities.dataplane.runs import OWN_FLAG, Run, is_wanted, run_of
 from slipway_operator.core.controls import Controls
@@ -181,8 +182,11 @@ def run_summary(owner: Ref, run: Run, live: PlaybookReport | None = None) -> Sum
     )
 
 
-def paused(summary: Summary) -> Summary:
-    return summary.but(phase=Phase.PAUSED, waiting_for="slipway resume")
+def paused(summary: Summary, obj: Json) -> Summary:
+    """Resuming a Role does not lift the pause of its data plane, so the status then names that."""
+    plane = Ref(kind=PLANE, name=plane_named_by(obj), namespace=obj["metadata"]["namespace"])
+    which = "" if Controls.of(obj).paused else f" {plane.argument}"
+    return summary.but(phase=Phase.PAUSED, waiting_for=f"slipway resume{which}")
 
 
 def _has_ended(role: Json) -> bool:
@@ -249,4 +253,4 @@ def plane_summary(owner: Ref, plane: Json, roles: list[Json], notes: list[str]) 
         questions=questions,
         settled=run.state != "running",
     )
-    return paused(summary) if run.state == "running" and Controls.of(plane).paused else summary
+    return paused(summary, plane) if run.state == "running" and Controls.of(plane).paused else summary

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from temporalio import activity
 
 from slipway_operator.activities.context import Activities
+from slipway_operator.activities.dataplane import runs
 from slipway_operator.activities.dataplane.inventory import HostGroup
 from slipway_operator.activities.dataplane.models import (
     PLANE,
@@ -21,7 +22,7 @@ from slipway_operator.activities.dataplane.models import (
     RoleSpec,
     Selection,
 )
-from slipway_operator.activities.dataplane.plan import node_spec, role_named_by, role_spec
+from slipway_operator.activities.dataplane.plan import node_spec, plane_named_by, role_named_by, role_spec
 from slipway_operator.activities.dataplane.playbooks import CEPH_CLIENT
 from slipway_operator.activities.dataplane.status import DEPLOYMENT, SETUP, failed, status_patch
 from slipway_operator.activities.requests import ResourceInput
@@ -29,7 +30,7 @@ from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.model import Json, Model
-from slipway_operator.core.objects import changes, controller_of, dig, is_deleting, is_true, name_of, replacing
+from slipway_operator.core.objects import changes, controller_of, dig, digest, is_deleting, is_true, name_of, replacing
 from slipway_operator.core.status import Summary, fingerprint
 from slipway_operator.kube.client import FIELD_MANAGER, Kube
 from slipway_operator.kube.errors import KubeError
@@ -108,6 +109,10 @@ class DeployTarget:
         has_ceph = any(each.extra_vol_type == "Ceph" for each in self.mounts)
         return [*self.group.role.services, *([CEPH_CLIENT] if has_ceph else [])]
 
+    def definition(self, service: Json | None) -> str:
+        """A digest of what a service would run, apart from the inventory and the content of Secrets and ConfigMaps."""
+        return digest([dig(service, "spec"), [each.wire() for each in (*self.env, *self.mounts)]])
+
 
 async def read_target(kube: Kube, owner: Ref, obj: Json) -> DeployTarget:
     if owner.kind == ROLE:
@@ -143,6 +148,21 @@ class Playbook(ResourceInput):
 
     service: str
     token: str
+
+
+async def plane_of(kube: Kube, owner: Ref, obj: Json) -> Json | None:
+    """The data plane whose controls reach the object. None reach a Node."""
+    name = plane_named_by(obj) if owner.kind == ROLE else ""
+    return await kube.get(PLANE, name, owner.namespace) if name else None
+
+
+async def is_called_off(kube: Kube, playbook: Playbook) -> bool:
+    """This includes a cancel that the data plane has yet to pass down."""
+    obj = await kube.read(playbook.owner)
+    if obj is None or runs.must_stop(obj, playbook.token):
+        return True
+    plane = await plane_of(kube, playbook.owner, obj)
+    return plane is not None and runs.is_cancelled(plane) and runs.run_of(plane).is_open
 
 
 class Query(ResourceInput):

@@ -16,8 +16,10 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from slipway_operator.activities.dataplane.host_keys import HOST_KEY_LABEL
 from slipway_operator.activities.dataplane.models import PRIVATE_KEY
 from slipway_operator.core.kinds import SECRET
+from slipway_operator.core.objects import name_of
 from slipway_operator.lab.errors import LabError
 from slipway_operator.lab.handle import Lab
 from slipway_operator.lab.ports import free_port
@@ -50,27 +52,33 @@ class SshHosts:
             processes.stop(name)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(mode=0o700)
-        (client_key, client_public), (host_key, host_public) = _key_pair(), _key_pair()
-        (folder / "host_key").touch(mode=0o600)
-        (folder / "host_key").write_text(host_key)
+        for record in self._lab.list("ConfigMap", "default", labels=HOST_KEY_LABEL):
+            self._lab.delete("ConfigMap", name_of(record), "default")
+        client_key, client_public = _key_pair()
         (folder / "authorized_keys").write_text(client_public)
-        (folder / "known_hosts").write_text(f"lab {host_public}")
         ports = {}
         for host in hosts:
-            ports[host] = free_port()
+            port = ports[host] = free_port()
             self.root(host).mkdir(parents=True)
-            (folder / f"{host}.conf").write_text(self._server_config(host, ports[host]))
+            self.replace_key(host)
+            (folder / f"{host}.conf").write_text(self._server_config(host, port))
             processes.start(f"sshd-{host}", [sshd, "-D", "-e", "-f", str(folder / f"{host}.conf")])
-            processes.wait_ready(f"sshd-{host}", partial(_listens, ports[host]))
+            processes.wait_ready(f"sshd-{host}", partial(_listens, port))
         (folder / "ssh_config").write_text(self._client_config(ports))
         self._lab.apply(SECRET.new(KEY_SECRET, "default") | {"stringData": {PRIVATE_KEY: client_key}})
+
+    def replace_key(self, host: str) -> str:
+        """Returns the host's new public key. sshd reads its key anew for each connection."""
+        private, public = _key_pair()
+        (self._folder / f"{host}.key").touch(mode=0o600)
+        (self._folder / f"{host}.key").write_text(private)
+        return public
 
     def start_worker(self, env: Mapping[str, str] | None = None, *, name: str = ANSIBLE_WORKER) -> None:
         """An Ansible worker whose ssh finds the lab's hosts by name, and refuses every other address."""
         own = {
             "SLIPWAY_QUEUES": "ansible",
             "ANSIBLE_SSH_COMMON_ARGS": shlex.join(["-F", str(self._folder / "ssh_config")]),
-            "ANSIBLE_HOST_KEY_CHECKING": "True",
             "ANSIBLE_PIPELINING": "True",
             "ANSIBLE_SSH_TRANSFER_METHOD": "piped",
             "ANSIBLE_REMOTE_TEMP": "$HOME/.ansible",
@@ -82,7 +90,7 @@ class SshHosts:
     def _server_config(self, host: str, port: int) -> str:
         lines = [
             f"ListenAddress 127.0.0.1:{port}",
-            f'HostKey "{self._folder / "host_key"}"',
+            f'HostKey "{self._folder / host}.key"',
             f'AuthorizedKeysFile "{self._folder / "authorized_keys"}"',
             f"AllowUsers {getpass.getuser()}",
             "AuthenticationMethods publickey",
@@ -98,9 +106,9 @@ class SshHosts:
     def _client_config(self, ports: dict[str, int]) -> str:
         lines = []
         for host, port in ports.items():
-            lines += [f"Host {host}", "HostName 127.0.0.1", f"Port {port}", "ProxyCommand none"]
-        lines += ["Host *", "ProxyCommand false", "HostKeyAlias lab", "IdentitiesOnly yes", "IdentityAgent none"]
-        lines += ["KexAlgorithms curve25519-sha256", f'UserKnownHostsFile "{self._folder / "known_hosts"}"']
+            lines += [f"Host {host}", "HostName 127.0.0.1", f"Port {port}", f"HostKeyAlias {host}", "ProxyCommand none"]
+        lines += ["Host *", "ProxyCommand false", "IdentitiesOnly yes", "IdentityAgent none"]
+        lines += ["KexAlgorithms curve25519-sha256", "UserKnownHostsFile /dev/null"]
         return "\n".join(lines) + "\n"
 
 

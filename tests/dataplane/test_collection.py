@@ -51,6 +51,6 @@ def test_a_later_collection_never_gets_a_path_as_the_network_config(tmp_path, va
         files={},
         secrets=[],
     )
-    report = AnsibleRun(job).play()
+    report = AnsibleRun(job, lambda *_: None).play()
     assert (report.state, bool(report.hosts)) == (("succeeded", True) if goes_on else ("failed", False))
     assert ("takes edpm_network_config_template as content" in report.error) != goes_on

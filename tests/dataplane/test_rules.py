@@ -227,7 +227,7 @@ def test_a_flag_and_an_order_each_count_once():
     ordered = merge_patch(role_object(), Order(id="o", selection=Selection(ansible_limit="a")).patch())
     for obj, limit in ((flagged, "b"), (ordered, "a")):
         assert runs.is_wanted(obj)
-        taken = merge_patch(obj, runs.beginning(obj, Selection(ansible_limit="b", ansible_tags="t"), ["one"]))
+        taken = merge_patch(obj, runs.beginning(obj, Selection(ansible_limit="b", ansible_tags="t"), {"one": "1"}))
         assert not runs.is_wanted(taken)
         assert (run_of(taken).service, run_of(taken).limit, run_of(taken).selection.ansible_tags) == (
             "one",
@@ -251,7 +251,7 @@ def test_a_retry_counts_once_and_leaves_out_what_is_done(listed, service, limit)
     obj = merge_patch(role_object(), failed.patch())
     assert not runs.is_wanted(obj)
     obj["metadata"]["annotations"][runs.RETRY] = f"old,{failed.token}"
-    again = run_of(merge_patch(obj, runs.beginning(obj, Selection(), listed)))
+    again = run_of(merge_patch(obj, runs.beginning(obj, Selection(), dict.fromkeys(listed, "1"))))
     assert (again.service, again.limit) == (service, limit)
     assert not runs.is_wanted(merge_patch(obj, again.after(PlaybookReport(state="failed")).patch()))
 
@@ -324,7 +324,7 @@ def test_a_rescued_or_ignored_failure_is_none_and_a_loops_failure_is_found():
 
 @pytest.mark.parametrize(("before", "complete"), [("succeeded", True), ("failed", False), ("cancelled", False)])
 def test_a_role_that_a_limit_skips_is_as_deployed_as_it_was(before, complete):
-    run = Run(state=before).successor(role_object(), Selection(ansible_limit="elsewhere"), ["one"])
+    run = Run(state=before).successor(role_object(), Selection(ansible_limit="elsewhere"), {"one": "1"})
     skipped = run.but(shares_limit=True).after(PlaybookReport(state="no-hosts"))
     assert (skipped.state, skipped.is_complete) == ("skipped", complete)
     assert run.after(PlaybookReport(state="no-hosts")).state == "failed"

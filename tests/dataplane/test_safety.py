@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from slipway_operator.activities.dataplane.leases import STOP
+from slipway_operator.activities.dataplane.leases import STOP, report_of
 from slipway_operator.activities.dataplane.neighbours import IP_SET, NET_CONFIG
-from slipway_operator.activities.dataplane.runs import run_of
+from slipway_operator.activities.dataplane.runs import is_ordered, run_of
 from slipway_operator.core.objects import name_of
 from slipway_operator.lab.processes import identity
 from slipway_operator.lab.ssh_hosts import KEY_SECRET, SshHosts, find_sshd
@@ -136,6 +136,66 @@ def test_no_playbook_starts_after_a_cancel_or_a_pause_that_no_workflow_has_heard
     lab.start_worker()
     wait_until(lambda: objects.summary("role/second").phase == phase)
     assert (ran(), objects.summary("role/second").retrying) == (["begin", "end", "follow-up"], "")
+
+
+@needs_sshd
+def test_a_cancel_or_a_deletion_stops_a_playbook_while_no_worker_runs(busy):
+    lab, objects, hold, ran = busy
+    (hold.parent / "journal").write_text("")
+
+    def stops(request):
+        lab.kill_worker()
+        request()
+        stop_seen(lab)
+        hold.unlink()
+        wait_until(lambda: [report_of(lease).state for lease in playbooks(lab)] == ["stopped"])
+        assert "follow-up" not in ran()
+        hold.touch()
+        lab.start_worker()
+        wait_until(lambda: not playbooks(lab))
+
+    stops(lambda: lab.delete("OpenStackDataPlaneRole", "compute"))
+    role = {"preProvisioned": True, "services": ["guarded"], "nodeTemplate": {"ansibleSSHPrivateKeySecret": KEY_SECRET}}
+    twin = {"role": "second", "ansibleHost": "compute-0"}
+    lab.apply(manifest("plane", "site", roles={"second": role}, nodes={"twin": twin}, deployStrategy={"deploy": True}))
+    wait_until(lambda: ran() == ["end", "begin"])
+    stops(lambda: objects.control("plane/site", "cancel"))
+    objects.settled("plane/site", "Cancelled")
+
+
+@needs_sshd
+def test_a_deploy_does_only_what_is_still_asked_and_no_pause_outlives_its_data_plane(make_lab):
+    lab = make_lab(control_planes=0, workers=0)
+    objects = Objects(lab)
+    add_secret(lab, "key")
+    lab.apply(manifest("service", "edited", play=GUARDED))
+    roles = {
+        name: {"preProvisioned": True, "services": services, "nodeTemplate": {"ansibleSSHPrivateKeySecret": secret}}
+        for name, services, secret in (("held", ["edited"], "key"), ("dropped", [], "late"))
+    }
+    plane = manifest("plane", "site", roles=roles, nodes={"a": {"role": "held"}}, deployStrategy={"deploy": True})
+    plane["metadata"]["annotations"] = {"slipway.dev/paused": "true"}
+    lab.apply(plane)
+    wait_until(lambda: "role/held" in objects and "role/dropped" in objects and is_ordered(objects["role/dropped"]))
+    objects.waiting("role/held", "slipway resume openstackdataplane/site -n default")
+
+    objects.edit("plane/site", roles={"dropped": None})
+    wait_until(lambda: not is_ordered(objects["role/dropped"]))
+    add_secret(lab, "late")
+    objects.settled("role/dropped", "Pending")
+
+    objects.edit("service/edited", play="[]")
+    objects.edit("plane/site", nodes={"Not a name": {"role": "held"}})
+    objects.settled("plane/site", "Failed")
+    objects.control("plane/site", "paused", None)
+    objects.waiting("role/held", "an Ansible worker")
+    SshHosts(lab).start_worker()
+    assert "Service edited, `env` or `extraMounts` was edited" in objects.settled("role/held", "Failed").message
+
+    objects.edit("plane/site", nodes={"a": {"deployStrategy": {"deploy": True}}})
+    objects.control("plane/site", "cancel")
+    wait_until(lambda: not objects["plane/site"]["spec"]["nodes"]["a"]["deployStrategy"]["deploy"])
+    assert not is_ordered(objects["node/a"])
 
 
 @needs_sshd

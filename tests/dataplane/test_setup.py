@@ -4,8 +4,9 @@ import pytest
 import yaml
 
 from slipway_operator.activities.dataplane import neighbours
+from slipway_operator.activities.dataplane.host_keys import record_of
 from slipway_operator.activities.dataplane.models import DEFAULT_SERVICES
-from slipway_operator.core.kinds import NAMESPACE
+from slipway_operator.core.kinds import CONFIG_MAP, NAMESPACE
 from tests.support import apply_upstream_crds, upstream, wait_until
 from tests.support.dataplane import Objects, add_secret, manifest, stand_in_crd
 from tests.support.histories import save_history
@@ -193,6 +194,8 @@ def test_other_operators_resources_are_created_and_waited_for(lab):
     networks = [{"name": "CtlPlane", "subnetName": "one"}]
     template = {"ansibleSSHPrivateKeySecret": "key", "networks": networks, "nova": {"cellName": "cell2"}}
     roles = {"metal": {"services": [], "nodeTemplate": template}}
+    host_key = CONFIG_MAP.new(record_of("a", "default").name, "default") | {"data": {"fingerprint": "SHA256:old"}}
+    lab.apply(host_key)
     lab.apply(manifest("plane", "site", roles=roles, nodes={"a": {"role": "metal"}}, deployStrategy={}))
 
     objects.waiting("role/metal", "IPSet a")
@@ -200,6 +203,8 @@ def test_other_operators_resources_are_created_and_waited_for(lab):
     assert make_ready(neighbours.IP_SET, "a", reservations=[reservation]) == {"networks": networks}
     assert make_ready(neighbours.DNS_DATA, "metal")["hosts"] == [{"ip": "192.0.2.10", "hostnames": ["a.example.com"]}]
     objects.waiting("role/metal", "OpenStackBaremetalSet metal")
+    assert not lab.get("ConfigMap", host_key["metadata"]["name"]).get("data")
+    lab.patch("ConfigMap", host_key["metadata"]["name"], {"data": {"fingerprint": "SHA256:new"}})
     metal = make_ready(neighbours.BAREMETAL_SET, "metal")
     assert metal["baremetalHosts"] == {"a": {"ctlPlaneIP": "192.0.2.10"}}
     assert (metal["ctlplaneNetmask"], metal["deploymentSSHSecret"]) == ("255.255.255.128", "key")
@@ -209,6 +214,7 @@ def test_other_operators_resources_are_created_and_waited_for(lab):
     install_crd(lab, stand_in_crd(neighbours.NOVA_COMPUTE))
     nova = make_ready(neighbours.NOVA_COMPUTE, "a")
     assert (nova["cellName"], nova["inventoryConfigMapName"]) == ("cell2", "dataplanenode-a")
+    assert lab.get("ConfigMap", host_key["metadata"]["name"])["data"] == {"fingerprint": "SHA256:new"}
     assert nova["dnsConfig"] == {"nameservers": ["192.0.2.53"], "searches": ["example.com"]}
     objects.settled("plane/site", "Succeeded")
     for type_ in ("RoleIPReservationReady", "RoleDNSDataReady", "RoleBaremetalProvisionReady", "NovaComputeReady"):
