@@ -1,6 +1,7 @@
 """What every activity gets for free: heartbeats, errors sorted into retry or stop, and its cause in the status."""
 
 import asyncio
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +23,8 @@ from slipway_operator.kube.errors import KubeError
 
 log = structlog.get_logger()
 
+_SLOWEST_FAILURE = 60.0
+
 
 class ActivityCare(Interceptor):
     def __init__(self, kube: Kube) -> None:
@@ -39,7 +42,8 @@ class _Inbound(ActivityInboundInterceptor):
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         info = activity.info()
         owner = input.args[0].owner if input.args and isinstance(input.args[0], ResourceInput) else None
-        beating = asyncio.create_task(self._beat(owner, retried=info.attempt > 1)) if not info.is_local else None
+        beating = asyncio.create_task(self._beat(owner)) if not info.is_local else None
+        began = time.monotonic()
         with structlog.contextvars.bound_contextvars(
             resource=str(owner or ""), workflow_id=info.workflow_id, activity=info.activity_type
         ):
@@ -51,6 +55,7 @@ class _Inbound(ActivityInboundInterceptor):
                 if owner and not info.is_local:
                     cause = "" if failure.non_retryable else f"{info.activity_type}: {failure.message}"
                     await self._publish_cause(owner, cause)
+                    activity.heartbeat(min(time.monotonic() - began, _SLOWEST_FAILURE))
                 raise failure from None
             finally:
                 if beating:
@@ -59,15 +64,18 @@ class _Inbound(ActivityInboundInterceptor):
             await self._publish_cause(owner, "")
         return result
 
-    async def _beat(self, owner: Ref | None, *, retried: bool) -> None:
-        for _ in range(3):
-            await asyncio.sleep(1)
-            activity.heartbeat()
-        if owner and retried:
-            # The activity has got past its earlier failure, and may now wait for a long time.
-            await self._publish_cause(owner, "")
+    async def _beat(self, owner: Ref | None) -> None:
+        """A retry that outlives the attempt before it has got past that failure, and may now wait for a long time."""
+        info = activity.info()
+        # A call to a cluster that does not answer takes long to fail, and its cause must stay on show meanwhile.
+        past_the_failure = time.monotonic() + 3 + sum(info.heartbeat_details)
+        shows_cause = info.attempt > 1
+        await asyncio.sleep(1)
         while True:
             activity.heartbeat()
+            if owner and shows_cause and time.monotonic() > past_the_failure:
+                shows_cause = False
+                await self._publish_cause(owner, "")
             await asyncio.sleep(2)
 
     async def _publish_cause(self, owner: Ref, cause: str) -> None:

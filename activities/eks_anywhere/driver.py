@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Collection
-from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import ClassVar, NoReturn
@@ -37,6 +36,7 @@ from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS, Cont
 from slipway_operator.activities.rollout.node.records import owner_of_record
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
 from slipway_operator.activities.rollout.plan.store import read_plan
+from slipway_operator.activities.rollout.remote import clean_up_in
 from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NAMESPACE, NODE, POD, Kind, Ref
@@ -97,7 +97,7 @@ class UpgradeDriver(RolloutDriver):
                 self._wait_for_node(owner, machine)
             found.append(machine)
         if len(clusters := {cluster_of(machine) for machine in found}) > 1:
-            names = some(f"{each.namespace}/{each.secrets[0].removesuffix('-kubeconfig')}" for each in clusters)
+            names = some(f"{each.namespace}/{each.name}" for each in clusters)
             raise BadInput(f"{self.machines_field}: these Machines are of several clusters ({names}). List one's.")
         return found
 
@@ -209,10 +209,11 @@ class UpgradeDriver(RolloutDriver):
         ref = Ref.to(self.kind, owner)
         remaining = await self.remaining_machines(owner)
         plan = await read_plan(self.context, ref)
+        nodes = set(map(node_name_of, remaining))
         for place in {*map(cluster_of, remaining), *([plan.cluster] if plan and plan.cluster else [])}:
-            with suppress(NotYet):
-                cluster = await self.context.cluster(place)
-                await pods.remove(cluster.kube, ref.uid, set(map(node_name_of, remaining)))
+            await clean_up_in(
+                self.context, place, ref, owner, lambda cluster: pods.remove(cluster.kube, ref.uid, nodes)
+            )
         await cluster_api.release_all(self.kube, ref.uid)
 
     async def remaining_machines(self, owner: Json) -> list[Json]:

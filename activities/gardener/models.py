@@ -13,6 +13,7 @@ from slipway_operator.core.selectors import LabelSelector
 _API_VERSION = "extensions.gardener.cloud/v1alpha1"
 CONTAINER_RUNTIME = Kind(api_version=_API_VERSION, name="ContainerRuntime", plural="containerruntimes")
 CLUSTER = Kind(api_version=_API_VERSION, name="Cluster", plural="clusters", namespaced=False)
+FORCE_DELETION = "confirmation.gardener.cloud/force-deletion"
 KUBECONFIG_SECRETS = ("gardener-internal", "gardener")
 
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
@@ -111,7 +112,7 @@ class Shoot(Model):
     @property
     def abandoned(self) -> bool:
         """It is gone or being deleted by force, so nothing in it is worth cleaning up."""
-        forced = annotations_of(self.manifest).get("confirmation.gardener.cloud/force-deletion", "")
+        forced = annotations_of(self.manifest).get(FORCE_DELETION, "")
         return not self.known or forced.lower() in ("1", "t", "true")
 
 

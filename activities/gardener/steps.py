@@ -1,7 +1,7 @@
 """The steps of an operation on a ContainerRuntime. Each does nothing if the object now asks for another one."""
 
 import asyncio
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import structlog
@@ -18,7 +18,7 @@ from slipway_operator.activities.gardener.actuator import (
     actuator_types,
 )
 from slipway_operator.activities.gardener.contract import Operation, Verb
-from slipway_operator.activities.gardener.models import CLUSTER, Shoot
+from slipway_operator.activities.gardener.models import CLUSTER, FORCE_DELETION, Shoot
 from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.status import Change, publish
 from slipway_operator.core.errors import BadInput
@@ -26,6 +26,7 @@ from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import add_finalizer
 from slipway_operator.core.status import Event, Phase, Summary
+from slipway_operator.core.text import format_duration
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import changes_to
 
@@ -34,6 +35,10 @@ log = structlog.get_logger()
 ATTEMPT_FAILED = "ActuatorFailed"
 """The type of a failure whose one detail is an `ActuatorResult`."""
 _STOP_TIMEOUT = 30
+_LONGEST_ATTEMPT = timedelta(hours=1)
+_WITHOUT_THE_SHOOT = (
+    f"If the Shoot is gone for good, have Gardener delete it by force: annotate it with {FORCE_DELETION}=true."
+)
 
 
 class NextOperation(Model):
@@ -181,18 +186,22 @@ async def _run_actuator(job: Job, verb: Verb) -> ActuatorResult:
         message = f"{verb.doing} failed: {cause}"[:LONGEST_MESSAGE]
         return ActuatorResult(message=message, failed=True, codes=codes, hopeless=hopeless)
 
+    deadline = asyncio.timeout(_LONGEST_ATTEMPT.total_seconds())
     try:
         actuator = actuator_for(job.manifest["spec"]["type"])
         if verb in (Verb.RECONCILE, Verb.RESTORE):
             actuator.validate(job.spec)
-        note = await getattr(actuator, verb)(job)
+        async with deadline:
+            note = await getattr(actuator, verb)(job)
     except BadInput as error:
         return failure(error, [contract.CONFIGURATION_PROBLEM], hopeless=True)
     except ActuatorError as error:
         return failure(error, error.codes)
     except (KubeError, NotYet) as error:
-        return failure(error, [])
+        return failure(f"{error}\n{_WITHOUT_THE_SHOOT}" if verb is Verb.DELETE else error, [])
     except Exception as error:
+        if deadline.expired():
+            return failure(f"the actuator did not return within {format_duration(_LONGEST_ATTEMPT)}", [])
         log.exception("actuator crashed", verb=verb)
         return failure(f"{type(error).__name__}: {error}", [])
     return ActuatorResult(message=f"{verb.done}. {note or ''}".strip()[:LONGEST_MESSAGE])

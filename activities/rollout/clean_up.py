@@ -14,6 +14,7 @@ from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.activities.rollout.node.run import MAY_STILL_RUN, record_override
 from slipway_operator.core import nodes
 from slipway_operator.core.controls import overrides_of
+from slipway_operator.core.health import NodeBaseline, decline
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.node_task import NODE_TASK, task_status
@@ -21,6 +22,9 @@ from slipway_operator.core.objects import name_of
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.progress import State
 from slipway_operator.core.status import fingerprint
+from slipway_operator.core.text import some
+
+_MOST_NAMED = 10
 
 Tell = Callable[[Json, dict[str, str]], Awaitable[None]]
 """Given the resource, and what each busy node is waited for."""
@@ -81,6 +85,26 @@ class CleanUp:
         kept = [Ref(kind=NODE, name=node) for node in await self._cordoned() & keep_cordoned] if keep_cordoned else []
         await kube.edit_each(kept, nodes.disown_cordon)
         await self._release_nodes(set(), set())
+
+    async def left_unwell(self) -> list[str]:
+        """Sentences on the nodes that a cancellation, a skip or an override has let go less healthy than they were."""
+        accepts = any(
+            name.startswith(("node/", "resource/")) for name in overrides_of(await self._engine.kube.read(self._owner))
+        )
+        suspects: dict[str, NodeBaseline] = {}
+        with suppress(ValidationError):
+            async for _, progress in progress_of_all(self._engine.kube, self._driver.record_kind, self._owner):
+                if progress.before and (accepts or progress.attempt > 1 or progress.state != State.DONE):
+                    suspects.setdefault(progress.node, progress.before)
+        found = []
+        if suspects:
+            async for node in self._kube.each(NODE):
+                if before := suspects.get(name_of(node)):
+                    worse = some(decline(node, before))
+                    found.append(nodes.outage_of(node) or (worse and f"{name_of(node)} now has {worse}."))
+        unwell = [f"Warning: {each}" for each in found if each]
+        more = len(unwell) - _MOST_NAMED
+        return [*unwell[:_MOST_NAMED], *([f"Warning: {more} more are less healthy than before."] if more > 0 else [])]
 
     async def _withdraw_unclaimed(self) -> list[Json]:
         """Returns the tasks that run."""

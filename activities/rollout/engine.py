@@ -7,6 +7,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TypeVar
 
+from temporalio import activity
+
 from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.rollout.contract import AnyDriver
 from slipway_operator.activities.rollout.health.health_checks import add_health_checks
@@ -28,6 +30,7 @@ from slipway_operator.kube.waits import Subject
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 _CACHED_PLANS = 64
+_TRIES_WHEN_STOPPED = 2
 
 
 def keep(cache: dict[Key, Value], key: Key, value: Value, *, most: int = 128) -> Value:
@@ -152,6 +155,14 @@ class Engine:
             "Its nodes stay as they are, and a half-done one stays cordoned. Restore the ConfigMap and retry.\n"
             f"Or check those nodes, and create a new resource after you have run: slipway cancel {ref.argument}"
         )
+
+    async def gives_way(self, ref: Ref) -> bool:
+        """Whether this activity keeps failing though the rollout is stopped. Cleaning up finds what it has begun."""
+        return activity.info().attempt > _TRIES_WHEN_STOPPED and Controls.of(await self.kube.read(ref)).stop
+
+    async def plan_to_work_by(self, ref: Ref) -> Plan | None:
+        """For an activity that works in the nodes' cluster. None means that it is to return at once."""
+        return None if await self.gives_way(ref) else await self.plan_in_use(ref)
 
     async def freeze(self, plan: Plan, owner: Json) -> Plan:
         """Claims the resource, which `owner` shows as it was when planned, and stores the plan."""

@@ -6,7 +6,7 @@ from functools import partial
 from pydantic import ValidationError
 from temporalio import activity
 
-from slipway_operator.activities.context import NotYet
+from slipway_operator.activities.context import Cluster
 from slipway_operator.activities.rollout.clean_up import CleanUp
 from slipway_operator.activities.rollout.engine import Engine
 from slipway_operator.activities.rollout.hooks.commands import OpenHook, OpenHooks
@@ -15,6 +15,7 @@ from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.records import Record, progress_of_all, remove_hook_records
 from slipway_operator.activities.rollout.payloads import CleanUpCall, FinishCall, RolloutResult
 from slipway_operator.activities.rollout.plan.store import plan_ref
+from slipway_operator.activities.rollout.remote import clean_up_in
 from slipway_operator.activities.rollout.status import StatusActivities, going_on_from
 from slipway_operator.core.controls import how_to_override, overrides_of
 from slipway_operator.core.kinds import Ref
@@ -27,6 +28,7 @@ from slipway_operator.core.status import Event, Phase, Summary, summary_of
 from slipway_operator.core.text import printable, some
 
 _MOST_LEFT_OUT = 200
+_OUT_OF_REACH = "Its cluster was given up on, so its cordons, locks and pods may still be there."
 _ENDINGS = {"succeeded": Phase.SUCCEEDED, "cancelled": Phase.CANCELLED, "deleted": Phase.DELETING}
 
 
@@ -80,7 +82,8 @@ class EndActivities:
             ]
             summary = summary.but(done=outline.size, left_out=left_out[:_MOST_LEFT_OUT])
         else:
-            lines = [f"{call.ending.capitalize()}. Its nodes were uncordoned and unlocked."]
+            released = "" if _OUT_OF_REACH in remarks else " Its nodes were uncordoned and unlocked."
+            lines = [f"{call.ending.capitalize()}.{released}"]
         return summary.but(
             phase=_ENDINGS[call.ending],
             message="\n".join([*lines, *remarks, *([EDITED] if controls.edited else [])]),
@@ -97,13 +100,11 @@ class EndActivities:
         owner = await self._kube.read(ref)
         plan = await self._engine.plan(ref)
         open_hooks = OpenHooks(self._context, ref)
-        try:
-            cluster = await self._context.cluster(call.cluster)
-        except NotYet:
-            if call.ending != "deleted":
-                raise
-            not_undone = await open_hooks.innermost_first()
-        else:
+        not_undone = await open_hooks.innermost_first()
+        remarks = []
+
+        async def release(cluster: Cluster) -> None:
+            nonlocal not_undone
             clean_up = CleanUp(self._engine, ref, plan, cluster)
             hooks = HookUndoing(self._engine, ref, plan, cluster, partial(self._status.show_wait, ref, last))
             for hook in plan.once if plan and succeeded else []:
@@ -116,8 +117,12 @@ class EndActivities:
             not_undone = await hooks.undo(not_undone)
             await hooks.remove_jobs()
             await clean_up.remove_everything(plan.left_cordoned() if plan and succeeded else set())
+            remarks.extend(await clean_up.left_unwell())
+
+        if not await clean_up_in(self._context, call.cluster, ref, owner, release):
+            remarks.append(_OUT_OF_REACH)
         await remove_hook_records(self._context, ref)
-        remarks = await driver.complete(owner, plan) if owner and plan and succeeded else []
+        remarks += await driver.complete(owner, plan) if owner and plan and succeeded else []
         if not_undone:
             remarks.append(
                 f"These hooks ran their `before`, and nothing has undone it: {some(map(str, not_undone), 20)}."
@@ -133,7 +138,8 @@ class EndActivities:
 
     @activity.defn(name="stop-agents")
     async def stop_agents(self, call: CleanUpCall) -> None:
-        await Agents(self._context, await self._context.cluster(call.cluster), call.owner).stop()
+        if not await self._engine.gives_way(call.owner):
+            await Agents(self._context, await self._context.cluster(call.cluster), call.owner).stop()
 
     async def _show_busy(self, ref: Ref, last: Overview, owner: Json, busy: dict[str, str]) -> None:
         reasons = [printable(f"{node}: waiting for {what}") for node, what in busy.items()]

@@ -56,7 +56,7 @@ class ChoiceActivities:
 
     @activity.defn(name="choose-nodes")
     async def choose_nodes(self, call: ChoiceCall) -> Choice:
-        plan = await self._engine.plan_in_use(call.owner)
+        plan = await self._engine.plan_to_work_by(call.owner)
         if plan is None:
             return Choice(nodes=call.pending[: call.room])
         cluster = await self._engine.context.cluster(plan.cluster)

@@ -114,7 +114,7 @@ class WaveActivities:
     @activity.defn(name="taint-pending-nodes")
     async def taint_pending(self, call: WaveCall) -> None:
         """Ask the scheduler to avoid the stage's nodes that are still to come, so that evicted pods move once."""
-        plan = await self._engine.plan_in_use(call.owner)
+        plan = await self._engine.plan_to_work_by(call.owner)
         if plan is None:
             return
         kube = (await self._engine.context.cluster(plan.cluster)).kube
@@ -136,7 +136,7 @@ class WaveActivities:
 
         A large plan has no others, since each agent's watch costs the API server something for every task on any node.
         """
-        plan = await self._engine.plan_in_use(call.owner)
+        plan = await self._engine.plan_to_work_by(call.owner)
         if plan is None:
             return
         agents = Agents(self._engine.context, await self._engine.context.cluster(plan.cluster), call.owner)
@@ -150,5 +150,5 @@ class WaveActivities:
     @activity.defn(name="soak-canaries")
     async def soak(self, call: WaveCall) -> bool:
         """Watch the canaries for the soak's length. False means that one failed or the resource changed."""
-        plan = await self._engine.plan_in_use(call.owner)
-        return await soak.watch(self._engine, plan, call) if plan else True
+        plan = await self._engine.plan_to_work_by(call.owner)
+        return await soak.watch(self._engine, plan, call) if plan else False

@@ -74,6 +74,11 @@ class ClusterRef(Model):
     secrets: tuple[str, ...]
     key: str
 
+    @property
+    def name(self) -> str:
+        """Cluster API names the Secret after the cluster."""
+        return self.secrets[0].removesuffix("-kubeconfig")
+
 
 CONFIG_MAP = Kind(api_version="v1", name="ConfigMap", plural="configmaps")
 EVENT = Kind(api_version="v1", name="Event", plural="events")

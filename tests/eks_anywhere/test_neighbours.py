@@ -180,3 +180,24 @@ def test_a_node_stays_locked_until_its_kubelet_says_that_the_pod_has_ended(make_
     upgrade.until("Cancelled")
     assert (locks(lab), fleet.held(), fleet.steps("worker-1")) == (set(), set(), EVERY_STEP[:3])
     wait_until(lambda: not fleet.pods())
+
+
+def test_a_cancellation_ends_though_the_workload_cluster_is_out_of_reach(make_lab):
+    lab = ready_for_workers(make_lab(workers=1, pace=0.02))
+    fleet = Fleet(lab)
+    lab.fault("hang", "worker-1", "kubeadm upgrade node")
+    upgrade = fleet.upgrade_workers()
+    wait_until(lambda: lab.ledger("kubeadm upgrade node"))
+    lab.stop_worker()
+    lab.delete("Secret", "prod-kubeconfig", NS)
+    upgrade.set(cancel="true")
+    lab.start_worker()
+
+    upgrade.until("Cancelling", "--override cluster/prod")
+    upgrade.set(override="cluster/prod")
+    said = upgrade.until("Cancelled").message
+    assert "may still be there" in said and "were uncordoned" not in said
+    upgrade.delete()
+    upgrade.until_gone()
+    assert (cordoned(lab), fleet.held()) == ({"worker-1"}, set())
+    lab.clear_faults()

@@ -11,8 +11,9 @@ from urllib.parse import parse_qs, urlparse
 
 import pytest
 
+from slipway_operator.core.health import problems_of
 from slipway_operator.core.kinds import DAEMON_SET
-from slipway_operator.core.objects import annotate, condition_of, dig, labels_of, name_of
+from slipway_operator.core.objects import annotate, condition_of, dig, is_true, labels_of, name_of
 from slipway_operator.core.progress import progress_of
 from tests.support import guarded_workload, wait_until
 from tests.support.histories import save_history
@@ -193,22 +194,37 @@ def test_the_query_gates_each_node_and_a_canary_that_sickens_in_its_soak_stops_t
     save_history(lab, job.workflow_id, "rollout-canary-soak")
 
 
-def test_time_with_no_worker_does_not_count_toward_a_soak(make_lab):
-    def soaked():
-        return sum(progress_of(task).soaked_seconds for task in lab.list("RuntimeTask"))
+def test_a_soak_needs_a_canary_and_counts_no_time_that_nobody_watched(make_lab):
+    def records():
+        return list(map(progress_of, lab.list("RuntimeTask")))
 
-    lab = make_lab(workers=2)
-    job = custom(lab, *CYCLE, canary=1, soak="1h")
-    job.until("Running", "the canaries to soak")
+    def soaked():
+        return sum(each.soaked_seconds for each in records())
+
+    lab = make_lab(workers=3)
+    lab.fault("fail", "worker-1", "upgrade node")
+    job = custom(lab, *CYCLE, canary=1, soak="1h", max_unavailable=2)
+    job.until("Failed")
+    job.answer("skip_node")
+    wait_until(lambda: any(each.soaked_runs for each in records()))
+    assert len(joined(lab)) == 2, "one node stands in for the canary that was left out"
+
     lab.stop_worker()
+    lab.fault("kubelet-down", "worker-2")
+    wait_until(lambda: not is_true(lab.get("Node", "worker-2"), "Ready"))
     job.set(soak="4s")
-    time.sleep(4)
+    lab.clear_faults()
+    wait_until(lambda: is_true(node := lab.get("Node", "worker-2"), "Ready") and not problems_of(node))
     assert soaked() == 0
-    restarted = time.time()
     lab.start_worker()
+    job.until("Failed", "the canary was not Ready for a while")
+
+    wait_until(lambda: not problems_of(lab.get("Node", "worker-2")))  # Kubernetes' own taints may come late.
+    retried = time.time()
+    job.answer("retry")
     job.until("Succeeded")
     assert soaked() >= 4
-    assert lab.ledger("upgrade node")[1].start - restarted >= 4
+    assert lab.ledger("upgrade node", node="worker-3")[0].start - retried >= 4
 
 
 def test_a_node_that_changed_since_it_was_last_read_is_judged_again_before_its_uncordon(make_lab):

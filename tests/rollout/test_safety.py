@@ -11,7 +11,7 @@ from slipway_operator.core.progress import progress_of
 from tests.support import guarded_workload, stays, wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import WORKERS, echo, node_rollout
-from tests.support.rollouts import Rollout, assert_nothing_left, cordoned, locks, reasons, repeats
+from tests.support.rollouts import Rollout, assert_nothing_left, cordoned, custom, locks, operation, reasons, repeats
 from tests.support.workloads import ready_pods
 
 SYSTEM = "slipway-system"
@@ -26,6 +26,11 @@ def held_at_the_first_step(lab, *, steps=("one", "two"), **spec):
     job = node_rollout(lab, nodeSelector=WORKERS, steps=[echo(step) for step in steps], **spec)
     wait_until(lambda: lab.ledger("echo one"))
     return job
+
+
+def offer_gpus(lab, amount):
+    gpus = {"example.com/gpu": amount}
+    lab.patch("Node", "worker-1", {"status": {"capacity": gpus, "allocatable": gpus}}, subresource="status")
 
 
 def delete_all(lab, kind, job, namespace=SYSTEM):
@@ -168,18 +173,78 @@ def test_an_agent_never_preempts_and_no_node_is_drained_for_one_that_cannot_run(
 def test_a_node_that_is_ready_but_less_healthy_than_before_stays_cordoned(make_lab):
     lab = make_lab(workers=1, pace=0.05)
     lab.kubectl("taint", "node", "worker-1", "example.com/old:NoSchedule")
+    offer_gpus(lab, "4")
     lab.fault("bad-condition", output="KernelDeadlock")
     lab.fault("bad-taint", output="example.com/no-network")
+    lab.fault("lost-devices")
     job = node_rollout(lab, nodeSelector=WORKERS, reboot="Always", policy={"readyTimeout": "4s"})
     failed = job.until("Failed", "it now has")
     # Kubernetes taints a node that it sees rebooting, and looks again only five seconds later.
     said = re.sub(r", taint node\.kubernetes\.io/unreachable:\w+", "", failed.message)
-    assert "it now has condition KernelDeadlock=True, taint example.com/no-network:NoSchedule)" in said
+    problems = "condition KernelDeadlock=True, taint example.com/no-network:NoSchedule"
+    assert f"it now has 0 of its 4 example.com/gpu, {problems})" in said
+    assert "--override node/worker-1\n" in said and "--override resource/example.com/gpu\n" in said
     assert cordoned(lab) == {"worker-1"}
-    lab.clear_faults()
+
+    lab.clear_faults("bad-condition")
+    lab.clear_faults("bad-taint")
     job.set(ready_timeout="15m")
     job.answer("retry")
-    job.until("Succeeded")
+    for again in range(1, 4):
+        lab.kubectl("uncordon", "worker-1")
+        wait_until(lambda again=again: reasons(lab, "job")["Uncordoned"] == again and cordoned(lab))
+    lab.kubectl("uncordon", "worker-1")
+    job.until("Failed", "something keeps uncordoning")
+
+    job.set(override="resource/example.com/gpu")
+    job.answer("retry")
+    assert "Warning: worker-1 now has 0 of its 4 example.com/gpu." in job.until("Succeeded").message
+    lab.clear_faults()
+
+
+def test_a_node_that_one_stage_drains_and_another_returns_is_judged_by_how_it_served(make_lab):
+    lab = make_lab(workers=1)
+    offer_gpus(lab, "4")
+    lab.fault("hang", "worker-1", "upgrade node")
+    groups = [
+        {"spec": {"nodeSelector": WORKERS, "template": {"spec": {"commands": [{command: {}}]}}}}
+        for command in ("kubectlDrain", "kubeadmUpgradeNode", "kubectlUncordon")
+    ]
+    job = operation(lab, "split", {"custom": {"workflow": groups}}, ready_timeout="1s")
+    wait_until(lambda: lab.ledger("upgrade node"))
+    offer_gpus(lab, "3")
+    lab.clear_faults()
+    job.until("Failed", "uncordon failed")
+    assert cordoned(lab) == {"worker-1"}
+    job.set(cancel="true")
+    assert "Warning: worker-1 now has 3 of its 4 example.com/gpu." in job.until("Cancelled").message
+
+    lab.fault("hang", "worker-1", "upgrade node")
+    undrained = custom(lab, "kubeadmUpgradeNode", ready_timeout="1s")
+    wait_until(lambda: len(lab.ledger("upgrade node")) == 2)
+    offer_gpus(lab, "2")
+    lab.clear_faults()
+    undrained.until("Failed", "it now has 2 of its 3 example.com/gpu")
+
+
+def test_a_node_that_never_returns_is_named_and_can_be_left_out_or_cancelled(make_lab):
+    lab = make_lab(workers=2, pace=0.05)
+    lab.fault("stuck-boot", count=0)
+    job = node_rollout(lab, nodeSelector=WORKERS, reboot="Always")
+    assert "--override command/worker-1" in job.until("Running", "worker-1 is not Ready, since 20").message
+    job.set(override="command/worker-1")
+    job.until("Failed", "was given up on")
+    job.answer("skip_node")
+
+    wait_until(lambda: lab.ledger("reboot", node="worker-2"))
+    job.set(cancel="true")
+    said = job.until("Cancelling", "worker-2 is not Ready").message
+    assert "--override command/worker-1,command/worker-2" in said
+    assert (cordoned(lab), locks(lab)) == ({"worker-2"}, {"slipway-node-worker-2"})
+    job.set(override="command/worker-1,command/worker-2")
+    assert job.until("Cancelled").message.count("is not Ready") == 2
+    assert (cordoned(lab), locks(lab)) == (set(), set())
+    lab.clear_faults()
 
 
 def test_an_answer_counts_for_one_question_of_one_resource_and_is_logged(make_lab):

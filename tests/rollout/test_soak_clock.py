@@ -1,6 +1,8 @@
 """Only time that was watched counts toward a soak."""
 
+import random
 from datetime import timedelta
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -56,4 +58,30 @@ def test_a_long_soak_is_saved_every_five_minutes(totals):
 @pytest.mark.parametrize("seconds", [1, 60, 3600, 7 * 86400])
 def test_the_time_between_two_regular_looks_counts_however_long_the_soak(totals, seconds):
     interval = soak.look_interval(timedelta(seconds=seconds))
-    assert totals(0, interval, wanted=interval) == [0, interval]
+    assert totals(0, interval, wanted=seconds, saved=seconds - interval) == [seconds - interval, seconds]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_frozen_worker_gains_at_most_one_interval_for_each_look(totals, seed):
+    rng = random.Random(seed)
+    wanted = rng.choice([5, 45, 600, 86400])
+    interval = soak.look_interval(timedelta(seconds=wanted))
+    frozen = [rng.choice([0, 0, rng.uniform(interval + 3, 1000)]) for _ in range(50)]
+    moments = list(accumulate((interval + extra for extra in frozen), initial=0))
+    found = totals(*moments, wanted=wanted)
+    assert found == sorted(found)
+    assert frozen.count(0) * interval - min(wanted / 20, 300) - 1 <= found[-1] <= len(frozen) * interval
+
+
+def test_looks_that_are_always_slow_still_end_a_soak(totals):
+    assert totals(*range(0, 60, 10), wanted=5)[-1] == 5
+
+
+def test_a_run_is_broken_by_an_outage_a_boot_or_a_replacement_and_not_by_a_heartbeat():
+    def run(uid="a", boot="b", changed="10:00", beat="10:01"):
+        ready = {"type": "Ready", "status": "True", "lastTransitionTime": changed, "lastHeartbeatTime": beat}
+        status = {"conditions": [ready], "nodeInfo": {"bootID": boot}}
+        return soak.unbroken_run({"metadata": {"uid": uid}, "status": status})
+
+    assert run(beat="10:05") == run()
+    assert run() not in (run(uid="c"), run(boot="c"), run(changed="10:03"))

@@ -12,6 +12,7 @@ from slipway_operator.activities.rollout.payloads import WaveCall
 from slipway_operator.core.health import NodeBaseline
 from slipway_operator.core.kinds import NODE
 from slipway_operator.core.model import Json
+from slipway_operator.core.objects import is_true
 from slipway_operator.core.plan import CANARY, Plan
 from slipway_operator.core.progress import NodeProgress, Outcome, State
 from slipway_operator.core.soak import SoakClock, look_interval, unbroken_run
@@ -94,10 +95,10 @@ async def _fails(run: NodeRun, before: NodeBaseline | None, began_with: dict[str
 async def _fault(run: NodeRun, before: NodeBaseline | None, began_with: str | None) -> str:
     if (node := await run.read_node()) is None:
         return "has left the cluster, or was replaced"
+    if is_true(node, "Ready") and began_with not in (None, unbroken_run(node)):
+        return "was not Ready for a while, or booted again. A retry begins the soak anew"
     if unwell := await gates.unhealthy(run, node, before):
         return f"needs {unwell}"
-    if began_with not in (None, unbroken_run(node)):
-        return "was not Ready for a while, or booted again. A retry begins the soak anew"
     obstacle = await gates.ask_prometheus(run.policy, run.node) or await gates.failing_health_check(
         run, gates.health_checks_of(run, returned=True)
     )

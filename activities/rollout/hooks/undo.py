@@ -16,11 +16,11 @@ from slipway_operator.core.controls import Controls, how_to_override, overrides_
 from slipway_operator.core.decisions import PLAN_TOKEN
 from slipway_operator.core.kinds import JOB, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import OWNER_UID, digest
+from slipway_operator.core.objects import OWNER_UID, digest, full_name
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.progress import Outcome
-from slipway_operator.core.status import Question
-from slipway_operator.core.text import format_duration, printable
+from slipway_operator.core.status import Question, fingerprint
+from slipway_operator.core.text import format_duration, printable, some
 from slipway_operator.kube.waits import Subject
 
 Tell = Callable[[Json, str, str, list[Question]], Awaitable[None]]
@@ -56,10 +56,21 @@ class HookUndoing:
     async def _await_jobs(self) -> None:
         """An undo must not overtake its `before`. Kubernetes ends each Job at its deadline."""
 
-        async def ended() -> bool:
-            return all(map(has_ended, await self._jobs()))
+        told = ""
 
-        await self._cluster.waits.until(ended, Subject(JOB, self._engine.context.namespace, labels=HOOK), deadline=None)
+        async def ended() -> bool:
+            nonlocal told
+            running = some(full_name(job) for job in await self._jobs() if not has_ended(job))
+            owner = await self._engine.kube.read(self._owner) if running else None
+            if owner and told != (news := running + fingerprint(owner)):
+                told = news
+                advice = f"If it never will, delete it: kubectl --namespace {namespace} delete job NAME"
+                await self._tell(owner, f"Job {running} to end", f"Waiting for Job {running} to end.\n{advice}", [])
+            return not running
+
+        namespace = self._engine.context.namespace
+        home = (self._engine.context.home.waits, controls_of(self._owner))
+        await self._cluster.waits.until(ended, Subject(JOB, namespace, labels=HOOK), deadline=None, elsewhere=[home])
 
     async def _jobs(self) -> list[Json]:
         labels = f"{HOOK},{OWNER_UID}={self._owner.uid}"
@@ -91,6 +102,8 @@ class HookUndoing:
                 attempt = Attempt(self._agents, command, hook.node, key, number, controls.policy)
                 began = datetime.now(UTC)
             seen = await attempt.observe()
+            if isinstance(seen, str) and not command.job and (outage := await self._agents.outage_of(hook.node)):
+                seen = f"{seen}. {outage.removesuffix('.')}"
             if isinstance(seen, str) and datetime.now(UTC) - began > (limit := controls.policy.command_timeout):
                 seen = Outcome.failure(f"timed out after {format_duration(limit)}, waiting for {seen}")
             if isinstance(seen, Outcome) and (seen.result != "failed" or owner is None):

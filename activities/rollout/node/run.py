@@ -310,8 +310,8 @@ class _ProgressReporter:
 
 
 async def open_run(engine: Engine, call: NodeCall) -> NodeRun | None:
-    """None when the plan is gone and the rollout is ending. The caller refreshes it, beside its own reads."""
-    plan = await engine.plan_in_use(call.owner)
+    """None when the rollout is ending without this activity. The caller refreshes it, beside its own reads."""
+    plan = await engine.plan_to_work_by(call.owner)
     if plan is None:
         return None
     cluster = await engine.context.cluster(plan.cluster)

@@ -1,4 +1,4 @@
-"""What may be wrong with a Ready node: a bad condition, a taint, no room for a pod, or a disk still attached."""
+"""What may be wrong with a Ready node: a bad condition, a taint, lost devices, no room, or a disk still attached."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -29,6 +29,7 @@ def register(registry: Registry) -> None:
     registry.fault_kinds |= {
         "bad-condition": "after a kubelet restart or a reboot the node is Ready, but --output (DiskPressure) is True",
         "bad-taint": "after a kubelet restart or a reboot the node is Ready, but has the NoSchedule taint --output",
+        "lost-devices": "after a kubelet restart or a reboot no device plugin registers, so the node offers no devices",
         "full-node": "the node has room for just the pods that it has now",
         "volume-attached": "a volume is attached to the node and in use, whatever becomes of its pods",
     }
@@ -60,6 +61,10 @@ async def afflict(machine: Machine) -> None:
     if fault := machine.world.faults.take("bad-taint", machine.name):
         key = fault.output or "lab.invalid/not-ready"
         await _bring_on(machine, fault, key, partial(_set_taint, key), "return")
+    if fault := machine.world.faults.take("lost-devices", machine.name):
+        node = await machine.world.persist(lambda: machine.world.kube.get(NODE, machine.name))
+        devices = {name: had for name, had in dig(node, "status", "capacity", default={}).items() if "/" in name}
+        await _bring_on(machine, fault, "devices", partial(_lose_devices, devices), "return")
 
 
 def _strike_now(name: str, switch: Switch, world: World, fault: Fault) -> None:
@@ -97,6 +102,14 @@ async def _set_taint(key: str, machine: Machine, present: bool) -> None:
         return {"spec": {"taints": [*others, *[{"key": key, "effect": "NoSchedule"}] * present]}}
 
     await machine.world.edit(Ref(kind=NODE, name=machine.name), change)
+
+
+async def _lose_devices(devices: Json, machine: Machine, lost: bool) -> None:
+    """A kubelet keeps the resource of a plugin that has not registered again, and reports none of it."""
+    amounts = dict.fromkeys(devices, "0") if lost else devices
+    await machine.world.patch(
+        NODE, machine.name, {"status": {"capacity": amounts, "allocatable": amounts}}, status=True
+    )
 
 
 async def _fill(machine: Machine, full: bool) -> None:
