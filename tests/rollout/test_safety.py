@@ -232,7 +232,9 @@ def test_a_node_that_never_returns_is_named_and_can_be_left_out_or_cancelled(mak
     lab.fault("stuck-boot", count=0)
     job = node_rollout(lab, nodeSelector=WORKERS, reboot="Always")
     assert "--override command/worker-1" in job.until("Running", "worker-1 is not Ready, since 20").message
+    lab.stop_worker()
     job.set(override="command/worker-1")
+    lab.start_worker()
     job.until("Failed", "was given up on")
     job.answer("skip_node")
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from slipway_operator.activities.rollout.engine import keep
 from slipway_operator.activities.rollout.node.agents import Task
-from slipway_operator.activities.rollout.node.run import GIVEN_UP, NodeRun, WaitReason, now
+from slipway_operator.activities.rollout.node.run import GIVEN_UP, MAY_STILL_RUN, NodeRun, WaitReason, now
 from slipway_operator.core.commands import hook_step
 from slipway_operator.core.model import Json
 from slipway_operator.core.node_task import NodeTaskSpec, NodeTaskStatus
@@ -165,6 +165,10 @@ class TaskRun:
         task.sent = True
         if (stop or self._is_stale()) and await self._withdraw(stored):
             return Outcome(result="stopped") if stop else UNCLAIMED
+        # A task that was made without the override shows that it came later, perhaps while no worker ran.
+        began_without = task.status.phase == "Running" and not stored["spec"].get("concurrent")
+        if began_without and not stop and await run.overridden("command", run.node, MAY_STILL_RUN):
+            return GIVEN_UP
         return None
 
     def _is_stale(self) -> bool:
