@@ -60,9 +60,12 @@ class Context:
             known = self._remote.get(ref)
             if known is None or known[0] != encoded:
                 credentials = from_text(base64.b64decode(encoded), f"Secret {ref.namespace}/{name}")
-                self._remote[ref] = encoded, Cluster(self.kube.elsewhere(credentials))
-                if known:
-                    await known[1].close()
+                if known and known[1].kube.credentials.switch_to(credentials):
+                    self._remote[ref] = encoded, known[1]  # Its calls and watches go on undisturbed.
+                else:
+                    self._remote[ref] = encoded, Cluster(self.kube.elsewhere(credentials))
+                    if known:
+                        await known[1].close()
             return self._remote[ref][1]
         raise NotYet(f"no Secret {' or '.join(ref.secrets)} with the key {ref.key} exists in namespace {ref.namespace}")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
 
 import typer
@@ -14,6 +14,9 @@ from temporalio.service import RPCError
 
 from slipway_operator.activities.api import Api
 from slipway_operator.activities.context import Context
+from slipway_operator.activities.fleet import api as fleet
+from slipway_operator.activities.fleet import tokens
+from slipway_operator.activities.fleet.members import list_members
 from slipway_operator.core.agent_pods import AGENT_ACCOUNT
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import SERVICE_ACCOUNT, Kind
@@ -142,6 +145,9 @@ class Doctor:
         for api in self._apis:
             for finding in await _upstream(context, api):
                 yield finding
+        if fleet.API in self._apis:
+            for finding in await _member_tokens(context):
+                yield finding
         try:
             yield await _resources(context)
         except KubeError as error:
@@ -246,6 +252,21 @@ async def _upstream(context: Context, api: Api) -> list[Diagnosis]:
         return [_fault("upstream", f"{api.name}: not checked: {error}", _AS_ADMINISTRATOR, serious=False)]
     faults = [_fault("upstream", f"{api.name}: {each.detail}", each.fix, serious=each.serious) for each in conflicts]
     return faults or [_ok("upstream", f"{api.name}: nothing of upstream's is in the way")]
+
+
+async def _member_tokens(hub: Context) -> list[Diagnosis]:
+    check = "member tokens"
+    try:
+        members = await list_members(hub)
+    except KubeError as error:
+        return [_fault(check, f"not checked: {error}", _AS_ADMINISTRATOR, serious=False)]
+    now = datetime.now(UTC)
+    faults = [
+        _fault(check, f"{each.name}: {trouble}", tokens.how_to_add(each.name), serious=tokens.has_expired(each, now))
+        for each in members
+        if (trouble := tokens.trouble_with(each, now))
+    ]
+    return faults or ([_ok(check, "none is permanent, expired or overdue")] if members else [])
 
 
 async def _resources(context: Context) -> Diagnosis:

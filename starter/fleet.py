@@ -2,23 +2,22 @@
 
 import asyncio
 import re
+from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
 
 from slipway_operator.activities.context import Context, NotYet
-from slipway_operator.activities.fleet.members import context_of, list_members, reach
+from slipway_operator.activities.fleet import tokens
+from slipway_operator.activities.fleet.members import context_of, list_members, reach, why_unreachable
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, NAME_PATTERN, Member, secret_name
-from slipway_operator.activities.fleet.plan import KINDS
-from slipway_operator.activities.fleet.promotion import Promotion
-from slipway_operator.core.errors import BadInput, did_you_mean
+from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, SECRET, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import kubelet_version
 from slipway_operator.core.objects import annotate, dig, is_true, replacing
 from slipway_operator.core.policy import Options
-from slipway_operator.core.status import is_in_hand
-from slipway_operator.core.text import first_line, some
+from slipway_operator.core.text import some
 from slipway_operator.kube.credentials import Credentials
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.drafts import as_flags
@@ -29,11 +28,11 @@ from slipway_operator.starter.flags import (
     Scope,
     as_annotations,
 )
+from slipway_operator.starter.fleet_removal import remove_member
 from slipway_operator.starter.resources import MEMBER_PATIENCE, connected
 from slipway_operator.starter.views.text import say, say_json, table, warn
 from slipway_operator.worker import enrolment
 from slipway_operator.worker.built_in_worker import standing_worker
-from slipway_operator.worker.settings import Settings
 from slipway_operator.worker.task_queue import cluster_id
 
 _WORD = "[A-Za-z0-9]([\\w.-]{0,61}[A-Za-z0-9])?"
@@ -120,9 +119,10 @@ async def _add(hub: Context, where: Scope, name: str, labels: list[str], changes
         server = member.server or there.kube.credentials.choice.cluster.server
         context_of(hub, member, there.home)
         await hub.kube.apply(SECRET, member.secret(hub.namespace, {}), dry_run=True)
-        token = await enrolment.enrol(there.home, hub.namespace, member.account, own_worker=member.own_worker)
+        await enrolment.enrol(there.kube, hub.namespace, member.account, own_worker=member.own_worker)
+        member, token = await enrolment.new_token(there.kube, hub.namespace, member)
         if changes.get("own_worker") is False:
-            await enrolment.drop_claims(there.kube, member.name, own=False)
+            await enrolment.drop_others_claims(there.kube, member.name)
         secret = member.secret(hub.namespace, _kubeconfig(there.kube.credentials, server, token))
         if stored:
             metadata = {
@@ -132,6 +132,7 @@ async def _add(hub: Context, where: Scope, name: str, labels: list[str], changes
             await hub.kube.edit(ref, lambda _: {"metadata": metadata, "data": secret["data"]})
         else:
             await hub.kube.create(SECRET, secret)
+        await enrolment.delete_permanent_token(there.kube, hub.namespace, member.account)
     served = "Its own worker serves it." if member.own_worker else "The hub serves it."
     say(f"{member.name} {'updated' if stored else 'added'}. {served}")
 
@@ -174,6 +175,10 @@ async def show(output: Output = Format.TEXT, *, scope: HubFlags) -> None:
     async with connected(scope, announce=False) as hub:
         members = await list_members(hub)
         states = await asyncio.gather(*(_state_of(hub, member) for member in members))
+    now = datetime.now(UTC)
+    for member in members:
+        if trouble := tokens.trouble_with(member, now):
+            warn(f"warning: {member.name}: {trouble}. For a new one, run: {tokens.how_to_add(member.name)}")
     if output == Format.JSON:
         say_json([member.model_dump() | {"state": state} for member, state in zip(members, states, strict=True)])
     elif members:
@@ -198,67 +203,27 @@ async def _state_of(hub: Context, member: Member) -> str:
             kube = (await reach(hub, member)).kube
             nodes = [(is_true(node, "Ready"), str(kubelet_version(node))) async for node in kube.each(NODE)]
     except (KubeError, BadInput, NotYet, TimeoutError) as error:
-        return f"unreachable from here: {_why(error)}"
+        return f"unreachable from here: {why_unreachable(member, error)}"
     return f"{sum(ready for ready, _ in nodes)}/{len(nodes)} nodes Ready, {some({version for _, version in nodes})}"
-
-
-def _why(error: Exception) -> str:
-    return first_line(str(error)) or "it did not answer in time"
 
 
 async def remove(
     name: MemberName,
     force: Annotated[bool, typer.Option("--force", help="Even if it does not answer, or has unfinished work.")] = False,
     *,
+    context: Annotated[
+        str | None, typer.Option(help="Your own context for that cluster, if the hub's token does not reach it.")
+    ] = None,
+    kubeconfig: Annotated[str | None, typer.Option(help="The kubeconfig that has it. Default: KUBECONFIG.")] = None,
     scope: HubFlags,
 ) -> None:
-    """Forget a member, and revoke the hub's token there."""
+    """Forget a member, revoke the hub's tokens there, and leave it to the built-in worker."""
     async with connected(scope) as hub:
-        await _remove(hub, name, force=force)
-
-
-async def _remove(hub: Context, name: str, *, force: bool) -> None:
-    members = {member.name: member for member in await list_members(hub)}
-    if name not in members:
-        raise BadInput(f"{name} is not a member of this fleet.{did_you_mean(name, members)}")
-    member = members[name]
-    busy = [
-        f"fleetrollout/{promotion.ref.name}"
-        for fleet in await hub.kube.list_if_served(FLEET_ROLLOUT)
-        if is_in_hand(fleet) and (promotion := Promotion.of(fleet))
-        if any(cluster.name == name and promotion.task_of(cluster) for cluster in promotion.status.clusters)
-    ]
-    try:
-        async with asyncio.timeout(MEMBER_PATIENCE):
-            there = await reach(hub, member)
-            for kind in () if member.own_worker else KINDS.values():
-                busy += [
-                    f"its {Ref.to(kind, each)}" for each in await there.kube.list_if_served(kind) if is_in_hand(each)
-                ]
-    except (KubeError, BadInput, NotYet, TimeoutError) as error:
-        if not force:
-            raise BadInput(f"{name} is unreachable: {_why(error)}\nTo forget it anyway, add --force.") from None
-        there = None
-    if busy and not force:
-        raise BadInput(f"{name} has unfinished work: {some(busy)}. Let that end or cancel it, or add --force.")
-    await hub.kube.delete(Ref(kind=SECRET, name=secret_name(name), namespace=hub.namespace))
-    say(f"{name} removed. {await _leave(there, member)}")
-
-
-async def _leave(there: Context | None, member: Member) -> str:
-    if not member.account:
-        return "Its kubeconfig was not made by slipway fleet add, so revoke that yourself."
-    namespace = there.namespace if there else Settings.load().system_namespace
-    try:
-        if there:
-            if not member.own_worker:
-                await asyncio.sleep(2)  # Until the hub's workers have let go, they write their claims back.
-                await enrolment.drop_claims(there.kube, member.name, own=True)
-            await enrolment.revoke(there.kube, namespace, member.account)
-            return "The hub's token there is revoked."
-    except KubeError as error:
-        warn(f"warning: {_why(error)}")
-    return f"To revoke the hub's token, run in that cluster: kubectl delete secret {member.account} -n {namespace}"
+        if context or kubeconfig:
+            async with connected(Scope(kubeconfig, context), announce=False) as there:
+                await remove_member(hub, name, there, force=force)
+        else:
+            await remove_member(hub, name, None, force=force)
 
 
 COMMANDS = {"add": add, "list": show, "remove": remove}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, MEMBER_LABEL
 from slipway_operator.activities.fleet.plan import KINDS
 from slipway_operator.activities.kubeadm.models import OPERATION, KubeadmOptions
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
@@ -10,7 +10,7 @@ from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
 from slipway_operator.core.agent_pods import AGENT_ACCOUNT
 from slipway_operator.core.health_checks import HEALTH_CHECK
-from slipway_operator.core.kinds import Kind
+from slipway_operator.core.kinds import SECRET, Kind
 from slipway_operator.core.model import Json
 from slipway_operator.core.node_task import NODE_TASK
 from slipway_operator.core.rbac import (
@@ -113,6 +113,16 @@ def _fleet_rollouts() -> list[Json]:
     )
     edited = {"name": "sets-spec", "expression": "oldObject == null || object.?spec != oldObject.?spec"}
     return _enforced(FLEET_POLICY, [_rule(FLEET_ROLLOUT, ["CREATE", "UPDATE"])], checks, matchConditions=[edited])
+
+
+def member_secrets(namespace: str, account: str) -> list[Json]:
+    """The hub stores its members' renewed tokens, and RBAC cannot limit that right to Secrets with a label."""
+    checks = {f"oldObject.metadata.?labels[?'{MEMBER_LABEL}'].hasValue()": "a hub may change only its members' Secrets"}
+    worker = f"request.userInfo.username == 'system:serviceaccount:{namespace}:{account}'"
+    name = f"slipway-member-secrets.{namespace}"
+    return _enforced(
+        name, [_rule(SECRET, ["UPDATE"])], checks, matchConditions=[{"name": "is-hub", "expression": worker}]
+    )
 
 
 def _may(verb: str, kind: Kind) -> str:

@@ -119,6 +119,20 @@ def standing_claims(lease: Json) -> list[Claim]:
     return [claim for claim in all_claims(lease).values() if claim.namespace_id != BUILT_IN]
 
 
+def vacated(queue_suffix: str, lease: Json) -> Json:
+    """The patch that leaves to commands what was claimed for a task queue whose name ends so.
+
+    The new claims are older than any worker, so one that still runs gives way. No command's database is current.
+    """
+    places = {"namespace_id": BUILT_IN, "task_queue": "slipway", "address": "the built-in Temporal"}
+    claims = {
+        CLAIM_PREFIX + api: claim.but(**places, since=datetime.fromtimestamp(0, UTC)).model_dump_json()
+        for api, claim in all_claims(lease).items()
+        if claim.task_queue.endswith(queue_suffix)
+    }
+    return annotate({**claims, _SEAL: None}) if claims else {}
+
+
 def holder_of(lease: Json) -> str:
     """The process id and machine of the command that holds the Lease, if one does."""
     return str(dig(lease, "spec", "holderIdentity", default="")).partition(" ")[0]

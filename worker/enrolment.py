@@ -1,28 +1,28 @@
-"""The account through which a hub acts in a member: making it, and revoking it."""
+"""The account through which a hub acts in a member: making it, its tokens, and revoking it."""
 
-import base64
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
+from functools import partial
 
-from slipway_operator.activities.context import Cluster
+from slipway_operator.activities.fleet import tokens
 from slipway_operator.activities.fleet.members import queue_suffix
+from slipway_operator.activities.fleet.models import Member
 from slipway_operator.activities.fleet.plan import KINDS
 from slipway_operator.activities.kubeadm import api as kubeadm
 from slipway_operator.activities.node_rollout import api as node_rollout
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import SECRET, SERVICE_ACCOUNT, Kind, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import annotate, dig
+from slipway_operator.core.objects import annotate
 from slipway_operator.core.rbac import MANAGE, READ, RUN_COMMANDS, Grant, Permission
-from slipway_operator.kube.client import Kube
-from slipway_operator.kube.waits import changes_to
+from slipway_operator.kube.client import Kube, path_of
+from slipway_operator.kube.errors import KubeError
 from slipway_operator.worker import install
-from slipway_operator.worker.cluster_lease import CLAIM_PREFIX, CLAIMS, all_claims
+from slipway_operator.worker.cluster_lease import CLAIM_PREFIX, CLAIMS, all_claims, vacated
 from slipway_operator.worker.install import Footprint
 
 MEMBER_APIS = (kubeadm.API, node_rollout.API)
 DRIVERS = {served.kind: served.rollout for api in MEMBER_APIS for served in api.served if served.rollout}
-_TOKEN_PATIENCE = timedelta(seconds=30)
 
 
 def account_for(hub_cluster: str) -> str:
@@ -34,8 +34,11 @@ def grants(account: str, *, own_worker: bool) -> list[Permission]:
     """Where a member has its own worker, the hub only asks for rollouts, and reads what plans and soaks need."""
     workers = [grant for api in MEMBER_APIS for grant in install.worker_grants(api)]
     asking = [*(Grant(kind, MANAGE) for kind in KINDS.values()), RUN_COMMANDS]
-    revoking = Grant(SECRET, ("delete",), names=(account,), at_home=True)
-    return [*(_only_reading(workers) if own_worker else workers), *asking, revoking]
+    on_itself = [
+        Grant(SERVICE_ACCOUNT, ("create",), "token", names=(account,), at_home=True),
+        *(Grant(kind, ("delete",), names=(account,), at_home=True) for kind in (SERVICE_ACCOUNT, SECRET)),
+    ]
+    return [*(_only_reading(workers) if own_worker else workers), *asking, *on_itself]
 
 
 def _only_reading(permissions: list[Permission]) -> Iterator[Permission]:
@@ -46,9 +49,8 @@ def _only_reading(permissions: list[Permission]) -> Iterator[Permission]:
             yield grant._replace(verbs=verbs)
 
 
-async def enrol(cluster: Cluster, namespace: str, account: str, *, own_worker: bool) -> str:
-    """Returns the account's token. It is safe to repeat, and gives the same token until that is revoked."""
-    kube = cluster.kube
+async def enrol(kube: Kube, namespace: str, account: str, *, own_worker: bool) -> None:
+    """It is safe to repeat."""
     reader, _ = install.health_check_reader(namespace)
     if own_worker:
         if not any([await kube.serves(kind) for kind in KINDS.values()]):
@@ -60,35 +62,54 @@ async def enrol(cluster: Cluster, namespace: str, account: str, *, own_worker: b
     await kube.apply(SERVICE_ACCOUNT, SERVICE_ACCOUNT.new(account, namespace))
     for manifest in [*install.roles(account, account, namespace, grants(account, own_worker=own_worker)), reading]:
         await kube.apply(_kind_of(manifest), manifest)
-    return await _token(cluster, Ref(kind=SECRET, name=account, namespace=namespace))
 
 
-async def _token(cluster: Cluster, ref: Ref) -> str:
-    """One that does not expire, since nothing in the member could hand the hub a new one. Deleting it revokes it."""
-    request = SECRET.new(ref.name, ref.namespace, annotations={"kubernetes.io/service-account.name": ref.name})
-    await cluster.kube.ensure(SECRET, request | {"type": "kubernetes.io/service-account-token"})
-
-    async def issued() -> str:
-        return base64.b64decode(dig(await cluster.kube.read(ref), "data", "token", default="")).decode()
-
-    if token := await cluster.waits.until(issued, changes_to(ref), deadline=datetime.now(UTC) + _TOKEN_PATIENCE):
-        return token
-    raise BadInput(f"No token appeared in Secret {ref.namespace}/{ref.name}. Check that cluster's controller manager.")
+async def new_token(kube: Kube, namespace: str, member: Member) -> tuple[Member, str]:
+    """The member with the token's times, and the token."""
+    request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest"}
+    body = request | {"spec": {"expirationSeconds": int(tokens.LIFETIME.total_seconds())}}
+    issued = (await kube.request("POST", path_of(SERVICE_ACCOUNT, namespace, member.account, "token"), body=body))[
+        "status"
+    ]
+    expires = datetime.fromisoformat(issued["expirationTimestamp"])
+    return tokens.with_token(member, expires, datetime.now(UTC)), issued["token"]
 
 
-async def drop_claims(kube: Kube, member: str, *, own: bool) -> None:
-    """The hub's claims on the member, or everyone else's. A worker that is alive writes its own back."""
+async def delete_permanent_token(kube: Kube, namespace: str, account: str) -> bool:
+    """Earlier releases made one, in a Secret with the account's name."""
+    return await kube.delete(Ref(kind=SECRET, name=account, namespace=namespace))
+
+
+async def drop_others_claims(kube: Kube, member: str) -> None:
+    """A worker that is alive writes its own back."""
 
     def change(lease: Json) -> Json:
         claims = all_claims(lease).items()
-        apis = [api for api, claim in claims if claim.task_queue.endswith(queue_suffix(member)) == own]
+        apis = [api for api, claim in claims if not claim.task_queue.endswith(queue_suffix(member))]
         return annotate({CLAIM_PREFIX + api: None for api in apis}) if apis else {}
 
     await kube.edit(CLAIMS, change)
 
 
-async def revoke(kube: Kube, namespace: str, account: str) -> None:
-    await kube.delete(Ref(kind=SECRET, name=account, namespace=namespace))
+async def leave(kube: Kube, namespace: str, member: Member) -> None:
+    """Hands the cluster to the built-in worker, and revokes every token.
+
+    A token can ask for another that is bound to nothing, so only deleting the account ends them all.
+    """
+    if not member.own_worker:
+        await kube.edit(CLAIMS, partial(vacated, queue_suffix(member.name)))
+    if not member.account:
+        return
+    try:
+        await kube.delete(Ref(kind=SERVICE_ACCOUNT, name=member.account, namespace=namespace))
+    except KubeError as error:
+        # The roles of earlier releases can delete only their one token, and can ask for no other.
+        if not (
+            error.code == 403
+            and tokens.is_permanent(member)
+            and await delete_permanent_token(kube, namespace, member.account)
+        ):
+            raise
 
 
 def _kind_of(rbac: Json) -> Kind:

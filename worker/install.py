@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable, Sequence
 
 from slipway_operator.activities.api import Api
+from slipway_operator.activities.fleet import api as fleet
 from slipway_operator.activities.rollout.grants import ROLLOUT_GRANTS
 from slipway_operator.activities.rollout.hooks import models
 from slipway_operator.activities.rollout.plan.warnings import SURROUNDINGS_GRANTS
@@ -97,6 +98,7 @@ def manifests(
         return [*result, _commands_role(), *admission.policies(namespace)]
     for api in apis or all_apis():
         result += roles(f"{WORKER_ACCOUNT}-{api.name}", WORKER_ACCOUNT, namespace, worker_grants(api))
+        result += admission.member_secrets(namespace, WORKER_ACCOUNT) if api is fleet.API else []
     return [*result, _commands_role(), *health_check_reader(namespace), *admission.policies(namespace)]
 
 

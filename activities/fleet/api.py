@@ -11,7 +11,7 @@ from slipway_operator.activities.fleet.steps import FleetActivities
 from slipway_operator.core.kinds import SECRET
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import finalizers_of, is_deleting
-from slipway_operator.core.rbac import FLEET_POLICY, READ, Grant
+from slipway_operator.core.rbac import EDIT, FLEET_POLICY, Grant
 from slipway_operator.core.status import is_settled
 
 
@@ -23,6 +23,6 @@ API = Api(
     name="fleet",
     served=[Served(FLEET_ROLLOUT, partial(validate, exact=True), _needs_work, steerable=True, unhurried=True)],
     crds=lambda: [crd()],
-    grants=[Grant(SECRET, READ, at_home=True), *admission_grants(FLEET_POLICY)],
+    grants=[Grant(SECRET, EDIT, at_home=True), *admission_grants(FLEET_POLICY)],
     activities=lambda context: [FleetActivities(context), ClusterActivities(context)],
 )

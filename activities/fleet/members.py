@@ -1,9 +1,18 @@
 """Reaching the hub's members. Workflows know a member only by its name, so no kubeconfig enters a history."""
 
+from datetime import UTC, datetime
+
 from slipway_operator.activities.context import Cluster, Context, NotYet
+from slipway_operator.activities.fleet import tokens
 from slipway_operator.activities.fleet.models import KUBECONFIG, MEMBER_LABEL, Member, is_member, secret_name
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import SECRET, ClusterRef
+from slipway_operator.core.text import first_line
+from slipway_operator.kube.errors import KubeError
+
+
+class Removed(NotYet):
+    """No member has the name."""
 
 
 def queue_suffix(member: str) -> str:
@@ -19,8 +28,16 @@ async def list_members(hub: Context) -> list[Member]:
 async def read_member(hub: Context, name: str) -> Member:
     secret = await hub.kube.get(SECRET, secret_name(name), hub.namespace)
     if not (secret and is_member(secret)):
-        raise NotYet(f"it is no longer a member. Add it again with: slipway fleet add {name} --context CONTEXT")
+        raise Removed(f"it is no longer a member. Add it again with: {tokens.how_to_add(name)}")
     return Member.of(secret)
+
+
+def why_unreachable(member: Member | None, error: Exception) -> str:
+    if member and member.account and isinstance(error, KubeError) and error.code == 401:
+        now = datetime.now(UTC)
+        cause = tokens.trouble_with(member, now) if tokens.has_expired(member, now) else "it refuses the hub's token"
+        return f"{cause}. For a new one, run: {tokens.how_to_add(member.name)}"
+    return first_line(str(error)) or "it did not answer in time"
 
 
 async def reach(hub: Context, member: Member) -> Context:

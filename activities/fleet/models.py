@@ -27,7 +27,10 @@ KUBECONFIG = "kubeconfig"
 _SECRET_PREFIX = "slipway-member-"
 _ANNOTATIONS = {
     field: f"fleet.slipway.dev/{field.replace('_', '-')}"
-    for field in ("cluster", "account", "own_worker", "window", "time_zone", "server", "agent_api_server")
+    for field in (
+        *("cluster", "account", "own_worker", "window", "time_zone", "server", "agent_api_server"),
+        *("token_renews", "token_expires"),
+    )
 }
 
 
@@ -90,8 +93,10 @@ class ClusterStatus(Model):
     name: str
     stage: str
     state: ClusterState = ClusterState.PENDING
+    cluster: str = Field(default="", description="The start of its kube-system's uid, since a name can be used again.")
     attempt: int = 1
     plan: str = Field(default="", description="What its check found to do.")
+    releases: list[str] = Field(default=[], description="Those on its way, for an upgrade.")
     warnings: list[str] = []
     resource: str = Field(default="", description="The name of the Operation or NodeRollout in the cluster.")
     uid: str = ""
@@ -105,6 +110,9 @@ class ClusterStatus(Model):
     outage: Outage | None = None
     window_closed: bool = False
     leaving: bool = Field(default=False, description="It was skipped, and its resource is being stopped.")
+    abandoned: bool = Field(default=False, description="It was out of reach when its resource was to be stopped.")
+    as_found: bool = Field(default=False, description="What was changed is gone, so a retry soaks what is there.")
+    old_software: list[str] = Field(default=[], description="A changed node that reports one was rolled back.")
     problems_before: list[str] = Field(default=[], description="The soak does not hold these against the change.")
     soak_from: str = Field(default="", description="The cluster's latest change to a node when the soak began.")
     soaked_seconds: int = Field(default=0, description="For how long it has been seen to be healthy.")
@@ -114,6 +122,7 @@ class FleetStatus(ObservedStatus):
     phase: str = ""
     progress: str = ""
     waiting_for: str = ""
+    releases: list[str] = Field(default=[], description="For an upgrade, the patch of each minor. Chosen once.")
     begun_stages: list[str] = []
     stopped: bool = Field(default=False, description="A cancellation has been seen, and cannot be taken back.")
     clusters: list[ClusterStatus] = Field(default=[], description="In the order of their stages. Chosen once.")
@@ -143,6 +152,9 @@ class Member(Model):
     server: str = ""
     """Set when the hub reaches it at another address than the person who added it."""
     agent_api_server: str = ""
+    token_renews: str = ""
+    token_expires: str = ""
+    """Both are times, and are empty for the permanent token that an earlier release stored."""
 
     @classmethod
     def of(cls, secret: Json) -> Self:

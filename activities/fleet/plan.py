@@ -18,8 +18,11 @@ from slipway_operator.core.status import PREFIX, ROUTINE, with_options
 from slipway_operator.core.text import some
 
 KINDS = {kind.name: kind for kind in (kubeadm.OPERATION, node_rollout.NODE_ROLLOUT)}
+RECORD_KINDS = {kubeadm.OPERATION: kubeadm.TASK, node_rollout.NODE_ROLLOUT: node_rollout.RECORD}
 FLEET_LABEL = "fleet.slipway.dev/rollout"
 FLEET_UID_LABEL = "fleet.slipway.dev/rollout-uid"
+HUB_LABEL = "fleet.slipway.dev/hub"
+"""The hub's account. A member may have two hubs, and each knows only its own FleetRollouts."""
 _HANDED = "fleet.slipway.dev/options"
 _NOT_OPTIONS = ControlAnnotations.names() | {"taking-snapshot", "restored", "status", "progress"}
 _OWN_WINDOW = "each member keeps its own window. Remove this, and run: slipway fleet add NAME --window WINDOW"
@@ -81,6 +84,10 @@ def manifest_for(fleet: Ref, name: str, template: FleetTemplate, options: dict[s
     labels = {FLEET_LABEL: fit(fleet.name, 63), FLEET_UID_LABEL: fleet.uid} | ({ROUTINE: "true"} if check else {})
     annotations = handing_on({}, options, paused=False)
     return KINDS[template.kind].new(name, labels=labels, annotations=annotations) | {"spec": template.spec}
+
+
+def hub_mark(member: Member) -> Json:
+    return {"metadata": {"labels": {HUB_LABEL: member.account}}} if member.account else {}
 
 
 def handing_on(resource: Json, options: dict[str, str] | None, *, paused: bool) -> dict[str, str | None]:

@@ -16,18 +16,19 @@ from slipway_operator.activities.fleet.models import (
     FleetStatus,
     Outage,
 )
-from slipway_operator.activities.fleet.plan import spec_of
+from slipway_operator.activities.fleet.plan import handing_on, resource_name, spec_of
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
-from slipway_operator.core.objects import digest
+from slipway_operator.core.objects import annotate, digest, name_of
 from slipway_operator.core.policy import WIDEST, ControlAnnotations, share
 from slipway_operator.core.status import PREFIX, Phase, Question, summary_of, user_annotations
 from slipway_operator.core.text import first_line, printable
 
 BRIEF_OUTAGE = timedelta(minutes=2)
 """An upgrade restarts the API server, which is nothing to ask a person about."""
+CANCEL = annotate({f"{PREFIX}cancel": "true"})
 _LONGEST_MESSAGE = 1500
 
 
@@ -48,6 +49,7 @@ _TASKS = {
 }
 UNDER_WAY = (ClusterState.CHECKING, ClusterState.RUNNING)
 """The cluster may hold a resource that has not ended."""
+TO_SOAK = (ClusterState.APPLIED, ClusterState.SOAKING)
 
 
 class FleetStep(Model):
@@ -137,7 +139,7 @@ class Promotion:
         return share(pacing.failure_budget, len(self.in_stage(step.stage))) if pacing else 0
 
     def may_start(self, name: str) -> bool:
-        """A cluster that cannot start, for an outage or its window, lets later ones go first.
+        """A cluster that cannot start, for an outage, a failure or its window, lets later ones go first.
 
         One that stops answering after it has started keeps its place, since the change may be the cause.
         """
@@ -172,7 +174,7 @@ class Promotion:
 
 
 def is_away(cluster: ClusterStatus) -> bool:
-    return cluster.outage is not None or cluster.window_closed
+    return cluster.outage is not None or cluster.window_closed or cluster.failed
 
 
 def moved(cluster: ClusterStatus, state: ClusterState, message: str = "") -> ClusterStatus:
@@ -192,13 +194,63 @@ def failed(promotion: Promotion, cluster: ClusterStatus, message: str) -> Cluste
 def retried(cluster: ClusterStatus) -> ClusterStatus:
     """The same task from its beginning. A rollout keeps its place, and gets a new resource."""
     again = moved(cluster, cluster.state).but(attempt=cluster.attempt + 1, soak_from="", soaked_seconds=0)
-    return again if cluster.state == ClusterState.SOAKING else again.but(resource="", uid="", done=0, total=0)
+    return again if cluster.state in TO_SOAK else again.but(resource="", uid="", done=0, total=0)
 
 
-def unreachable(cluster: ClusterStatus, cause: str, now: datetime) -> ClusterStatus:
+def answered(promotion: Promotion, cluster: ClusterStatus) -> ClusterStatus | None:
+    """The entry after an answer to a question that the hub itself asked, if there is one."""
+    if verb := promotion.controls.answer_to(promotion.outage_question(cluster)):
+        return cluster.but(outage=None) if verb == "retry" else given_up(cluster.but(leaving=True))
+    if cluster.relayed or not cluster.questions or not (verb := promotion.controls.answer_to(cluster.questions[0])):
+        return None
+    if verb == "retry":
+        return retried(cluster)
+    if cluster.state in UNDER_WAY:
+        return moved(cluster, cluster.state).but(leaving=True)
+    return moved(cluster, ClusterState.SKIPPED, f"It was skipped after this: {cluster.message}")
+
+
+def unreachable(cluster: ClusterStatus, cause: str, now: datetime, *, for_good: bool = False) -> ClusterStatus:
+    """`for_good` says that only a person can end the outage."""
     since = cluster.outage.since if cluster.outage else now.replace(microsecond=0)
-    outage = Outage(cause=printable(first_line(cause))[:300], since=since, lasting=now - since > BRIEF_OUTAGE)
-    return cluster.but(outage=outage)
+    lasting = for_good or now - since > BRIEF_OUTAGE
+    return cluster.but(outage=Outage(cause=printable(first_line(cause))[:300], since=since, lasting=lasting))
+
+
+def given_up(cluster: ClusterStatus) -> ClusterStatus:
+    """The entry when the hub stops waiting for a cluster. `recall_of` stops its resource when it is back."""
+    stopped = ClusterState.PENDING if cluster.state == ClusterState.CHECKING else ClusterState.CANCELLED
+    ended = moved(cluster, ClusterState.SKIPPED if cluster.leaving else stopped, "It was out of reach.")
+    return ended.but(abandoned=cluster.state in UNDER_WAY)
+
+
+def replaced(promotion: Promotion, cluster: ClusterStatus, found: str) -> ClusterStatus:
+    """The entry when its name leads to another cluster. Nothing that was checked, approved or soaked holds for that."""
+    if promotion.stop or cluster.leaving:
+        return given_up(cluster)
+    on_retry = {
+        ClusterState.CHECKING: "checks it",
+        **dict.fromkeys(TO_SOAK, "soaks it as it is, so give it the change first"),
+    }.get(cluster.state, "gives it the change")
+    message = f"it is now another cluster ({found}) than the one that was checked ({cluster.cluster}). "
+    other = cluster.but(cluster=found, plan="", problems_before=[], old_software=[], as_found=cluster.state in TO_SOAK)
+    return failed(promotion, other, f"{message}A retry {on_retry}.")
+
+
+def recall_of(promotion: Promotion | None, member: str, resource: Json) -> Json:
+    """The patch that passes a stop or a pause on to a rollout that the FleetRollout made. None has been deleted."""
+    if promotion is None or promotion.stop or not _is_wanted(promotion, member, resource):
+        return CANCEL
+    return annotate(handing_on(resource, None, paused=True)) if promotion.controls.paused else {}
+
+
+def _is_wanted(promotion: Promotion, member: str, resource: Json) -> bool:
+    return any(
+        name_of(resource) == resource_name(promotion.ref, each.attempt, check=each.state == ClusterState.CHECKING)
+        for each in promotion.status.clusters
+        if each.name == member or each.uid == resource["metadata"]["uid"]
+        if each.state in UNDER_WAY and not each.leaving
+    )
 
 
 def mirrored(promotion: Promotion, cluster: ClusterStatus, ref: Ref, resource: Json) -> ClusterStatus:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
+from slipway_operator.activities.fleet import releases
 from slipway_operator.activities.fleet.models import ClusterState, ClusterStatus
 from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep, Promotion
 from slipway_operator.core.model import Json
@@ -29,9 +30,13 @@ def summary_in(promotion: Promotion, step: FleetStep) -> Summary:
 
     lines = [f"{failures[0].name}: {failures[0].message}"] if failures else []
     lines.append(_tally(promotion, step) + ("; no other will start." if halted else "."))
+    lines += releases.in_words(promotion.status.releases)
     notes = [f"{each.name}: {note}" for each in clusters if each not in failures[:1] and (note := _note(each))]
     lines += [*notes[:_MOST_LINES], *([f"And {len(notes) - _MOST_LINES} more."] if notes[_MOST_LINES:] else [])]
     lines += [f"Nothing starts until this is corrected: {promotion.problem}"] if promotion.problem else []
+    if stopping := [each for each in clusters if (promotion.stop or each.leaving) and each.resource]:
+        lines.append(f"If {stopping[0].name} does not stop, run there: slipway status {stopping[0].resource}")
+        lines.append(f"To stop waiting for it, run: slipway fleet remove {stopping[0].name} --force")
     if any(question.answer == "retry" for question in questions):
         lines += [f"Fix the cause, then run: slipway retry {name}"] if failures else []
         lines.append(f"To go on without a cluster, run: slipway skip {name} --whole-cluster --cluster NAME")
@@ -61,6 +66,12 @@ def closing_summary(promotion: Promotion) -> Summary:
         ("Not started", those(ClusterState.PENDING, ClusterState.CHECKED)),
     ):
         lines += [f"{what}: {some(names, 20)}."] if names else []
+    if abandoned := [cluster.name for cluster in promotion.status.clusters if cluster.abandoned]:
+        lines.append(
+            f"Out of reach, and perhaps with a node cordoned: {some(abandoned, 20)}. "
+            "The hub cancels its rollout there when it reaches the cluster again."
+        )
+    lines += releases.in_words(promotion.status.releases)
     return _counts(promotion, None).but(
         phase=Phase.DELETING if promotion.controls.deleting else phase, message="\n".join(lines), finished=True
     )

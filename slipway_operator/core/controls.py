@@ -78,7 +78,9 @@ def hand_down(child: Json, memo: str, options: dict[str, str] | None, *, paused:
         before = {}
     wanted = dict(before if options is None else options)
     wanted.pop("paused", None)
-    wanted |= {"paused": "true"} if paused else {}
+    # A pause that a person set on the rollout is not taken over, or the parent's resume would end it.
+    is_their_pause = "paused" not in before and user_annotations(child).get("paused", "").strip().lower() in _TRUE
+    wanted |= {"paused": "true"} if paused and not is_their_pause else {}
     changed = {PREFIX + name: wanted.get(name) for name in {*before, *wanted} if before.get(name) != wanted.get(name)}
     return changed | {memo: json.dumps(wanted, sort_keys=True)}
 

@@ -137,6 +137,7 @@ class Credentials:
         self._access: Access | None = None
         self._issued = _Issued()
         self._refused = False
+        self._offered: ChosenContext | None = None
         self._due = time.monotonic() + _RELOAD_SECONDS
         self._lock = asyncio.Lock()
 
@@ -145,6 +146,10 @@ class Credentials:
 
     async def current(self) -> Access:
         async with self._lock:
+            if self._offered:
+                self.choice = self._offered
+                self._offered = None
+                self._access = None
             if self._access is None:
                 try:
                     self._access = await self._log_in(self.choice)
@@ -154,6 +159,13 @@ class Credentials:
             elif time.monotonic() > self._due or (not self.problem and (self._refused or self._issued.has_expired)):
                 await self._renew()
             return self._access
+
+    def switch_to(self, other: "Credentials") -> bool:
+        """From the next call on, log in as `other` does. False, and no change, if that leads anywhere else."""
+        is_same_place = other.choice.but(user=self.choice.user) == self.choice
+        if is_same_place:
+            self._offered = other.choice
+        return is_same_place
 
     def expire(self) -> None:
         """The API server has refused the credentials, so the next call renews them."""

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from slipway_operator.activities.fleet import releases
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetStage
 from slipway_operator.activities.fleet.plan import spec_of
 from slipway_operator.activities.fleet.promotion import Promotion
@@ -111,4 +112,5 @@ def checked_lines(fleet: Json) -> list[str]:
         return []
     warnings = [f"  {each.name}: {warning}" for each in clusters for warning in each.warnings]
     lines = outline_lines(fleet, [(each, each.plan or "not checked") for each in clusters])
+    lines[1:1] = releases.in_words(Promotion.of(fleet).status.releases)
     return [*lines, *(["", "Warnings:", *warnings] if warnings else [])]

@@ -3,7 +3,7 @@
 import base64
 import json
 
-from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, Member
+from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, MEMBER_LABEL, Member
 from slipway_operator.core.rbac import CHOOSES_PROGRAMS, COMMANDS_ROLE, FLEET_POLICY
 from tests.fleet.test_promotion import HOME, PATCH, UPGRADE, promote
 from tests.node_rollout.test_access import as_account
@@ -27,6 +27,12 @@ def test_a_fleet_rollout_gives_nobody_more_than_they_have(make_lab, tmp_path):
     wait_until(lambda: "not serving a member" in lab.logs())
     assert not trace.exists() and not lab.list("Operation")
     assert base64.b64decode(secret["data"]["kubeconfig"]).decode() not in lab.logs()
+
+    lab.kubectl("create", "secret", "generic", "other", "-n", HOME)
+    as_hub = f"--as=system:serviceaccount:{HOME}:slipway-worker"
+    relabel = ("label", "secret", "-n", HOME, as_hub, "--dry-run=server", "--overwrite")
+    lab.kubectl(*relabel, "slipway-member-dev", "a=b")
+    assert "only its members' Secrets" in lab.kubectl(*relabel, "other", f"{MEMBER_LABEL}=true", check=False).output
 
     lab.kubectl("create", "serviceaccount", "on-call")
 

@@ -21,6 +21,7 @@ from tests.support.rollouts import TARGET, Rollout, agents, assert_nothing_left,
 
 HOME = "slipway-system"
 EXAMPLE = Path(__file__).parents[2] / "examples/fleet/promotion.yaml"
+SOAKED = "v1.34.2"
 UPGRADE = {"kind": "Operation", "spec": {"upgrade": {"kubernetesVersion": TARGET}}}
 PATCH = {"kind": "NodeRollout", "spec": {"drain": False, "steps": [echo("one"), echo("two")]}}
 
@@ -46,6 +47,12 @@ def promote(hub, template, *stages, name="change"):
 
 def entry(fleet, name):
     return next(each for each in fleet.status["clusters"] if each["name"] == name)
+
+
+def edit_status(fleet, *edits):
+    fleet.lab.kubectl(
+        "patch", "fleetrollout", fleet.name, "--subresource=status", "--type=json", "-p", json.dumps(edits)
+    )
 
 
 def token_of(hub, member):
@@ -97,18 +104,31 @@ def test_a_change_reaches_production_only_past_checks_a_soak_and_an_approval(mak
     prod.call("remove_images", node="cp-1", names=["pause"])
     prod.fault("missing-image", step="pause", count=0)
     production = {"name": "production", "clusterSelector": {"matchLabels": {"env": "prod"}}, "approval": True}
-    fleet = promote(hub, UPGRADE, {"name": "dev", "clusters": ["dev"], "soak": "1h"}, production)
+    to_a_minor = {"kind": "Operation", "spec": {"upgrade": {"kubernetesVersion": "v1.34"}}}
+    fleet = promote(hub, to_a_minor, {"name": "dev", "clusters": ["dev"], "soak": "1h"}, production)
     assert fleet.until("Failed").message.startswith("prod: cp-1: ")
     wait_until(lambda: entry(fleet, "dev")["state"] == "Checked")
     assert is_untouched(hub)
+    # As if dev's check had passed before the mirror's latest patch came out. Production's is checked again.
+    assert fleet.status["releases"] == entry(fleet, "dev")["releases"] != [SOAKED]
+    edit_status(fleet, {"op": "replace", "path": "/status/releases", "value": [SOAKED]})
     prod.clear_faults()
     fleet.answer("retry")
 
-    fleet.until("Running", "the soak of dev")
-    assert kubelets(hub) == {"cp-1": TARGET} and not agents(prod)
+    assert f"The release for every cluster is {SOAKED}" in fleet.until("Running", "the soak of dev").message
+    assert entry(fleet, "prod")["plan"].startswith(f"Upgrade to {SOAKED}")
+    assert kubelets(hub) == {"cp-1": SOAKED} and not agents(prod)
+    stages = fleet.get()["spec"]["stages"]
+    hub.set_version("cp-1", kubelet=hub.fleet.version)
+    wait_until(lambda: kubelets(hub) == {"cp-1": hub.fleet.version})
+    fleet.patch({"spec": {"stages": [stages[0] | {"soak": "2h"}, stages[1]]}})  # Any edit prompts a look.
+    fleet.until("Failed", f"cp-1 runs {hub.fleet.version}, and not {SOAKED}")
+    hub.set_version("cp-1", kubelet=SOAKED)
+    wait_until(lambda: kubelets(hub) == {"cp-1": SOAKED} and is_true(hub.get("Node", "cp-1"), "Ready"))
+    fleet.answer("retry")
+    wait_until(lambda: entry(fleet, "dev").get("soakFrom") and not entry(fleet, "dev").get("failed"))
     hub.fault("kubelet-down", "cp-1")
     wait_until(lambda: not is_true(hub.get("Node", "cp-1"), "Ready"))
-    stages = fleet.get()["spec"]["stages"]
     fleet.patch({"spec": {"stages": [stages[0] | {"soak": "2s"}, stages[1]]}})
     fleet.until("Failed", "dev: its soak failed: cp-1 is not Ready")
     assert is_true(fleet.get(), "Stalled")
@@ -118,6 +138,10 @@ def test_a_change_reaches_production_only_past_checks_a_soak_and_an_approval(mak
 
     fleet.until("Running", "approval of the stage production")
     assert is_untouched(prod)
+    # An earlier release of Slipway recorded none, so the hub has to ask dev what it got.
+    edit_status(
+        fleet, *({"op": "remove", "path": f"/status{at}/releases"} for at in ("", "/clusters/0", "/clusters/1"))
+    )
     prod.fault("hang", "cp-1", "upgrade apply")
     fleet.answer("approve")
     wait_until(lambda: prod.ledger("upgrade apply"))
@@ -128,7 +152,7 @@ def test_a_change_reaches_production_only_past_checks_a_soak_and_an_approval(mak
     hub.start_worker(wait=False)
     prod.clear_faults()
     fleet.until("Succeeded", "2 clusters got the change")
-    assert kubelets(prod) == {"cp-1": TARGET} and repeats(hub) == repeats(prod) == {}
+    assert kubelets(prod) == {"cp-1": SOAKED} and repeats(hub) == repeats(prod) == {}
     assert operation.summary.phase == "Succeeded"
     assert_nothing_left(prod)
 
@@ -189,9 +213,8 @@ def test_three_clusters_through_a_killed_worker_and_an_outage(make_lab, second_l
         assert words in (tmp_path / "report.html").read_text()
 
     token = token_of(hub, "east")
-    assert "token there is revoked" in run(hub, "fleet", "remove", "east")
+    assert "tokens there are revoked" in run(hub, "fleet", "remove", "east")
     wait_until(lambda: not may(east, token, "list", "nodes"))
-    assert not east.get("Lease", "slipway-workers", "kube-system")["metadata"].get("annotations")
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ kind: Role
 rules:
 - apiGroups: ['']
   resources: [secrets]
-  verbs: [get, list, watch]
+  verbs: [get, list, watch, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 metadata: {name: slipway-worker-fleet, namespace: slipway-system}
@@ -54,3 +54,27 @@ kind: RoleBinding
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: slipway-worker-fleet}
 subjects:
 - {kind: ServiceAccount, name: slipway-worker, namespace: slipway-system}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: slipway-member-secrets.slipway-system}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: ['']
+      apiVersions: ['*']
+      operations: [UPDATE]
+      resources: [secrets]
+  validations:
+  - {expression: 'oldObject.metadata.?labels[?''fleet.slipway.dev/member''].hasValue()', message: a hub may change only its
+      members' Secrets, reason: Forbidden}
+  matchConditions:
+  - {name: is-hub, expression: 'request.userInfo.username == ''system:serviceaccount:slipway-system:slipway-worker'''}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: slipway-member-secrets.slipway-system}
+spec:
+  policyName: slipway-member-secrets.slipway-system
+  validationActions: [Deny]
