@@ -292,6 +292,8 @@ class BuiltInWorker:
             with logging_to(folder / "worker.log"):
                 async with serving(context, self._apis, self._remit, hold, program, folder) as temporal:
                     warn(f"Temporal UI, while this command runs: {temporal.ui}\nLogs and database: {folder}")
+                    if not temporal.private:
+                        warn(built_in_temporal.NOT_PRIVATE)
                     self._temporal = temporal.client
                     self._decided.set()
                     try:

@@ -46,6 +46,7 @@ from slipway_operator.worker.connections import connect_temporal, open_context
 from slipway_operator.worker.install import AGENT_GRANTS, WORKER_ACCOUNT, Footprint, worker_grants
 from slipway_operator.worker.registry import select_apis, served_by
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.signing.key import KEY_GRANTS
 from slipway_operator.worker.task_queue import live_pollers
 from slipway_operator.workflows import search
 
@@ -133,7 +134,7 @@ class Doctor:
             return
         yield await self._crds(context)
         account = f"system:serviceaccount:{context.namespace}:"
-        wanted = [grant for api in self._apis for grant in worker_grants(api)]
+        wanted = [*KEY_GRANTS, *(grant for api in self._apis for grant in worker_grants(api))]
         try:
             yield await _permissions(context, "worker", self._worker_user or account + WORKER_ACCOUNT, wanted)
             if any(served.rollout for served in served_by(self._apis)):

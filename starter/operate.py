@@ -33,6 +33,7 @@ from slipway_operator.worker.cluster_lease import CLAIMS, Displaced, Hold, Super
 from slipway_operator.worker.registry import all_apis, select_apis
 from slipway_operator.worker.serve import run_worker
 from slipway_operator.worker.settings import BuiltInSettings, Settings, state_folder
+from slipway_operator.worker.signing.key import key_ref
 
 
 async def worker(
@@ -134,6 +135,7 @@ async def _uninstall(context: Context, *, yes: bool) -> None:
             raise second_copy(str(error)) from None
         except Superseded as error:
             raise _not_ours(f"the worker {error} has claimed it") from None
+        await kube.delete(key_ref(context.namespace))
         await kube.delete(CLAIMS)
         shutil.rmtree(folder)
     say("Slipway is uninstalled.")

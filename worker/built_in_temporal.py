@@ -1,4 +1,4 @@
-"""Temporal's development server, on loopback, with its database in the cluster's state folder."""
+"""Temporal's development server, closed to other accounts, with its database in the cluster's state folder."""
 
 import asyncio
 import hashlib
@@ -17,10 +17,10 @@ from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.worker import programs
+from slipway_operator.worker import enclosure, programs
 from slipway_operator.worker.connections import connect_temporal
 from slipway_operator.worker.settings import BuiltInSettings, Settings
-from slipway_operator.worker.tether import tethered
+from slipway_operator.worker.tether import BARE_PYTHON, tethered
 from slipway_operator.workflows import search
 
 VERSION = "1.7.0"
@@ -28,6 +28,10 @@ PACKAGE = f"temporalio-cli={VERSION}"
 _DATABASE = f"temporal-{VERSION}.db"
 """The server never migrates its file, so each version has its own."""
 _PATIENCE = 120
+NOT_PRIVATE = (
+    "warning: this system gives Temporal no network namespace of its own, so other accounts on this machine can read, "
+    "stall and cancel its workflows. They cannot start or change work, since the worker acts only on what it signed."
+)
 _OWN_COPY = f"SLIPWAY_TEMPORAL_BINARY to your own copy of the temporal command, version {VERSION}."
 
 
@@ -40,6 +44,8 @@ class Server:
     ui: str
     process: "subprocess.Popen[bytes]"
     log: Path
+    private: bool
+    """No other account can reach it."""
 
     async def stay_up(self) -> None:
         while True:
@@ -100,14 +106,24 @@ def set_database_aside(folder: Path) -> bool:
 @asynccontextmanager
 async def running(program: Path, folder: Path, lock: int, identity: str) -> AsyncIterator[Server]:
     """The server inherits the descriptor `lock`, so that no second one can open its database."""
-    port, ui = _two_free_ports()
+    private = await asyncio.to_thread(can_be_private)
+    await asyncio.to_thread(folder.chmod, 0o700)
     log = folder / "temporal.log"
-    argv = [str(program), "server", "start-dev", "--disable-config-file", "--ip=127.0.0.1"]
-    argv += [f"--port={port}", f"--ui-port={ui}", *database_options(folder / _DATABASE, synchronous="FULL")]
     quiet = Runtime(telemetry=TelemetryConfig(logging=None))
     env = {"USER": "slipway", "HOME": str(folder)}  # It does not start without them if its uid has no name.
     env |= {name: value for name, value in os.environ.items() if name in ("PATH", "TMPDIR")}
-    with log.open("w") as output, tethered(argv, stdout=output, stderr=output, env=env, pass_fds=[lock]) as process:
+    with ExitStack() as stack:
+        with socket.socket() as first, socket.socket() as second, log.open("w") as output:
+            for door in (first, second):
+                door.bind(("127.0.0.1", 0))
+            port, ui = first.getsockname()[1], second.getsockname()[1]
+            doors = [first.fileno(), second.fileno()] if private else []
+            through = [enclosure.__file__, *map(str, doors)] if private else []
+            argv = [str(program), "server", "start-dev", "--disable-config-file", "--ip=127.0.0.1"]
+            argv += [f"--port={port}", f"--ui-port={ui}", *database_options(folder / _DATABASE, synchronous="FULL")]
+            process = stack.enter_context(
+                tethered(argv, through, stdout=output, stderr=output, env=env, pass_fds=[lock, *doors], umask=0o077)
+            )
         try:
             async with asyncio.timeout(_PATIENCE):
                 while not (client := await _connect(port, quiet, identity)):
@@ -115,7 +131,11 @@ async def running(program: Path, folder: Path, lock: int, identity: str) -> Asyn
                     await asyncio.sleep(0.1)
         except TimeoutError:
             raise BadInput(f"The built-in Temporal did not start within {_PATIENCE} seconds. See {log}") from None
-        yield Server(client, f"http://127.0.0.1:{ui}", process, log)
+        yield Server(client, f"http://127.0.0.1:{ui}", process, log, private)
+
+
+def can_be_private() -> bool:
+    return subprocess.run([*BARE_PYTHON, enclosure.__file__], capture_output=True, check=False).returncode == 0
 
 
 async def _connect(port: int, quiet: Runtime, identity: str) -> Client | None:
@@ -133,9 +153,3 @@ def _require_alive(process: "subprocess.Popen[bytes]", log: Path) -> None:
     if process.poll() is not None:
         last_words = "".join(log.read_text(errors="replace").splitlines()[-1:])[:300]
         raise ServerEnded(f"The built-in Temporal has ended. See {log}\n  {last_words}".strip())
-
-
-def _two_free_ports() -> tuple[int, int]:
-    with ExitStack() as stack:
-        first, second = (stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2))
-        return first.getsockname()[1], second.getsockname()[1]

@@ -30,11 +30,13 @@ from slipway_operator.worker import built_in_temporal
 from slipway_operator.worker.built_in_health import DamagedDatabase, TemporalFailed, require_room, watch_over
 from slipway_operator.worker.built_in_temporal import Server
 from slipway_operator.worker.cluster_lease import CLAIMS, FencedKube, Hold, all_claims, standing_claims
+from slipway_operator.worker.connections import open_key
 from slipway_operator.worker.install import WORKER_ACCOUNT
 from slipway_operator.worker.registry import all_apis, served_by
 from slipway_operator.worker.remit import Remit
 from slipway_operator.worker.service import Service, beside
 from slipway_operator.worker.settings import BuiltInSettings, Settings
+from slipway_operator.worker.signing.client import signing
 from slipway_operator.worker.task_queue import Identity, cluster_id
 from slipway_operator.worker.temporal import MAIN_QUEUE
 
@@ -76,7 +78,8 @@ async def serving(
                     built_in_temporal.running(program, folder, hold.lock, hold.worker)
                 )
             me = Identity.of_this_process(await cluster_id(context.kube))
-            service = Service(context, temporal.client, apis, settings, me, remit=remit)
+            signed = signing(temporal.client, await open_key(context))
+            service = Service(context, signed, apis, settings, me, remit=remit)
             async with beside(_supervise(temporal)), service.running(resume=not is_current):
                 is_current = True
                 yield temporal

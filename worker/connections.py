@@ -15,7 +15,9 @@ from slipway_operator.core.agent_pods import AgentSettings
 from slipway_operator.core.errors import BadInput
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import from_environment
+from slipway_operator.kube.errors import KubeError
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.signing.key import StoredKey
 
 
 def open_context(settings: Settings) -> Context:
@@ -50,6 +52,18 @@ async def connect_temporal(
             f"Cannot reach Temporal at {settings.temporal_address}. Check that it runs, and TEMPORAL_ADDRESS "
             f"(or --temporal-address) and the TLS settings.\n  {str(error)[:300] or 'It did not answer.'}"
         ) from None
+
+
+async def open_key(context: Context) -> StoredKey:
+    key = StoredKey(context.kube, context.namespace)
+    try:
+        await key.refresh()
+    except KubeError as error:
+        if error.code not in (403, 404):
+            raise
+        fix = f"slipway rbac --system-namespace {context.namespace} | kubectl apply -f -"
+        raise KubeError(error.code, f"cannot keep the worker's signing key: {error}. Run: {fix}") from None
+    return key
 
 
 def _tls(settings: Settings) -> TLSConfig | bool | None:

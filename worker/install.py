@@ -36,6 +36,7 @@ from slipway_operator.worker import admission
 from slipway_operator.worker.cluster_lease import PAIRING_GRANTS
 from slipway_operator.worker.registry import all_apis
 from slipway_operator.worker.settings import DEFAULT_NAMESPACE
+from slipway_operator.worker.signing.key import KEY_GRANTS, KEY_SECRET
 
 WORKER_ACCOUNT = "slipway-worker"
 AGENT_GRANTS = (Grant(NODE_TASK, READ, at_home=True), status_of(NODE_TASK)._replace(at_home=True))
@@ -96,6 +97,7 @@ def manifests(
     result += roles(AGENT_ACCOUNT, AGENT_ACCOUNT, namespace, AGENT_GRANTS)
     if not worker:
         return [*result, _commands_role(), *admission.policies(namespace)]
+    result += roles(KEY_SECRET, WORKER_ACCOUNT, namespace, KEY_GRANTS)
     for api in apis or all_apis():
         result += roles(f"{WORKER_ACCOUNT}-{api.name}", WORKER_ACCOUNT, namespace, worker_grants(api))
         result += admission.member_secrets(namespace, WORKER_ACCOUNT) if api is fleet.API else []
@@ -212,7 +214,7 @@ class Footprint:
             return set()
         grants: list[Permission] = [Grant(kind, MANAGE, at_home=kind.namespaced) for kind in _KINDS]
         grants += [grant for api in self._apis for grant in worker_grants(api)]
-        grants += [*AGENT_GRANTS, RUN_COMMANDS, Grant(LEASE, MANAGE)]  # One can grant only what one has.
+        grants += [*AGENT_GRANTS, *KEY_GRANTS, RUN_COMMANDS, Grant(LEASE, MANAGE)]  # One can grant only what one has.
         return await refused(self._kube, grants, self._namespace)
 
     async def missing(self) -> list[Ref]:

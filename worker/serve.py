@@ -4,26 +4,29 @@ import asyncio
 import gc
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import partial
+from typing import TypeVar
 
 import structlog
 from temporalio.runtime import PrometheusConfig, Runtime, TelemetryConfig
 
 from slipway_operator.activities.fleet import api as fleet
 from slipway_operator.core.errors import BadInput
-from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.worker.cluster_lease import Pairing
-from slipway_operator.worker.connections import connect_temporal, open_context
+from slipway_operator.worker.connections import connect_temporal, open_context, open_key
 from slipway_operator.worker.hub import serve_members
 from slipway_operator.worker.monitoring import serve_health
 from slipway_operator.worker.registry import select_apis
 from slipway_operator.worker.service import Service, beside
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.signing.client import signing
 from slipway_operator.worker.task_queue import Identity, cluster_id
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 
 async def run_worker(settings: Settings) -> None:
@@ -38,9 +41,10 @@ async def run_worker(settings: Settings) -> None:
         )
         await stack.enter_async_context(health)
         _on_signal(sys.exit)  # Process 1 of a container has no default handler.
-        me = Identity.of_this_process(await _reach_cluster(context.kube, patient=settings.wait_for_cluster))
+        me = Identity.of_this_process(await _reach_cluster(partial(cluster_id, context.kube), settings))
         runtime = _runtime(settings)
         temporal = await connect_temporal(settings, runtime, identity=str(me))
+        temporal = signing(temporal, await _reach_cluster(partial(open_key, context), settings))
         starting = Service(context, temporal, apis, settings, me)
         pairing = Pairing(context.home, temporal, settings, me, [api.name for api in starting.watched_apis])
         await pairing.establish()
@@ -70,13 +74,13 @@ def _runtime(settings: Settings) -> Runtime | None:
         raise BadInput(f"--metrics-address: cannot listen on {settings.metrics_address}: {error}") from None
 
 
-async def _reach_cluster(kube: Kube, *, patient: bool) -> str:
-    """Returns the cluster's id, without which a worker cannot tell its own workflows from another cluster's."""
+async def _reach_cluster(ask: Callable[[], Awaitable[T]], settings: Settings) -> T:
+    """For the cluster's id and its key, without which a worker cannot tell its own workflows from others."""
     while True:
         try:
-            return await cluster_id(kube)
+            return await ask()
         except KubeError as error:
-            if not patient:
+            if not settings.wait_for_cluster:
                 raise
             log.warning("cannot reach the cluster; will keep trying", cause=str(error))
             await asyncio.sleep(2)

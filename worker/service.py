@@ -22,8 +22,10 @@ from slipway_operator.worker.monitoring import Observer, measure, notify
 from slipway_operator.worker.registry import served_by
 from slipway_operator.worker.remit import Remit
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.signing.client import key_of
+from slipway_operator.worker.signing.gate import Gate, Refusal
 from slipway_operator.worker.task_queue import CLUSTER_MEMO, Identity
-from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers
+from slipway_operator.worker.temporal import MAIN_QUEUE, build_workers, sandbox
 from slipway_operator.worker.watcher import Watcher
 from slipway_operator.workflows.base import GENERATION, GENERATION_MEMO
 from slipway_operator.workflows.calls import UNCACHED
@@ -33,7 +35,7 @@ Duty = Coroutine[Any, Any, None]
 
 
 class Service:
-    """Making one checks the settings, and changes nothing."""
+    """Making one checks the settings, and changes nothing. Its client must be one that `signing` made."""
 
     def __init__(
         self,
@@ -48,14 +50,19 @@ class Service:
         self._kube = context.kube
         self._temporal = temporal
         self._settings = settings
-        self._workers = build_workers(temporal, context, apis, settings, identity=str(me))
+        self._key = key_of(temporal)
+        self._refusals: asyncio.Queue[Refusal] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        gate = Gate(sandbox(), self._key, lambda each: loop.call_soon_threadsafe(self._refusals.put_nowait, each))
+        self._workers = build_workers(temporal, context, apis, settings, identity=str(me), gate=gate)
         self.watched_apis = apis if MAIN_QUEUE in settings.queues else ()
         self._served = served_by(self.watched_apis)
         self._memo = {GENERATION_MEMO: GENERATION, CLUSTER_MEMO: me.cluster}
         self._memo |= {} if settings.workflow_cache else {UNCACHED: True}
         self._remit = remit
         covers = remit.covers if remit else None
-        self._migration = Migration(temporal, settings.task_queue, self._memo, covers=covers)
+        kinds = [each.kind for each in self._served]
+        self._migration = Migration(temporal, settings.task_queue, self._memo, kinds, self._unfinished, covers=covers)
         self.watcher = Watcher(
             context.kube,
             temporal,
@@ -83,7 +90,8 @@ class Service:
         observer = Observer(self._kube, self._served)
         reporters = [notify(observer, self._temporal, self._settings, self._memo)] if self._settings.webhooks else []
         reporters += [measure(observer, meter)] if meter else []
-        return [self._watch(), self._keep_prepared(), *reporters, *([observer.run()] if reporters else [])]
+        reporters += [observer.run()] if reporters else []
+        return [self._watch(), self._keep_prepared(), self._end_refused(), *reporters]
 
     async def _watch(self) -> None:
         """The watcher stops while a remit grows, or it would take the newcomers' workflows for lost ones."""
@@ -96,29 +104,41 @@ class Service:
 
     async def _prepare(self, *, resume: bool) -> None:
         await self._extend_retention()
-        unfinished = await self._unfinished()
         while True:
             try:
-                await self._migration.before_polling(unfinished)
+                await self._migration.before_polling()
                 return await self.watcher.resume() if resume else None
             except (RPCError, KubeError) as error:
                 log.warning("cannot take over the workflows; will try again", cause=str(error))
                 await asyncio.sleep(2)
 
     async def _keep_prepared(self) -> None:
-        """An older worker may still be running, and Temporal may come back with an empty database."""
+        """An older worker may still be running, the key may be replaced, and Temporal may lose its database."""
         while True:
             await asyncio.sleep(self._settings.resync)
             await self._extend_retention()
             with suppress(RPCError, KubeError):
+                await self._key.refresh()
                 await self._migration.catch_up()
+
+    async def _end_refused(self) -> None:
+        """Temporal offers a refused run again, so one that cannot be ended now comes back."""
+        while True:
+            refusal = await self._refusals.get()
+            with suppress(RPCError, KubeError):
+                await self._key.refresh()
+                if refusal.secret == self._key.secret:
+                    await self._migration.end(refusal.workflow_id, refusal.run_id)
 
     async def _unfinished(self) -> list[Ref]:
         found = []
         for served in self._served:
-            with suppress(KubeError):  # The watcher reports a kind that it cannot list.
+            try:
                 async for obj in self._kube.each(served.kind):
                     found += [Ref.to(served.kind, obj)] if is_in_hand(obj) or served.needs_work(obj) else []
+            except KubeError as error:
+                if not error.code:  # The watcher reports a kind that the API server answers for and will not list.
+                    raise
         return found
 
     async def _extend_retention(self) -> None:

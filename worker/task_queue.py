@@ -4,13 +4,14 @@ import os
 import re
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
 from slipway_operator.activities.api import Conflict
 from slipway_operator.core.kinds import NAMESPACE
@@ -20,6 +21,7 @@ from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 
 CLUSTER_MEMO = "cluster"
+T = TypeVar("T")
 
 _POLLER_ALIVE = timedelta(seconds=75)
 """A worker's poll lasts a minute at most, but Temporal goes on listing a dead worker for five."""
@@ -71,7 +73,7 @@ async def shared_queue(temporal: Client, queue: str, cluster: str) -> Conflict |
     # With that cluster's worker away, this one would find none of its resources, and end their workflows.
     running = f"TaskQueue = {queue!r} AND ExecutionStatus = 'Running'"
     async for listed in temporal.list_workflows(running, limit=_MOST_WORKFLOWS):
-        theirs = await listed.memo_value(CLUSTER_MEMO, "")
+        theirs = await memo_of(listed, CLUSTER_MEMO, "")
         if cluster and theirs not in ("", cluster):
             described = await temporal.get_workflow_handle(listed.id).describe()  # The list lags.
             if described.status == WorkflowExecutionStatus.RUNNING:
@@ -81,6 +83,13 @@ async def shared_queue(temporal: Client, queue: str, cluster: str) -> Conflict |
                     f'run: temporal workflow terminate --query "{running}"',
                 )
     return None
+
+
+async def memo_of(run: WorkflowExecution, name: str, default: T) -> T:
+    """Anyone who can start a workflow can write any bytes there."""
+    with suppress(ValueError, RuntimeError, LookupError):
+        return await run.memo_value(name, default, type_hint=type(default))
+    return default
 
 
 async def foreign_pollers(temporal: Client, queue: str, cluster: str) -> list[Identity]:

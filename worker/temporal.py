@@ -28,6 +28,7 @@ from slipway_operator.core.policy import ControlAnnotations
 from slipway_operator.core.status import PREFIX
 from slipway_operator.worker.registry import served_by, workflows_of
 from slipway_operator.worker.settings import Settings
+from slipway_operator.worker.signing.gate import Gate
 
 MAIN_QUEUE = "main"
 # Activities are coroutines, and most of them wait on a shared watch. A slot costs nothing, and a full pool starves.
@@ -52,7 +53,7 @@ def sandbox() -> SandboxedWorkflowRunner:
 
 
 def build_workers(
-    client: Client, context: Context, apis: Sequence[Api], settings: Settings, *, identity: str
+    client: Client, context: Context, apis: Sequence[Api], settings: Settings, *, identity: str, gate: Gate
 ) -> list[Worker]:
     extra = {name: build for api in apis for name, build in api.queues.items()}
     if unknown := set(settings.queues) - {MAIN_QUEUE, *extra}:
@@ -84,7 +85,7 @@ def build_workers(
             task_queue=settings.task_queue,
             workflows=workflows_of(apis),
             activities=_methods(holders),
-            workflow_runner=sandbox(),
+            workflow_runner=gate,
             max_cached_workflows=settings.workflow_cache,
             max_concurrent_workflow_tasks=max(2, min(50, settings.workflow_cache or 50)),
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),

@@ -13,11 +13,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+BARE_PYTHON = (sys.executable, "-I", "-S")
+
 
 @contextmanager
-def tethered(argv: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    """Takes Popen's options. The program has a session of its own, so Ctrl-C reaches only the caller."""
-    command = [sys.executable, "-I", "-S", __file__, *argv]
+def tethered(argv: Sequence[str], through: Sequence[str] = (), **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """Takes Popen's options. The program has a session of its own, so Ctrl-C reaches only the caller.
+
+    `through` is a script, with its first arguments, that prepares the process and then runs this one in it.
+    """
+    command = [*BARE_PYTHON, *through, __file__, *argv]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **options) as tether:
         try:
             yield tether

@@ -48,9 +48,13 @@ def test_an_api_that_is_off_brings_no_permissions_and_any_namespace_will_do(tool
     assert {name_of(each) for each in documents(result) if "RoleBinding" in each["kind"]} == {
         "slipway-agent",
         "slipway-health-checks",
+        "slipway-signing-key",
         "slipway-worker-kubeadm",
     }
-    assert "secrets" not in result.stdout and "slipway-system" not in result.stdout
+    rules = [(each["kind"], rule) for each in documents(result) for rule in each.get("rules", [])]
+    secrets = [(kind, rule.get("resourceNames")) for kind, rule in rules if "secrets" in rule.get("resources", [])]
+    assert secrets == [("Role", ["slipway-signing-key"])]
+    assert "slipway-system" not in result.stdout
 
 
 @pytest.mark.parametrize(

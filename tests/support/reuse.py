@@ -6,11 +6,13 @@ import re
 
 import urllib3
 
+from slipway_operator.core.kinds import SECRET
 from slipway_operator.lab.blocking import run_blocking
 from slipway_operator.lab.handle import Lab
 from slipway_operator.lab.ports import free_port
-from slipway_operator.lab.settings import Fleet
+from slipway_operator.lab.settings import NAMESPACE, Fleet
 from slipway_operator.lab.snapshot import Snapshot
+from slipway_operator.worker.signing.key import KEY_SECRET
 from tests.support.waiting import wait_until
 
 _BUSY = re.compile(r'^temporal_worker_task_slots_used\{.*ActivityWorker".*\} [1-9]', re.MULTILINE)
@@ -43,6 +45,7 @@ class ReusedLab(Lab):
             if not self.processes.pid(name):
                 self.start(name)
         self.call("clear")
+        key = "worker" in keep and self.find("Secret", KEY_SECRET, NAMESPACE)
         # The resources go before their workflows, or the worker would start those again.
         self._snapshot.remove_additions()
         if self.home.settings.temporal:
@@ -51,6 +54,8 @@ class ReusedLab(Lab):
             # An activity hears of its workflow's end only at a heartbeat, and may create objects until then.
             wait_until(lambda: not _BUSY.search(urllib3.request("GET", self._metrics).data.decode()))
         self._snapshot.restore()
+        if key:  # A second worker would make another, and the first would then migrate a test's workflows.
+            self.apply(SECRET.new(KEY_SECRET, NAMESPACE) | {"data": key["data"], "immutable": True})
         self._resources.clear()  # The next test may install a kind at another version.
         for file in (self.home.audit, *map(self.home.log, ("worker", "agents", "machines"))):
             if file.exists():

@@ -33,6 +33,22 @@ subjects:
 - {kind: ServiceAccount, name: slipway-agent, namespace: slipway-system}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+metadata: {name: slipway-signing-key, namespace: slipway-system}
+kind: Role
+rules:
+- apiGroups: ['']
+  resources: [secrets]
+  verbs: [get, patch, create]
+  resourceNames: [slipway-signing-key]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+metadata: {name: slipway-signing-key, namespace: slipway-system}
+kind: RoleBinding
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: slipway-signing-key}
+subjects:
+- {kind: ServiceAccount, name: slipway-worker, namespace: slipway-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: slipway-node-commands}
 rules:

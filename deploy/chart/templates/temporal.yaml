@@ -85,7 +85,7 @@ spec:
   ports:
     - {name: grpc, port: 7233}
 ---
-# The server asks nobody who they are, and whoever can start a workflow on it acts with the workers' permissions.
+# The server asks nobody who they are, so whoever reaches it can read and cancel workflows.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
