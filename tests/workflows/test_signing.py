@@ -42,13 +42,20 @@ class Asks:
 
 
 @workflow.defn
+class Continues:
+    @workflow.run
+    async def run(self, runs: int) -> str:
+        if runs > 1:
+            workflow.continue_as_new(runs - 1)
+        return "done"
+
+
+@workflow.defn
 class Delegates:
     @workflow.run
     async def run(self, queue: str) -> str:
-        child = await workflow.start_child_workflow(Asks.run, [], task_queue=queue)
-        await child.signal("say")
         try:
-            return str(await child)
+            return await workflow.execute_child_workflow(Continues.run, 2, task_queue=queue)
         except ChildWorkflowError as error:
             return type(error.cause).__name__
 
@@ -77,7 +84,7 @@ class Scene:
     def workers(self):
         loop, runner = asyncio.get_running_loop(), UnsandboxedWorkflowRunner()
         gate = Gate(runner, self.key, lambda each: loop.call_soon_threadsafe(self._refusals.put_nowait, each))
-        shared = {"workflows": [Asks, Delegates, Repeats], "debug_mode": True, "build_id": "test"}
+        shared = {"workflows": [Asks, Continues, Delegates, Repeats], "debug_mode": True, "build_id": "test"}
         return (
             Worker(self.owner, task_queue=self.ours, activities=[self.act], workflow_runner=gate, **shared),
             Worker(self.stranger, task_queue=self.theirs, activities=[self.forge], workflow_runner=runner, **shared),
@@ -173,6 +180,6 @@ async def test_a_run_goes_no_further_on_an_answer_from_a_strangers_poller(scene,
 
 
 async def test_a_child_that_a_stranger_ends_counts_as_terminated(scene):
-    for queue, expected in ((scene.ours, "['go']"), (scene.theirs, "TerminatedError")):
+    for queue, expected in ((scene.ours, "done"), (scene.theirs, "TerminatedError")):
         parent = {"id": str(uuid.uuid4()), "task_queue": scene.ours}
         assert await scene.owner.execute_workflow(Delegates.run, queue, **parent) == expected
