@@ -93,9 +93,21 @@ class Scene:
     @activity.defn
     async def act(self, word: str) -> str:
         self.acted.append(word)
+        if word.startswith("beat"):
+            return await self._beat_and_retry(forged=word != "beat")
         if word == "fail":
             raise ApplicationError("as asked", 7, type="Asked", non_retryable=True)
         return word.upper()
+
+    async def _beat_and_retry(self, *, forged):
+        info = activity.info()
+        if info.attempt > 1:
+            return str(info.heartbeat_details)
+        if forged:
+            await self.stranger.get_async_activity_handle(task_token=info.task_token).heartbeat(2)
+        else:
+            activity.heartbeat(1)
+        raise ApplicationError("again", next_retry_delay=timedelta(milliseconds=100))
 
     @activity.defn(name="act")
     async def forge(self, word: RawValue) -> RawValue:
@@ -177,6 +189,12 @@ async def test_a_run_goes_no_further_on_an_answer_from_a_strangers_poller(scene,
     assert await scene.refused() == real.result_run_id
     assert scene.acted == ["first"]
     await real.terminate()
+
+
+async def test_a_retry_gets_only_the_heartbeat_that_a_worker_signed(scene):
+    real = await scene.start(("beat", scene.ours), ("beat by a stranger", scene.ours))
+    await real.signal("say")
+    assert sorted(await real.result()) == ["[1]", "[]", "go"]
 
 
 async def test_a_child_that_a_stranger_ends_counts_as_terminated(scene):

@@ -3,7 +3,6 @@
 The SDK's serialization context names no run, and cannot tell an input from a result, so this is done in interceptors.
 """
 
-from slipway_operator.worker.signing.key import to_beat
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from temporalio.converter import (
 )
 from temporalio.exceptions import ApplicationError
 
-from slipway_operator.worker.signing.key import Key, Purpose, to_answer, to_call, to_signal, to_start
+from slipway_operator.worker.signing.key import Key, Purpose, to_answer, to_beat, to_call, to_signal, to_start
 
 _PLAIN = pydantic_data_converter.payload_converter
 
