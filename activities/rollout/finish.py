@@ -9,7 +9,8 @@ from temporalio import activity
 from slipway_operator.activities.context import Cluster
 from slipway_operator.activities.rollout.clean_up import CleanUp
 from slipway_operator.activities.rollout.engine import Engine
-from slipway_operator.activities.rollout.hooks.commands import OpenHook, OpenHooks
+from slipway_operator.activities.rollout.hooks.commands import OpenHooks
+from slipway_operator.activities.rollout.hooks.jobs import remove_job_notes
 from slipway_operator.activities.rollout.hooks.undo import HookUndoing
 from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.records import Record, progress_of_all, remove_hook_records
@@ -62,6 +63,9 @@ class EndActivities:
             await self._status.show_summary(ref, last, summary, ending)
         for hook in await open_hooks.innermost_first():  # The closing message has named them by now.
             await open_hooks.close(hook)
+        # Until the end is on the resource, a run that adopts it needs these to know what has run.
+        await remove_hook_records(self._context, ref)
+        await remove_job_notes(self._context, ref)
         # A resource that had already ended is not cancelled by its deletion.
         outcome = "removed" if before.finished and controls.deleting else call.ending
         return RolloutResult(outcome=outcome, message=summary.message)
@@ -100,28 +104,23 @@ class EndActivities:
         owner = await self._kube.read(ref)
         plan = await self._engine.plan(ref)
         open_hooks = OpenHooks(self._context, ref)
-        not_undone = await open_hooks.innermost_first()
+        not_undone = [hook for hook in await open_hooks.innermost_first() if hook.had_before]
         remarks = []
 
         async def release(cluster: Cluster) -> None:
             nonlocal not_undone
             clean_up = CleanUp(self._engine, ref, plan, cluster)
             hooks = HookUndoing(self._engine, ref, plan, cluster, partial(self._status.show_wait, ref, last))
-            for hook in plan.once if plan and succeeded else []:
-                if not hook.after:  # It has run its course, and is not to be undone.
-                    await open_hooks.close(OpenHook(name=hook.name, node=hook.node))
-            not_undone = await open_hooks.innermost_first()
             if not succeeded:
                 # The next rollout must not run a `before` on a node that this one has yet to undo.
                 await clean_up.await_idle_nodes(partial(self._show_busy, ref, last), {hook.node for hook in not_undone})
-            not_undone = await hooks.undo(not_undone)
+            not_undone = await hooks.undo(call.cluster, succeeded=succeeded)
             await hooks.remove_jobs()
             await clean_up.remove_everything(plan.left_cordoned() if plan and succeeded else set())
             remarks.extend(await clean_up.left_unwell())
 
         if not await clean_up_in(self._context, call.cluster, ref, owner, release):
             remarks.append(_OUT_OF_REACH)
-        await remove_hook_records(self._context, ref)
         remarks += await driver.complete(owner, plan) if owner and plan and succeeded else []
         if not_undone:
             remarks.append(

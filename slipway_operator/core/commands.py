@@ -69,6 +69,8 @@ class OnceHook(Model):
     """The API's stage that its `before` comes ahead of."""
     node: str
     """Where its commands run, but for Jobs."""
+    stand_ins: list[str] = []
+    """More of the plan's nodes that it selects, for when that one has gone or is not Ready."""
     before: list[HookCommand] = []
     after: list[HookCommand] = []
     undo: list[HookCommand] = []

@@ -57,6 +57,8 @@ class Outcome(Model):
     evicted: list[str] = []
     busy: bool | None = None
     """The node's `busy` from now on. None leaves it as it is."""
+    lost_turn: bool = False
+    """Its rollout was cancelled meanwhile, so another may have gone ahead, even if that was taken back."""
 
     @classmethod
     def failure(cls, message: str) -> Self:

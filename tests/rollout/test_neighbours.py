@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
+from slipway_operator.core.objects import labels_of
 from tests.support import wait_until
 from tests.support.node_rollouts import echo, node_rollout
 from tests.support.rollouts import assert_nothing_left, cordoned, most_down_at_once
@@ -36,3 +38,43 @@ def test_rollouts_take_turns_and_a_failed_node_in_service_gives_up_its_own(make_
     assert all(first.end <= then.start for first, then in pairwise(runs))
     assert most_down_at_once(lab) == 2
     assert_nothing_left(lab)
+
+
+def test_a_hook_that_runs_once_is_shared_moves_off_a_node_that_left_and_repeats_no_job(make_lab):
+    lab = make_lab(workers=3, pace=0.02)
+    in_a_job = {"job": {"image": "tools:1"}}
+    sides = {"before": [echo("set")], "after": [echo("unset") | in_a_job], "undo": [echo("undo")]}
+    lab.apply(NODE_HOOK.new("noout") | {"spec": sides | {"once": True}})
+
+    def said():
+        return [run.argv[1] + f" {run.node}" * (run.argv[1] != "unset") for run in lab.ledger("echo")]
+
+    lab.fault("fail", "worker-2", "echo long")
+    long = on(lab, "long", "worker-1", "worker-2", drain=False, policy={"gates": ["start"]})
+    long.until("Running", "approval")
+    lab.delete("Node", "worker-1")
+    long.answer("approve")
+    long.until("Failed", "long failed")
+    on(lab, "quick", "worker-3", drain=False).until("Succeeded")
+    assert said() == ["set worker-2", "long worker-2", "set worker-3", "quick worker-3"]
+
+    lab.fault("hang", "worker-2", "echo undo")
+    long.set(cancel="true")
+    wait_until(lambda: lab.ledger("echo undo"))
+    late = on(lab, "late", "worker-3", drain=False)
+    late.until("Running", "noderollout/long to finish taking back hook noout")
+    lab.fault("hang", step="echo unset")
+    lab.clear_faults(node="worker-2")
+    wait_until(lambda: lab.ledger("echo unset"))
+    long.until("Cancelled")
+
+    lab.stop_worker()
+    lab.kubectl("delete", "jobs", "--all", "--namespace", "slipway-system")
+    lab.clear_faults()
+    lab.start_worker()
+    late.until("Failed", "its outcome is unknown")
+    late.answer("skip")
+    late.until("Succeeded")
+    assert said()[4:] == ["undo worker-2", "set worker-3", "late worker-3", "unset", "undo worker-3"]
+    assert_nothing_left(lab)
+    wait_until(lambda: not [each for each in lab.list("ConfigMap", "slipway-system") if "hook" in str(labels_of(each))])

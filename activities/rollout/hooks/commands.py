@@ -1,26 +1,24 @@
 """One attempt at one of a hook's commands, and the record of which hooks are still to be undone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from slipway_operator.activities.context import Context
+from slipway_operator.activities.rollout.hooks.jobs import HOOK, HookJob
 from slipway_operator.activities.rollout.node.agents import Agents, Task
-from slipway_operator.core.commands import HookCommand, argv_for, hook_step
+from slipway_operator.core.commands import HookCommand, OnceHook, argv_for, hook_step
 from slipway_operator.core.kinds import CONFIG_MAP, JOB, Ref
-from slipway_operator.core.model import Json, Model
-from slipway_operator.core.node_task import NodeTaskSpec, RunCommand
-from slipway_operator.core.objects import OWNER_UID, condition_of, digest, is_true
+from slipway_operator.core.model import Model
+from slipway_operator.core.node_task import NodeTaskSpec, RunCommand, task_status
+from slipway_operator.core.objects import OWNER_UID, digest, labels_of
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import Outcome
+from slipway_operator.core.text import some
 from slipway_operator.kube.waits import Subject
 
-HOOK = "slipway.dev/hook"
-"""Label on a hook's Job: which command it is an attempt at."""
 _KEY = "hook.json"
-
-
-def has_ended(job: Json) -> bool:
-    return is_true(job, "Complete") or is_true(job, "Failed")
 
 
 @dataclass
@@ -32,75 +30,87 @@ class Attempt:
     """Tells this command from the resource's others. Once any attempt under a key succeeded, none runs again."""
     attempt: int
     policy: Policy
+    hosts: Sequence[str] | None = None
+    """For a hook that runs once: the nodes that may run it, best first. None: only `node` will do."""
     started: bool = False
+    task: Task | None = None
 
     @cached_property
-    def _task(self) -> Task:
-        action = RunCommand(title=self.command.name, argv=argv_for(self.command.command, self.node))
-        spec = NodeTaskSpec(
-            node_name=self.node,
-            action=action.name,
-            arguments=action.wire(),
-            step=hook_step(self.agents.owner.uid, self.key),
-            attempt=self.attempt,
-            concurrent=f"command/{self.node}" in self.policy.override,
-        )
-        return Task(self.agents, spec)
+    def _job(self) -> HookJob:
+        return HookJob(self.agents, self.command, self.node, self.key, self.attempt, self.policy.command_timeout)
+
+    @property
+    def host(self) -> str:
+        """Where it runs, if that is on a node."""
+        return self.task.spec.node_name if self.task else ""
 
     @property
     def subjects(self) -> list[Subject]:
-        return [Subject(JOB, self.agents.context.namespace, labels=HOOK)] if self.command.job else self._task.subjects
+        if self.command.job:
+            return [Subject(JOB, self.agents.context.namespace, labels=HOOK)]
+        task, agents, presence = self._task_on(self.node).subjects
+        return [task, agents, presence if self.hosts is None else presence._replace(name="")]
 
     async def observe(self, *, stop: bool = False) -> Outcome | str:
         """Start it if need be. Returns how it ended, or what it is waiting for. `stop` starts nothing."""
         if self.command.job:
-            return await self._observe_job(stop)
-        task = self._task
-        if outcome := await task.advance(stop=stop):
+            seen = await self._job.observe(stop=stop)
+            self.started = self._job.started
+            return seen
+        host = self.node if self.hosts is None else await self._choose_host(self.hosts)
+        if isinstance(host, Outcome):
+            return host
+        task = self.task = self.task if self.task and self.host == host else self._task_on(host)
+        outcome = await task.advance(stop=stop)
+        self.started = self.started or task.status.phase != "Pending"
+        if outcome and not (outcome.result == "gone" and self.hosts is not None):
             return outcome
         if not task.is_unheard:
             return task.status.message or self.command.name
         if task.absence:
             advice = "" if task.absence.outdated else self.agents.context.agents.pull_advice.removesuffix(".")
-            return f"the agent on {self.node}: {task.absence.text}. {advice}".removesuffix(". ")
-        return f"the agent on {self.node}"
+            return f"the agent on {host}: {task.absence.text}. {advice}".removesuffix(". ")
+        return f"the agent on {host}"
 
-    async def _observe_job(self, stop: bool) -> Outcome | str:
-        kube = self.agents.cluster.kube
-        namespace = self.agents.context.namespace
-        label = digest([self.agents.owner.uid, self.key], 16)
-        jobs = await kube.list(JOB, namespace, labels=f"{HOOK}={label}")
-        if any(is_true(job, "Complete") for job in jobs):
-            return Outcome()
-        name = f"slipway-hook-{label}-{self.attempt}"
-        job = next((job for job in jobs if not has_ended(job) or job["metadata"]["name"] == name), None)
-        if job is None and self.started:
-            return Outcome.failure(f"Job {namespace}/{name} was deleted, so its outcome is unknown")
-        if job is None and stop:
-            return Outcome(result="stopped")
-        if job is None:
-            job = await kube.ensure(JOB, self._new_job(name, label))
-        name = job["metadata"]["name"]
-        self.started = name.endswith(f"-{self.attempt}")
-        if not has_ended(job):
-            return f"Job {namespace}/{name} to end"
-        why = condition_of(job, "Failed").get("reason")
-        return Outcome.failure(f"its Job failed ({why}).\nFor the output, run: kubectl -n {namespace} logs job/{name}")
+    async def _choose_host(self, hosts: Sequence[str]) -> str | Outcome:
+        """A task that an agent has claimed stays where it is. Any other goes to a node that is there, and Ready."""
+        mine = self._task_on(self.node)
+        tries = [task for task in await self.agents.list_tasks() if task["spec"]["step"] == mine.spec.step]
+        current = next((task for task in tries if task["spec"]["attempt"] == self.attempt), None)
+        known = await self.agents.presences()
+        for task in tries:
+            host = task["spec"]["nodeName"]
+            status = task_status(task)
+            if status.phase == "Succeeded" or (task is current and status.phase != "Pending"):
+                self.started = True
+                self.task = self._task_on(host)
+                self.task.status = status
+                if status.ended:
+                    return self.task.outcome
+                return (
+                    host
+                    if host in known
+                    else Outcome.failure(f"{host} has left the cluster, so its outcome is unknown")
+                )
+        # Only the node of an earlier attempt can wait for that one, and knows whether it succeeded.
+        tried = {self.host, *(task["spec"]["nodeName"] for task in tries)}
+        there = sorted((host for host in hosts if host in known), key=lambda h: (bool(known[h].outage), h not in tried))
+        if current and there[:1] != [current["spec"]["nodeName"]] and not await mine.withdraw(current):
+            return await self._choose_host(hosts)
+        nodes = some(hosts)
+        return there[0] if there else Outcome.failure(f"no node can run it: {nodes} left the cluster")
 
-    def _new_job(self, name: str, label: str) -> Json:
-        """It gets one pod, since a command never repeats unasked."""
-        template = self.command.job.wire() if self.command.job else {}
-        # Kubernetes would otherwise expand $(VARIABLE) in the arguments.
-        argv = [word.replace("$", "$$") for word in argv_for(self.command.command, self.node)]
-        container = {key: template.pop(key) for key in ("image", "env", "volumeMounts") if key in template}
-        pod = template | {"restartPolicy": "Never", "containers": [container | {"name": "hook", "command": argv}]}
-        spec = {
-            "backoffLimit": 0,
-            "activeDeadlineSeconds": max(1, int(self.policy.command_timeout.total_seconds())),
-            "template": {"metadata": {"labels": {"app.kubernetes.io/name": "slipway-hook"}}, "spec": pod},
-        }
-        labels = {OWNER_UID: self.agents.owner.uid, HOOK: label}
-        return JOB.new(name, self.agents.context.namespace, labels=labels) | {"spec": spec}
+    def _task_on(self, host: str) -> Task:
+        action = RunCommand(title=self.command.name, argv=argv_for(self.command.command, host))
+        spec = NodeTaskSpec(
+            node_name=host,
+            action=action.name,
+            arguments=action.wire(),
+            step=hook_step(self.agents.owner.uid, self.key),
+            attempt=self.attempt,
+            concurrent=f"command/{host}" in self.policy.override,
+        )
+        return Task(self.agents, spec)
 
 
 class OpenHook(Model):
@@ -110,7 +120,23 @@ class OpenHook(Model):
     """Empty for one that runs once for the rollout."""
     undo: list[HookCommand] = []
     had_before: bool = True
-    """Version 0.2.0 also noted a hook that has no `before`, and so nothing to undo."""
+    """A hook that runs once and has no `before` is noted too, so that its `after` runs only once."""
+    stand_ins: list[str] = []
+    """As in `OnceHook`."""
+    shared: bool = False
+    """Its rollout is listed among those that rely on the hook. Earlier releases kept no such list."""
+
+    @classmethod
+    def once(cls, hook: OnceHook) -> Self:
+        undo = hook.undo if hook.before else []
+        return cls(
+            name=hook.name,
+            node=hook.node,
+            undo=undo,
+            had_before=bool(hook.before),
+            stand_ins=hook.stand_ins,
+            shared=True,
+        )
 
     def __str__(self) -> str:
         return f"{self.name} on {self.node}" if self.stage else self.name
@@ -149,6 +175,17 @@ class OpenHooks:
         return sorted(
             hooks, key=lambda hook: (bool(hook.stage), hook.node if hook.stage else "", hook.name), reverse=True
         )
+
+    async def opened_alone_by_others(self, name: str) -> list[str]:
+        """The uids of the other resources that have this hook in effect, and are on no list of its users."""
+        labels = f"{HOOK},{OWNER_UID}!={self.owner.uid}"
+        return [
+            labels_of(each)[OWNER_UID]
+            for each in await self.context.kube.list(CONFIG_MAP, self.context.namespace, labels=labels)
+            if (hook := OpenHook.model_validate_json(each["data"][_KEY])).name == name
+            and hook.had_before
+            and not (hook.stage or hook.shared)
+        ]
 
     def _ref(self, hook: OpenHook) -> Ref:
         key = digest([self.owner.uid, hook.name, hook.node, bool(hook.stage)], 20)

@@ -15,6 +15,7 @@ from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.steps import Disturbing, KeepPods, Step
 
 NODE_HOOK = Kind(api_version="slipway.dev/v1alpha1", name="NodeHook", plural="nodehooks", namespaced=False)
+_STAND_INS = 20
 
 
 class NodeHookSpec(Model):
@@ -69,10 +70,12 @@ def once_hooks(
 ) -> list[OnceHook]:
     found = []
     for name, hook in hooks.items():
-        places = ((index, node) for index, stage in enumerate(stages) for node in hook.nodes_in(stage, labels))
-        if hook.once and (first := next(places, None)):
+        places = [(index, node) for index, stage in enumerate(stages) for node in hook.nodes_in(stage, labels)]
+        if hook.once and places:
+            first, *others = dict.fromkeys(node for _, node in places)
+            commands = {"before": hook.before, "after": hook.after, "undo": hook.undo}
             found.append(
-                OnceHook(name=name, stage=first[0], node=first[1], before=hook.before, after=hook.after, undo=hook.undo)
+                OnceHook(name=name, stage=places[0][0], node=first, stand_ins=others[-_STAND_INS:], **commands)
             )
     return found
 

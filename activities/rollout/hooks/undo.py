@@ -3,18 +3,21 @@
 A failure has no record to go on, so it is shown on the resource, and the activity waits for the answer.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 from slipway_operator.activities.context import Cluster
 from slipway_operator.activities.rollout.engine import Engine, controls_of
-from slipway_operator.activities.rollout.hooks.commands import HOOK, Attempt, OpenHook, OpenHooks, has_ended
+from slipway_operator.activities.rollout.hooks.commands import Attempt, OpenHook, OpenHooks
+from slipway_operator.activities.rollout.hooks.jobs import HOOK, is_running
+from slipway_operator.activities.rollout.hooks.sharing import SharedHooks
 from slipway_operator.activities.rollout.node.agents import Agents
+from slipway_operator.activities.rollout.node.locks import Locks
 from slipway_operator.activities.rollout.node.run import record_override
 from slipway_operator.core.commands import HookCommand
 from slipway_operator.core.controls import Controls, how_to_override, overrides_of
 from slipway_operator.core.decisions import PLAN_TOKEN
-from slipway_operator.core.kinds import JOB, Ref
+from slipway_operator.core.kinds import JOB, ClusterRef, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import OWNER_UID, digest, full_name
 from slipway_operator.core.plan import Plan
@@ -37,16 +40,31 @@ class HookUndoing:
         self._agents = Agents(engine.context, cluster, owner)
         self._open = OpenHooks(engine.context, owner)
 
-    async def undo(self, hooks: Sequence[OpenHook]) -> list[OpenHook]:
-        """Returns those that are not undone."""
+    async def undo(self, place: ClusterRef | None, *, succeeded: bool) -> list[OpenHook]:
+        """Call it once the nodes are idle. Returns the hooks that are not undone."""
+        shared = SharedHooks(Locks(self._engine.context, self._cluster, self._owner), place)
+        planned = {hook.name: hook for hook in self._plan.once} if self._plan else {}
+        hooks = await self._open.innermost_first()
+        opened = {hook.name for hook in hooks if not hook.stage}
+        # One whose `before` never ran here may still be the last one out.
+        for name in sorted(await shared.in_use() - opened if planned or not self._plan else (), reverse=True):
+            hooks.append(OpenHook.once(planned[name]) if name in planned else OpenHook(name=name, node=""))
         if hooks:
             await self._await_jobs()
         left = []
         for hook in hooks:
-            if hook.undo and await self._run(hook):
-                await self._open.close(hook)
-            elif hook.had_before:
+            is_due = hook.had_before
+            if is_due and not hook.stage:
+                ran_its_course = succeeded and hook.name in planned and not planned[hook.name].after
+                is_due = await shared.leave(hook.name, ran_before=hook.name in opened) and not ran_its_course
+            is_left = is_due and not (hook.undo and await self._run(hook))
+            if is_left:
+                await self._open.open(hook)
                 left.append(hook)
+            if not hook.stage:
+                await shared.close(hook.name)
+            if not is_left:
+                await self._open.close(hook)
         return left
 
     async def remove_jobs(self) -> None:
@@ -60,7 +78,7 @@ class HookUndoing:
 
         async def ended() -> bool:
             nonlocal told
-            running = some(full_name(job) for job in await self._jobs() if not has_ended(job))
+            running = some(full_name(job) for job in await self._jobs() if is_running(job))
             owner = await self._engine.kube.read(self._owner) if running else None
             if owner and told != (news := running + fingerprint(owner)):
                 told = news
@@ -86,7 +104,9 @@ class HookUndoing:
         """`done`, or `skipped` when it cannot succeed and nobody is to be asked."""
         seal = f"{PLAN_TOKEN}hook-{digest([self._owner.uid, key], 8)}/"
         title = f"hook {hook}: {command.name}"
-        attempt = Attempt(self._agents, command, hook.node, key, 0, self._engine.controls(self._plan, None).policy)
+        hosts = None if hook.stage else [hook.node, *hook.stand_ins]
+        policy = self._engine.controls(self._plan, None).policy
+        attempt = Attempt(self._agents, command, hook.node, key, 0, policy, hosts)
         began = datetime.now(UTC)
         told = ""
 
@@ -99,10 +119,10 @@ class HookUndoing:
                 await record_override(self._engine, self._owner, "hook", hook.name, f"{title} has not succeeded")
                 return "skipped"
             if (number := _attempt_asked_for(owner, seal)) != attempt.attempt:
-                attempt = Attempt(self._agents, command, hook.node, key, number, controls.policy)
+                attempt = Attempt(self._agents, command, hook.node, key, number, controls.policy, hosts)
                 began = datetime.now(UTC)
             seen = await attempt.observe()
-            if isinstance(seen, str) and not command.job and (outage := await self._agents.outage_of(hook.node)):
+            if isinstance(seen, str) and (outage := await self._agents.outage_of(attempt.host)):
                 seen = f"{seen}. {outage.removesuffix('.')}"
             if isinstance(seen, str) and datetime.now(UTC) - began > (limit := controls.policy.command_timeout):
                 seen = Outcome.failure(f"timed out after {format_duration(limit)}, waiting for {seen}")

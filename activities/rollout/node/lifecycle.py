@@ -7,7 +7,7 @@ from temporalio import activity
 
 from slipway_operator.activities.rollout.engine import Engine
 from slipway_operator.activities.rollout.health import gates
-from slipway_operator.activities.rollout.hooks.steps import undo_skipped
+from slipway_operator.activities.rollout.hooks.steps import answered_for_all, undo_skipped
 from slipway_operator.activities.rollout.node import guards
 from slipway_operator.activities.rollout.node.drain import needs_proof_of_agent
 from slipway_operator.activities.rollout.node.records import Record
@@ -62,7 +62,8 @@ class NodeActivities:
             return call.node_state.but(attempt=attempt).failed(f"{run.node}: {error}.", now())
         progress = progress_of(record)
         if decision:
-            progress = await run.record.update(lambda current: current.decided(decision, now()), known=record)
+            answered = answered_for_all if run.stage.hook else NodeProgress.decided
+            progress = await run.record.update(lambda current: answered(current, decision, now()), known=record)
             record = None
         if progress is None or progress.over or progress.state == State.FAILED:
             return progress.node_state() if progress else call.node_state
@@ -91,9 +92,8 @@ class NodeActivities:
         def advance(progress: NodeProgress) -> NodeProgress:
             after = _after_step(progress, end.node_state, outcome)
             ahead = run.stage.steps[after.step :]
-            held = (
-                after is not progress and after.state == State.RUNNING and ahead and run.controls.holds_back(ahead[0])
-            )
+            goes_on = after is not progress and after.state == State.RUNNING
+            held = goes_on and ahead and (outcome.lost_turn or run.controls.holds_back(ahead[0]))
             return after.but(state=State.PAUSED) if held else after
 
         progress = await run.record.update(advance, known=run.record.as_last_written(end.node_state))

@@ -3,7 +3,7 @@
 A node that waits for another rollout has a Lease as well, which is its place in the queue.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -117,12 +117,12 @@ class Locks:
     async def everyones(self) -> list[Lock]:
         return await self._list(_LOCK)
 
-    async def holders(self, locks: Iterable[Lock]) -> dict[str, Json | None]:
+    async def holders(self, homes: Mapping[Ref, str]) -> dict[str, Json | None]:
         """By uid, with None for one that is gone. One that cannot be looked up from this cluster is left out."""
         found = {}
-        for holder, home in {lock.claim.owner: lock.home for lock in locks}.items():
+        for holder, home in homes.items():
             try:
-                if home == await self._home():
+                if home == await self.home():
                     found[holder.uid] = await self.context.kube.read(holder)
             except KubeError as error:
                 if error.code not in (403, 404):
@@ -148,7 +148,7 @@ class Locks:
         return [Lock.of(each) for each in await self.cluster.kube.list(LEASE, self.context.namespace, labels=labels)]
 
     async def _ensure(self, name: str, kind: str, claim: Claim) -> Lock:
-        notes = {_HOLDER: self.owner.model_dump_json(), _HOME: await self._home(), _NODE: claim.node}
+        notes = {_HOLDER: self.owner.model_dump_json(), _HOME: await self.home(), _NODE: claim.node}
         notes[_CLAIM] = claim.model_dump_json()
         wanted = LEASE.new(
             name, self.context.namespace, labels={_LOCK: kind, OWNER_UID: self.owner.uid}, annotations=notes
@@ -163,7 +163,7 @@ class Locks:
         if not await self.cluster.kube.delete(lease) and (lease := await self._own_lease(name, trust_watch=False)):
             await self.cluster.kube.delete(lease)
 
-    async def _home(self) -> str:
+    async def home(self) -> str:
         if not self.context.home_id:
             self.context.home_id = dig(await self.context.kube.get(NAMESPACE, "kube-system"), "metadata", "uid")
         return self.context.home_id

@@ -81,6 +81,8 @@ class NodeRun:
     returns: Returns = field(default_factory=Returns)
     cordoned_again: int = 0
     """How often the step has taken back someone else's uncordon."""
+    was_stopped: bool = False
+    """Whether any read of the resource showed a cancellation."""
     stale: bool = True
     """The resource has not been read since the run was opened, or since a wait last woke."""
 
@@ -126,6 +128,7 @@ class NodeRun:
     async def refresh(self, *, no_older_than: float = 0) -> None:
         self.owner_object = await self.engine.read_owner(self.plan.owner, no_older_than=no_older_than)
         self.controls = self.engine.controls(self.plan, self.owner_object)
+        self.was_stopped = self.was_stopped or self.controls.stop
         self.stale = False
 
     async def read_node(self) -> Json | None:

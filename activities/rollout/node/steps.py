@@ -156,13 +156,14 @@ class StepActivities:
         # A pause lets a step that has begun finish.
         if not follows_command and (run.controls.stop if is_repeat else run.controls.holds_back(step)):
             return Outcome(result="held")
-        needs_no_node = run.stage.hook and isinstance(step, RunJob)
-        outcome = lost if lost and not needs_no_node else await perform(run, step)
+        # A hook that runs once finds another node, if it needs one.
+        outcome = lost if lost and not run.stage.hook else await perform(run, step)
         outcome = outcome.but(
             message=printable(outcome.message)[:_LONGEST_MESSAGE],
             output=printable(outcome.output)[-_LONGEST_MESSAGE:],
             evicted=sorted(run.evicted),
             busy=run.node_state.busy,
+            lost_turn=run.was_stopped,
         )
         if outcome.result == "failed":
             raise ApplicationError(outcome.message, outcome, type=STEP_FAILED, non_retryable=True)

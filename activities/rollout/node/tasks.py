@@ -7,7 +7,6 @@ from datetime import timedelta
 from slipway_operator.activities.rollout.engine import keep
 from slipway_operator.activities.rollout.node.agents import Task
 from slipway_operator.activities.rollout.node.run import GIVEN_UP, MAY_STILL_RUN, NodeRun, WaitReason, now
-from slipway_operator.core.commands import hook_step
 from slipway_operator.core.model import Json
 from slipway_operator.core.node_task import NodeTaskSpec, NodeTaskStatus
 from slipway_operator.core.objects import digest
@@ -36,9 +35,9 @@ async def task_for(run: NodeRun, step: OnNode, purpose: str = "") -> Task:
         node_name=run.node,
         action=step.action,
         arguments=step.arguments,
-        step=hook_step(uid, run.command_key) if run.stage.hook else name,
+        step=name,
         attempt=run.node_state.attempt,
-        concurrent=(run.stage.non_disruptive and not run.stage.hook) or run.abandons_commands,
+        concurrent=run.stage.non_disruptive or run.abandons_commands,
     )
     return Task(run.agents, spec)
 

@@ -12,7 +12,7 @@ from temporalio import activity
 from slipway_operator.activities.context import Cluster
 from slipway_operator.activities.rollout.node.locks import Lock
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
-from slipway_operator.activities.rollout.plan.store import owner_by_uid
+from slipway_operator.activities.rollout.plan.store import unchecked_plan
 from slipway_operator.core import nodes
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import NODE, Ref
@@ -183,9 +183,10 @@ class Turn:
         run = self._run
         own = run.plan.owner.uid
         has_failures = run.owner_object is not None and bool(summary_of(run.owner_object).questions)
-        return await self._locks.holders(
-            lock for lock in locks if lock.claim.owner.uid != own or (has_failures and lock.claim.node != run.node)
-        )
+        wanted = [
+            each for each in locks if each.claim.owner.uid != own or (has_failures and each.claim.node != run.node)
+        ]
+        return await self._locks.holders({lock.claim.owner: lock.home for lock in wanted})
 
     async def _parker(self, uid: str) -> Ref | None:
         """The rollout whose mark a cordon has, unless that has ended."""
@@ -194,7 +195,8 @@ class Turn:
         if uid in ("", own.uid):
             return own if uid else None
         if uid not in self._parkers:
-            self._parkers[uid] = await owner_by_uid(engine.context, own.but(uid=uid))
+            plan = await unchecked_plan(engine.context, own.but(uid=uid))
+            self._parkers[uid] = plan.owner if plan else None
         parker = self._parkers[uid]
         return parker if parker and not _has_ended(await engine.kube.read(parker)) else None
 

@@ -9,6 +9,7 @@ from slipway_operator.activities.context import NotYet
 from slipway_operator.activities.interceptor import classify
 from slipway_operator.activities.rollout.contract import AnyDriver
 from slipway_operator.activities.rollout.engine import Engine, is_edited, make_plan, signature_of
+from slipway_operator.activities.rollout.hooks.commands import OpenHook, OpenHooks
 from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.activities.rollout.payloads import PlanCall, PlanResult
@@ -67,6 +68,9 @@ class PlanActivities:
                 plan = await self._freeze(ref, owner)
             else:
                 await self._kube.edit(ref, lambda current: add_finalizer(current, driver.finalizer), known=owner)
+            for hook in [] if plan.dry_run else plan.once:
+                if not hook.before and (furthest is None or furthest[0] < hook.stage):
+                    await OpenHooks(self._context, ref).open(OpenHook.once(hook))
             if not furthest:
                 await self._prepare_cluster(plan, self._engine.controls(plan, owner))
         except Exception as error:

@@ -67,11 +67,11 @@ async def read_plan(context: Context, owner: Ref, *, has_begun: bool = False) ->
     return plan if has_begun or resource is None or summary_of(resource).total else None
 
 
-async def owner_by_uid(context: Context, like: Ref) -> Ref | None:
-    """The resource that has the uid of `like`, as its plan names it. A mark on a node holds only that uid."""
+async def unchecked_plan(context: Context, like: Ref) -> Plan | None:
+    """The plan of the resource that has the uid of `like`. It is for finding that resource, and never for running."""
     stored = await context.kube.read(plan_ref(context.namespace, like))
     with suppress(DamagedPlan):
-        return (await asyncio.to_thread(unpack, stored)).owner if stored else None
+        return await asyncio.to_thread(unpack, stored) if stored else None
     return None
 
 

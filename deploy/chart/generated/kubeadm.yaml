@@ -107,7 +107,7 @@ rules:
   verbs: [get, list, create, patch, delete]
 - apiGroups: [batch]
   resources: [jobs]
-  verbs: [get, list, watch, create, delete]
+  verbs: [get, list, watch, create, delete, patch]
 - apiGroups: [apps]
   resources: [daemonsets]
   verbs: [create, delete]
