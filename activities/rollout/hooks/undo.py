@@ -134,7 +134,8 @@ class HookUndoing:
             return None
 
         home = (self._engine.context.home.waits, controls_of(self._owner))
-        return await self._cluster.waits.until(check, *attempt.subjects, deadline=None, poll=30, elsewhere=[home]) or ""
+        subjects = [each._replace(name="") for each in attempt.subjects]  # Each attempt's task has another name.
+        return await self._cluster.waits.until(check, *subjects, deadline=None, poll=30, elsewhere=[home]) or ""
 
     async def _show(self, owner: Json, hook: OpenHook, title: str, seen: Outcome | str, token: str) -> None:
         override = how_to_override(self._owner, overrides_of(owner), "hook", hook.name)
