@@ -73,7 +73,8 @@ def build_workers(
     if MAIN_QUEUE in settings.queues:
         served = served_by(apis)
         _check_default_options(served, settings.default_options)
-        engine = Engine(context, {each.kind: each.rollout(context) for each in served if each.rollout})
+        parents = {each.kind: each.lets_child_go_on for each in served if each.lets_child_go_on}
+        engine = Engine(context, {each.kind: each.rollout(context) for each in served if each.rollout}, parents)
         holders = [
             RequestActivities(context, {each.kind: each.needs_work for each in served}),
             NotificationActivities(settings.webhooks),

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from slipway_operator.activities.maintenance.decisions import PolicyVerdict
+from slipway_operator.activities.maintenance.situation import PolicyVerdict
 from slipway_operator.activities.maintenance.steps import ChildCall, PolicyActivities, VerdictCall
 from slipway_operator.activities.requests import Start
 from slipway_operator.core.objects import name_of
@@ -15,6 +15,7 @@ from slipway_operator.workflows.calls import run_activity, run_local_activity
 
 _LONGEST_SILENCE = timedelta(minutes=10)
 """The watcher signals each change to a child. The policy looks this often too, in case a signal is missed."""
+_HURRIED = timedelta(seconds=3)
 
 
 @workflow.defn(name="MaintenancePolicy")
@@ -70,9 +71,10 @@ class PolicyWorkflow(ObjectWorkflow):
 
     async def _follow(self, verdict: PolicyVerdict) -> None:
         if verdict.child:
-            call = ChildCall(owner=self.owner, child=verdict.child)
+            call = ChildCall(owner=self.owner, child=verdict.child, orders=verdict.orders, fingerprint=self.observed)
             await run_local_activity(PolicyActivities.steer, call, f"Pass options, pause and cancel to {verdict.child}")
-        await self.until_changed(_LONGEST_SILENCE, f"Wait for {verdict.child or 'a rollout to go'}")
+        at_most = _HURRIED if verdict.hurried else _LONGEST_SILENCE
+        await self.until_changed(at_most, f"Wait for {verdict.child or 'a rollout to go'}")
 
     async def _sleep(self, verdict: PolicyVerdict) -> None:
         left = (verdict.until or workflow.now()) - workflow.now()

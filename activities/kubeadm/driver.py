@@ -11,6 +11,7 @@ from slipway_operator.activities.kubeadm.actions import (
     InstallKubeadm,
     KubeadmUpgrade,
     Preflight,
+    RestoreKubelet,
     UpgradeEtcd,
     UpgradeKubelet,
     WithBinaries,
@@ -28,6 +29,7 @@ from slipway_operator.activities.kubeadm.etcd import chosen_tag, finding_for, ve
 from slipway_operator.activities.kubeadm.findings import is_ignored
 from slipway_operator.activities.kubeadm.models import OPERATION, TASK, TASK_GROUP, KubeadmOptions, spec_of
 from slipway_operator.activities.kubeadm.plan import plan_operation
+from slipway_operator.activities.kubeadm.rolled_back import RollbackMark
 from slipway_operator.activities.kubeadm.steps import LIVE_OPTIONS
 from slipway_operator.activities.kubeadm.upgrade import open_minors
 from slipway_operator.activities.rollout.engine import keep
@@ -179,6 +181,8 @@ class KubeadmDriver(RolloutDriver):
 
     async def adjust(self, run: NodeRun, step: OnNode) -> OnNode:
         """kubeadm's options, etcd's tags and the package mirror are read afresh, so that a retry uses a fix."""
+        if step.action == RestoreKubelet.name:
+            await self._mark_rollback(run, RestoreKubelet.model_validate(step.arguments).version)
         if step.action == UpgradeEtcd.name:
             return step.but(arguments=_corrected_etcd(run, UpgradeEtcd.model_validate(step.arguments)).wire())
         action = _CORRECTABLE.get(step.action)
@@ -206,6 +210,12 @@ class KubeadmDriver(RolloutDriver):
             }
             fitted = fitted.but(etcd_patches=patches)
         return step.but(arguments=fitted.wire())
+
+    async def _mark_rollback(self, run: NodeRun, kubelet: str) -> None:
+        """The mark goes ahead of the command, so that no crash or cancel leaves the old kubelet without it."""
+        running = max((await read_control_plane(self.kube)).versions(), default=Version.parse(kubelet))
+        mark = RollbackMark(operation=run.plan.owner.uid, kubelet=kubelet, cluster=str(running))
+        await run.edit_node(lambda *_: mark.patch())
 
     async def perform(self, run: NodeRun, step: ApiStep) -> Outcome:
         return await worker_steps.perform(run, step)

@@ -279,7 +279,10 @@ class UpgradePlanner:
 
     def _with_older_etcd(self, patch: Version) -> list[Json]:
         behind = self._control_plane.etcd_behind(patch)
-        return [node for node in self._masters if name_of(node) in behind]
+        nodes = [node for node in self._masters if name_of(node) in behind]
+        if left_out := [name_of(node) for node in nodes if node not in self._chosen]:
+            raise BadInput(f"exclude: etcd on {some(left_out)} must reach {patch} first. Include every control plane.")
+        return nodes
 
     def _etcd_patches(self, hops: Sequence[Version]) -> dict[Version, Version]:
         """The hops that move etcd to a minor for which it needs a later patch first, each with that patch."""

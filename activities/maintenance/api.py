@@ -5,17 +5,20 @@ from dataclasses import dataclass, field
 
 from slipway_operator.activities.admission import admission_grants
 from slipway_operator.activities.api import Api, Gauge, Related, Served
-from slipway_operator.activities.kubeadm.models import TASK
+from slipway_operator.activities.kubeadm.models import OPERATION, ROLL_BACK, TASK
+from slipway_operator.activities.kubeadm.rolled_back import MARK
 from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, certificate_expiry, crd
-from slipway_operator.activities.maintenance.steps import PolicyActivities
+from slipway_operator.activities.maintenance.rollbacks import is_open_rollback
+from slipway_operator.activities.maintenance.steps import PolicyActivities, lets_child_go_on
 from slipway_operator.activities.node_rollout.models import RECORD
+from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import kubelet_version
-from slipway_operator.core.objects import digest, is_deleting, labels_of
+from slipway_operator.core.objects import annotations_of, digest, is_deleting, labels_of
 from slipway_operator.core.rbac import COMMANDS_POLICY, MANAGE, RUN_COMMANDS, Grant
-from slipway_operator.core.status import fingerprint, is_settled, summary_of
+from slipway_operator.core.status import fingerprint, is_settled, summary_of, user_annotations
 from slipway_operator.kube.client import Kube
 
 
@@ -32,7 +35,8 @@ async def _owner(_: Kube, child: Json) -> list[Ref]:
 def _progress(child: Json) -> object:
     """A child's progress in twentieths, so that a rollout of thousands of nodes does not send a signal for each."""
     summary = summary_of(child)
-    return summary.phase, summary.finished, bool(summary.questions), summary.done * 20 // max(1, summary.total)
+    asked = digest([each.token for each in summary.questions])
+    return summary.phase, summary.finished, asked, Controls.of(child).paused, summary.done * 20 // max(1, summary.total)
 
 
 async def _awake_policies(kube: Kube, other: Json) -> list[Ref]:
@@ -56,8 +60,14 @@ class _PoliciesForNodes:
 
 
 def _version_and_labels(node: Json) -> object:
-    """A node's version and labels, without the labels that rollouts put on nodes and take off again."""
-    return digest([kubelet_version(node), {k: v for k, v in labels_of(node).items() if "slipway.dev/" not in k}])
+    """A node's version, labels and rollback, without the labels that rollouts put on nodes and take off again."""
+    labels = {key: value for key, value in labels_of(node).items() if "slipway.dev/" not in key}
+    return digest([kubelet_version(node), labels, annotations_of(node).get(MARK)])
+
+
+def _rollback(operation: Json) -> object:
+    """Changes when a rollback begins and when it ends."""
+    return user_annotations(operation).get("purpose") == ROLL_BACK and (is_open_rollback(operation),)
 
 
 API = Api(
@@ -70,8 +80,10 @@ API = Api(
             related=[
                 *(Related(kind, _owner, _progress, labels=POLICY_LABEL) for kind in CHILD_KINDS),
                 Related(NODE, _PoliciesForNodes(), _version_and_labels),
+                Related(OPERATION, _awake_policies, _rollback),
                 Related(MAINTENANCE_POLICY, _awake_policies, fingerprint),
             ],
+            lets_child_go_on=lets_child_go_on,
             steerable=True,
             standing=True,
             gauges=[

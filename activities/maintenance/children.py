@@ -1,31 +1,33 @@
 """The Operations and NodeRollouts that a policy creates: their manifests, and how it reads and steers them."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Self
+from typing import Literal, Self
 
 from slipway_operator.activities.kubeadm.models import OPERATION, REPORT_CERTIFICATES, KubeadmOptions
 from slipway_operator.activities.kubeadm.plan import certificate_report_spec
-from slipway_operator.activities.maintenance.models import ROLLOUT_OPTIONS, Intent, Work
+from slipway_operator.activities.kubeadm.rolled_back import RollbackMark
+from slipway_operator.activities.maintenance.models import Intent, Work
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.core.controls import Controls, hand_down
 from slipway_operator.core.kinds import Kind, Ref
-from slipway_operator.core.model import Json
+from slipway_operator.core.model import Json, Model
 from slipway_operator.core.nodes import is_control_plane, kubelet_version
 from slipway_operator.core.objects import (
     annotate,
     annotations_of,
+    dig,
     digest,
-    finalizers_of,
     fit,
     is_deleting,
     labels_of,
     name_of,
 )
+from slipway_operator.core.policy import WIDEST
 from slipway_operator.core.selectors import LabelSelector, Requirement
-from slipway_operator.core.status import PREFIX, ROUTINE, Summary, summary_of
+from slipway_operator.core.status import PREFIX, ROUTINE, Question, Summary, summary_of
 from slipway_operator.core.versions import Version
 
 POLICY_LABEL = "slipway.dev/policy"
@@ -34,9 +36,13 @@ _WORK = "policy.slipway.dev/work"
 _NUMBER = "policy.slipway.dev/number"
 _GENERATION = "policy.slipway.dev/generation"
 _HANDED = "policy.slipway.dev/options"
+_PLANNED_FOR = "policy.slipway.dev/planned-for"
+_ROLLBACKS = "policy.slipway.dev/rollbacks"
+_SEEN = "policy.slipway.dev/seen"
+_ENDING = "policy.slipway.dev/ending"
+_ENDED = "policy.slipway.dev/ended"
 _HOSTNAME = "kubernetes.io/hostname"
 _FROZEN = frozenset(name.replace("_", "-") for name in KubeadmOptions.PLANNED)
-_FOR_CHECKS = frozenset({"exclude-selector", "agent-timeout", "command-timeout"})
 
 
 def kind_for(work: Work) -> Kind:
@@ -52,9 +58,26 @@ class Child:
     """The policy's generation when the child was made."""
     created: datetime
     summary: Summary
-    planned: bool = False
+    controls: Controls = field(default_factory=Controls)
     deleting: bool = False
     version: str = ""
+    planned_for: str = ""
+    """A digest of all that the policy said which is frozen with the plan."""
+    rollbacks: Collection[str] = ()
+    """Those that the policy knew of when it made the child."""
+    seen: str = ""
+    """The fingerprint of the last request of the policy that was passed on to it."""
+    ending: str = ""
+    """Why the policy lets it change no further node."""
+    ended: str = ""
+    """Set if the policy cancelled it, and not a person. See `Orders.cancel`."""
+    is_held_by_a_person: bool = False
+    """It was paused, but not by the policy, or has come back with a restored etcd."""
+
+    @property
+    def open_failures(self) -> list[Question]:
+        failures = (each for each in self.summary.questions if each.answer == "retry")
+        return [each for each in failures if not self.controls.answer_to(each)]
 
     @classmethod
     def of(cls, obj: Json) -> Self | None:
@@ -66,6 +89,8 @@ class Child:
             generation = int(marks[_GENERATION])
         except (KeyError, ValueError):
             return None
+        controls = Controls.of(obj)
+        is_handed_pause = '"paused"' in marks.get(_HANDED, "") and not dig(obj, "spec", "paused")
         return cls(
             ref=Ref.to(kind_for(work), obj),
             work=work,
@@ -73,9 +98,15 @@ class Child:
             generation=generation,
             created=datetime.fromisoformat(obj["metadata"]["creationTimestamp"]),
             summary=summary_of(obj),
-            planned=bool(finalizers_of(obj)),
+            controls=controls,
             deleting=is_deleting(obj),
             version=obj["spec"].get("upgrade", {}).get("kubernetesVersion", ""),
+            planned_for=marks.get(_PLANNED_FOR, ""),
+            rollbacks=marks.get(_ROLLBACKS, "").split(),
+            seen=marks.get(_SEEN, ""),
+            ending=marks.get(_ENDING, ""),
+            ended=marks.get(_ENDED, ""),
+            is_held_by_a_person=(controls.paused and not is_handed_pause) or f"{PREFIX}restored" in marks,
         )
 
 
@@ -85,23 +116,30 @@ class Drafts:
 
     policy: Ref
     generation: int
+    fingerprint: str
     number: int
     intent: Intent
     nodes: Sequence[Json]
     """All of the cluster's nodes."""
 
-    def upgrade(self, target: Version, running: Version) -> Json:
-        """An Operation takes in every node, but passes over those that are up to date."""
-        behind = {name_of(node) for node in self.nodes if (kubelet_version(node) or target) < target}
+    def upgrade(self, target: Version, running: Version, held: set[str]) -> Json:
+        """An Operation takes in every node, but passes over the workers that are up to date.
+
+        A control plane that is up to date may still be given work, such as an addon's upgrade.
+        """
+        busy = [node for node in self.nodes if is_control_plane(node) or (kubelet_version(node) or target) < target]
         spec = {"upgrade": {"kubernetesVersion": str(target)}}
         between = [(text, Version.find(text)) for text in self.intent.options.via]
         via = [text for text, version in between if version and running.minor <= version.minor < target.minor]
-        return self._manifest(Work.UPGRADE, spec, self.nodes, self._others(self.nodes) & behind, via=",".join(via))
+        manifest = self._manifest(Work.UPGRADE, spec, self.nodes, self._others(busy) | held, via=",".join(via))
+        known = {mark.operation for mark in map(RollbackMark.on, self.nodes) if mark}
+        manifest["metadata"]["annotations"] |= {_ROLLBACKS: " ".join(sorted(known))} if known else {}
+        return manifest
 
     def renewal(self, certificates: Sequence[str]) -> Json:
         planes = [node for node in self.nodes if is_control_plane(node)]
         spec = {"renewCertificates": {"commands": list(certificates) or ["all"]}}
-        return self._manifest(Work.RENEW, spec, planes, self._others(planes), via="")
+        return self._manifest(Work.RENEW, spec, planes, self._others(planes))
 
     def certificate_check(self, wanted: Sequence[Json]) -> Json:
         planes = [node for node in self.nodes if is_control_plane(node)]
@@ -131,10 +169,11 @@ class Drafts:
     def _manifest(self, work: Work, spec: Json, among: Sequence[Json], exclude: set[str], **own: str) -> Json:
         """A rollout refuses a name that is not among its nodes, so the policy's lists are cut down to those."""
         canaries = [] if work.is_check else sorted(set(self.intent.options.canary_nodes) & _names(among) - exclude)
-        options = _options_for(work, self.intent) | own
+        options = self.intent.options_for(work) | own
         options |= {"exclude": ",".join(sorted(exclude)), "canary-nodes": ",".join(canaries)}
         marks = {_WORK: work.value, _NUMBER: str(self.number), _GENERATION: str(self.generation)}
         marks[_HANDED] = json.dumps(live_options(work, self.intent), sort_keys=True)
+        marks |= {_PLANNED_FOR: planned_digest(work, self.intent), _SEEN: self.fingerprint}
         # The digest keeps the name clear of what an earlier policy of the same name has left.
         name = f"{fit(self.policy.name, 30)}-{work}-{self.number}-{digest(self.policy.uid, 4)}"
         manifest = kind_for(work).new(
@@ -150,17 +189,40 @@ def _names(nodes: Sequence[Json]) -> set[str]:
     return set(map(name_of, nodes))
 
 
-def _options_for(work: Work, intent: Intent) -> dict[str, str]:
-    taken = _FOR_CHECKS if work.is_check else ROLLOUT_OPTIONS if work == Work.REBOOT else intent.given.keys()
-    return {name: value for name, value in intent.given.items() if name in taken}
-
-
 def live_options(work: Work, intent: Intent) -> dict[str, str]:
     """The options that a running rollout takes up. None of them chooses a program that it was not planned with."""
-    return {name: value for name, value in _options_for(work, intent).items() if name not in _FROZEN}
+    return {name: value for name, value in intent.options_for(work).items() if name not in _FROZEN}
+
+
+def planned_digest(work: Work, intent: Intent) -> str:
+    frozen = {name: value for name, value in intent.options_for(work).items() if name in _FROZEN}
+    version = intent.goal(work) if work == Work.UPGRADE else ""
+    return digest([version, intent.spec.node_selector.wire(), intent.options.exclude, frozen], 8)
 
 
 def steering(child: Json, options: dict[str, str] | None, controls: Controls) -> Json:
     """The patch that passes the policy's options, pause and cancel on to a child."""
     cancellation = {f"{PREFIX}cancel": "true"} if controls.cancel else {}
     return annotate(hand_down(child, _HANDED, options, paused=controls.paused) | cancellation)
+
+
+class Orders(Model):
+    """What the policy has decided for the child in hand, beyond its options."""
+
+    skip: list[str] = []
+    """The tokens of the failed nodes to leave out."""
+    ending: str = ""
+    cancel: Literal["", "unused", "used"] = ""
+    """One that is unused has changed no node, and is not kept in the history."""
+
+    def patch(self, obj: Json, fingerprint: str) -> Json:
+        """A person's answer or cancel that came first stands. `fingerprint` is of the request that was judged."""
+        controls = Controls.of(obj)
+        marks: dict[str, str | None] = {_SEEN: fingerprint}
+        if self.ending:
+            marks[_ENDING] = self.ending
+        if self.cancel and not controls.stop:
+            marks |= {f"{PREFIX}cancel": "true", _ENDED: self.cancel}
+        if fresh := [each for each in self.skip if not controls.answer_to(Question(answer="retry", token=each))]:
+            marks[f"{PREFIX}skip-node"] = ",".join([*controls.skip_node, *fresh][-2 * WIDEST :])
+        return annotate(marks)

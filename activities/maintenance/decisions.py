@@ -1,86 +1,30 @@
 """What a policy does about its children, and about a pause or a cancel. These come before any new work."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Literal
 
 from slipway_operator.activities.kubeadm.certificates import LEAVES, Certificate
+from slipway_operator.activities.maintenance import troubles
 from slipway_operator.activities.maintenance.children import Child
+from slipway_operator.activities.maintenance.following import follow
 from slipway_operator.activities.maintenance.models import (
     CertificateCheck,
     Halt,
-    Intent,
     LastUpgrade,
     Memory,
     RebootCheck,
+    Visit,
     Work,
     memory_of,
 )
-from slipway_operator.activities.node_rollout.actions import REQUIRED
+from slipway_operator.activities.maintenance.rollbacks import noting_rollbacks
+from slipway_operator.activities.maintenance.situation import PolicyVerdict, Situation
+from slipway_operator.activities.node_rollout.actions import IN_VAIN, REQUIRED
 from slipway_operator.activities.node_rollout.status import doubts, reboots_in_vain
-from slipway_operator.core.controls import Controls
-from slipway_operator.core.kinds import Ref
-from slipway_operator.core.model import Json, Model
+from slipway_operator.core.model import Json
 from slipway_operator.core.objects import condition_of, dig, digest, replacing, timestamp, with_conditions
-from slipway_operator.core.status import READY, Event, Phase, Question, Summary, kstatus_conditions
+from slipway_operator.core.status import READY, Event, Phase, Summary, kstatus_conditions
 from slipway_operator.core.text import first_line, format_duration
-
-DOING = {
-    Work.UPGRADE: "Upgrading",
-    Work.RENEW: "Renewing",
-    Work.REBOOT: "Rebooting",
-    Work.CHECK_CERTIFICATES: "Checking",
-    Work.CHECK_REBOOTS: "Checking",
-}
-
-
-@dataclass(frozen=True)
-class Situation:
-    """The policy and its children."""
-
-    policy: Ref
-    generation: int
-    now: datetime
-    intent: Intent | None
-    problem: str = ""
-    """Why there is no intent."""
-    memory: Memory = field(default_factory=Memory)
-    children: Sequence[Child] = ()
-    reports: Mapping[str, Json] = field(default_factory=dict)
-    """What each node told the check or the reboot in hand, once that has ended."""
-    controls: Controls = field(default_factory=Controls)
-    was_ready: bool = False
-    """The policy was Ready for the request in hand."""
-
-    @property
-    def in_hand(self) -> Child | None:
-        open_ones = (child for child in self.children if child.number > self.memory.concluded)
-        return min(open_ones, key=lambda child: child.number, default=None)
-
-    def surplus(self) -> list[Ref]:
-        """Checks go once they are read, so that they never push a rollout out of the history."""
-        over = [each for each in self.children if each.number <= self.memory.concluded and not each.deleting]
-        history = [each for each in over if each.summary.finished and not each.work.is_check]
-        history.sort(key=lambda each: -each.number)
-        kept = history[: self.intent.spec.history_limit] if self.intent else history
-        return [each.ref for each in over if each not in kept]
-
-
-class PolicyVerdict(Model):
-    action: Literal["start", "follow", "conclude", "sleep", "stop"]
-    reason: str
-    summary: Summary | None = None
-    """None leaves what is shown as it is."""
-    memory: Memory | None = None
-    generation: int = 0
-    child: Ref | None = None
-    manifest: Json = {}
-    """The manifest of the child to start."""
-    discard: list[Ref] = []
-    until: datetime | None = None
-    target: str = ""
-    events: list[Event] = []
 
 
 def policy_status(policy: Json, verdict: PolicyVerdict, now: datetime) -> Json:
@@ -109,31 +53,115 @@ def is_ready(policy: Json) -> bool:
     return (ready.get("status"), ready.get("observedGeneration")) == ("True", policy["metadata"]["generation"])
 
 
-def learn(memory: Memory, child: Child, reports: Mapping[str, Json], now: datetime) -> Memory:
-    """`reports` holds what each node told the child. Work that changes certificates has them read again."""
-    memory = memory.but(concluded=child.number)
-    match child.work:
-        case Work.UPGRADE:
-            done = LastUpgrade(time=now, generation=child.generation, version=child.version, start_time=child.created)
-            return memory.but(last_upgrade=done, certificates=_outdated(memory.certificates))
-        case Work.RENEW:
-            return memory.but(just_renewed=True, certificates=_outdated(memory.certificates))
-        case Work.REBOOT:
-            if (last := memory.reboots) is None:
-                return memory
-            known = [*last.doubts, *doubts(reports)]
-            return memory.but(reboots=last.but(required=child.summary.left_out, tried=True, doubts=known))
-        case Work.CHECK_REBOOTS:
-            required = sorted(node for node, report in reports.items() if report.get(REQUIRED))
-            check = RebootCheck(time=now, generation=child.generation, required=required, doubts=doubts(reports))
-            return memory.but(reboots=check)
-        case Work.CHECK_CERTIFICATES:
-            return memory.but(just_renewed=False, certificates=_certificates(child, reports, now))
+def decide_from_children(at: Situation) -> PolicyVerdict | None:
+    """None means that nothing is in hand and nothing holds the policy back."""
+    if (verdict := _about_answers(at) or _about_children(at) or _held_back(at)) is None:
+        return None
+    verdict = verdict.but(generation=at.generation, memory=verdict.memory or at.memory, discard=at.surplus())
+    return troubles.with_troubles(at, verdict, is_idle=verdict.reason == "Checking")
 
 
-def _outdated(check: CertificateCheck | None) -> CertificateCheck | None:
-    """The check, marked as due again. It is kept, so that the metric of the expiry keeps its value."""
-    return check and check.but(generation=0, renewable_expiry=None)
+def _about_answers(at: Situation) -> PolicyVerdict | None:
+    memory = noting_rollbacks(at, troubles.released(at, at.memory))
+    return None if memory == at.memory else PolicyVerdict(action="conclude", reason="Noted", memory=memory)
+
+
+def _about_children(at: Situation) -> PolicyVerdict | None:
+    memory = at.memory
+    if child := at.in_hand:
+        memory = memory.but(started=max(memory.started, child.number), started_work=child.work)
+        if child.summary.finished and child.summary.phase != Phase.DELETING:
+            return _conclude(at, child, memory.but(concluded=child.number))
+        return follow(at, child, memory)
+    if memory.started > memory.concluded:
+        memory = _stopped(at, memory, troubles.DELETED, "Its rollout was deleted before it had ended.")
+        return PolicyVerdict(action="conclude", reason="Deleted", memory=memory.but(concluded=memory.started))
+    if leaving := next((each for each in at.children if not each.summary.finished), None):
+        summary = Summary(phase=Phase.RUNNING, message=f"Removing {leaving.ref}, which an edit has superseded.")
+        return PolicyVerdict(action="follow", reason="Superseded", summary=summary)
+    return None
+
+
+def _stopped(at: Situation, memory: Memory, reason: str, message: str) -> Memory:
+    """A person has stopped the rollout. That needs no note on a cancelled policy, which starts nothing anyway."""
+    if at.controls.cancel:
+        return memory
+    if memory.started_work:
+        return troubles.adding(memory, troubles.trouble(at, memory.started_work, reason, message))
+    token = f"{reason}@{digest([at.policy.uid, at.now], 8)}"
+    return memory.but(halt=Halt(reason=reason, message=message, generation=at.generation, token=token))
+
+
+def _conclude(at: Situation, child: Child, memory: Memory) -> PolicyVerdict:
+    has_succeeded = child.summary.phase == Phase.SUCCEEDED
+    if not child.work.is_check:
+        memory = _after_change(at, child, memory, has_succeeded=has_succeeded)
+    elif has_succeeded or any(each.number == child.number for each in memory.troubles):
+        memory = _after_check(at, child, memory)
+    if not has_succeeded:
+        if not child.ended:
+            memory = _stopped(at, memory, troubles.CANCELLED, f"{child.ref} was cancelled.")
+        return PolicyVerdict(action="conclude", reason="Cancelled", memory=memory)
+    event = Event(reason="Finished", message=f"{child.ref}: {first_line(child.summary.message)}")
+    memory = troubles.got_through(memory, child)
+    return PolicyVerdict(
+        action="conclude", reason="Finished", memory=memory, events=[] if child.work.is_check else [event]
+    )
+
+
+def _after_change(at: Situation, child: Child, memory: Memory, *, has_succeeded: bool) -> Memory:
+    """A rollout that was cancelled may have done some nodes. Work that changes certificates has them read again."""
+    standing = at.standing
+    done = standing.changed - standing.pending - {*child.summary.left_out}
+    memory = troubles.visited(memory, Visit(work=child.work, time=at.now, version=child.version, nodes=sorted(done)))
+    if child.work == Work.REBOOT:
+        return _after_reboots(at, child, memory, has_succeeded=has_succeeded)
+    if (has_succeeded or standing.changed) and (check := memory.certificates):
+        # The check is kept, so that the metric of the expiry keeps its value.
+        memory = memory.but(certificates=check.but(generation=0, renewable_expiry=None))
+    if not has_succeeded:
+        return memory
+    if child.work == Work.RENEW:
+        return memory.but(just_renewed=True)
+    last = LastUpgrade(time=at.now, generation=child.generation, version=child.version, start_time=child.created)
+    return memory.but(last_upgrade=last)
+
+
+def _after_reboots(at: Situation, child: Child, memory: Memory, *, has_succeeded: bool) -> Memory:
+    reports = at.standing.reports
+    if (last := memory.reboots) is None:
+        return memory
+    if in_vain := {node for node, report in reports.items() if report.get(IN_VAIN)}:
+        message = " ".join(reboots_in_vain(reports))
+        memory = troubles.adding(memory, troubles.trouble(at, Work.REBOOT, troubles.STILL_REQUIRED, message, in_vain))
+    needless = {node for node, report in reports.items() if not report.get(REQUIRED)}
+    done = (at.standing.changed | needless) - at.standing.pending - {*child.summary.left_out} - in_vain
+    required = [node for node in last.required if node not in done]
+    return memory.but(reboots=last.but(required=required, tried=has_succeeded, doubts=[*last.doubts, *doubts(reports)]))
+
+
+def _after_check(at: Situation, child: Child, memory: Memory) -> Memory:
+    """A check that failed on some nodes still counts for those that answered."""
+    reports = {node: report for node, report in at.standing.reports.items() if report}
+    if child.work == Work.CHECK_REBOOTS:
+        # A node in trouble that could not be asked keeps its count of tries.
+        silent = {node for each in memory.troubles if each.work == Work.REBOOT for node in each.nodes} - reports.keys()
+        required = sorted(silent | {node for node, report in reports.items() if report.get(REQUIRED)})
+        return memory.but(
+            reboots=RebootCheck(time=at.now, generation=child.generation, required=required, doubts=doubts(reports))
+        )
+    if not reports and any(each.number == child.number for each in memory.troubles):
+        return memory
+    check = _certificates(child, reports, at.now)
+    margin = at.intent and at.intent.spec.renew_certificates_within
+    expiry = check.renewable_expiry
+    if memory.just_renewed and margin and expiry and expiry - margin <= at.now:
+        message = (
+            f"After a renewal, a certificate still expires on {expiry:%Y-%m-%d}, within {format_duration(margin)}. "
+            "Either a control plane was skipped, or spec.renewCertificatesWithin is longer than the certificates' life."
+        )
+        memory = troubles.adding(memory, troubles.trouble(at, Work.RENEW, troubles.STILL_EXPIRING, message))
+    return memory.but(just_renewed=False, certificates=check)
 
 
 def _certificates(child: Child, reports: Mapping[str, Json], now: datetime) -> CertificateCheck:
@@ -149,111 +177,18 @@ def _certificates(child: Child, reports: Mapping[str, Json], now: datetime) -> C
     )
 
 
-def decide_from_children(at: Situation) -> PolicyVerdict | None:
-    """None means that nothing is in hand and nothing holds the policy back."""
-    verdict = _about_children(at) or _held_back(at)
-    return verdict and verdict.but(generation=at.generation, memory=verdict.memory or at.memory, discard=at.surplus())
-
-
-def _about_children(at: Situation) -> PolicyVerdict | None:
-    memory = at.memory
-    if child := at.in_hand:
-        memory = memory.but(started=max(memory.started, child.number))
-        if child.summary.finished and child.summary.phase != Phase.DELETING:
-            return _conclude(at, child, memory)
-        if _is_superseded(at, child):
-            return PolicyVerdict(action="conclude", reason="Superseded", memory=memory.but(concluded=child.number))
-        return _follow(at, child).but(memory=memory)
-    if memory.started > memory.concluded:
-        halt = _halt(at, "RolloutDeleted", "Its rollout was deleted before it had ended.")
-        return PolicyVerdict(
-            action="conclude", reason="Deleted", memory=memory.but(concluded=memory.started, halt=halt)
-        )
-    if leaving := next((each for each in at.children if not each.summary.finished), None):
-        summary = Summary(phase=Phase.RUNNING, message=f"Removing {leaving.ref}, which an edit has superseded.")
-        return PolicyVerdict(action="follow", reason="Superseded", summary=summary)
-    if memory.halt and (memory.halt.token in at.controls.retry or memory.halt.generation != at.generation):
-        return PolicyVerdict(action="conclude", reason="Released", memory=memory.but(halt=None))
-    return None
-
-
-def _is_superseded(at: Situation, child: Child) -> bool:
-    """Whether the child failed before it disturbed a node, and the policy's spec has been edited since."""
-    in_preflight = child.work == Work.UPGRADE and child.summary.stage == 1
-    harmless = child.work.is_check or in_preflight or not child.planned
-    edited = child.generation != at.generation and not at.controls.paused
-    return child.summary.phase == Phase.FAILED and harmless and edited and at.intent is not None
-
-
-def _follow(at: Situation, child: Child) -> PolicyVerdict:
-    theirs = child.summary
-    reason = DOING[child.work]
-    lines = [f"{reason} with {child.ref}.", *filter(None, [at.problem])]
-    phase: Phase = theirs.phase if theirs.phase in (Phase.FAILED, Phase.PAUSED) else Phase.RUNNING
-    if at.controls.cancel:
-        phase = Phase.CANCELLING
-    elif phase == Phase.FAILED:
-        reason = "RolloutFailed"
-        lines[0] = f"{child.ref} failed: {first_line(theirs.message)}"
-        lines.append("Nothing else starts until it is retried, skipped or cancelled.")
-    elif at.problem:
-        phase = Phase.FAILED
-        reason = "Invalid"
-        lines.reverse()
-    elif any(question.answer == "approve" for question in theirs.questions):
-        reason = "AwaitingApproval"
-        lines.append(f"To go on, run: slipway approve {child.ref}")
-    elif child.work.is_check and at.was_ready and phase == Phase.RUNNING:
-        return PolicyVerdict(action="follow", reason=reason, child=child.ref)
-    message = "\n".join([*lines, f"See: slipway status {child.ref}"])
-    summary = Summary(phase=phase, message=message, done=theirs.done, total=theirs.total)
-    return PolicyVerdict(action="follow", reason=reason, summary=summary, child=child.ref)
-
-
-def _conclude(at: Situation, child: Child, memory: Memory) -> PolicyVerdict:
-    if child.summary.phase != Phase.SUCCEEDED:
-        halt = _halt(at, "RolloutCancelled", f"{child.ref} was cancelled.")
-        return PolicyVerdict(
-            action="conclude", reason="Cancelled", memory=memory.but(concluded=child.number, halt=halt)
-        )
-    learnt = learn(memory, child, at.reports, at.now)
-    margin = at.intent and at.intent.spec.renew_certificates_within
-    expiry = learnt.certificates and learnt.certificates.renewable_expiry
-    if memory.just_renewed and not learnt.just_renewed and margin and expiry and expiry - margin <= at.now:
-        message = (
-            f"After a renewal, a certificate still expires on {expiry:%Y-%m-%d}, within {format_duration(margin)}. "
-            "Either a control plane was skipped, or spec.renewCertificatesWithin is longer than the certificates' life."
-        )
-        learnt = learnt.but(halt=_halt(at, "StillExpiring", message))
-    if in_vain := reboots_in_vain(at.reports):
-        learnt = learnt.but(halt=_halt(at, "StillRequired", " ".join(in_vain)))
-    event = Event(reason="Finished", message=f"{child.ref}: {first_line(child.summary.message)}")
-    return PolicyVerdict(
-        action="conclude", reason="Finished", memory=learnt, events=[] if child.work.is_check else [event]
-    )
-
-
-def _halt(at: Situation, reason: str, message: str) -> Halt | None:
-    """None for a cancelled policy, which starts nothing anyway."""
-    token = f"{reason}@{digest([at.policy.uid, at.memory.concluded, at.now], 8)}"
-    return None if at.controls.cancel else Halt(reason=reason, message=message, generation=at.generation, token=token)
-
-
 def _held_back(at: Situation) -> PolicyVerdict | None:
     if at.controls.cancel:
         again = f"kubectl annotate {at.policy} slipway.dev/cancel-"
         return _stop("Cancelled", Phase.CANCELLED, f"Cancelled, so nothing is started.\nTo go on, run: {again}")
     if at.problem:
         return _stop("Invalid", Phase.FAILED, at.problem)
-    if halt := at.memory.halt:
-        message = f"{halt.message}\nNothing else starts until you edit the policy, or run: slipway retry {at.policy}"
-        return _stop(halt.reason, Phase.FAILED, message, Question(answer="retry", token=halt.token))
     if at.controls.paused:
         return _stop("Suspended", Phase.PAUSED, "Suspended, so nothing is checked or started.")
     return None
 
 
-def _stop(reason: str, phase: Phase, message: str, *questions: Question) -> PolicyVerdict:
-    summary = Summary(phase=phase, message=message, questions=list(questions), settled=True)
+def _stop(reason: str, phase: Phase, message: str) -> PolicyVerdict:
+    summary = Summary(phase=phase, message=message, settled=True)
     event = Event(reason=reason, message=message, warning=phase != Phase.PAUSED)
     return PolicyVerdict(action="stop", reason=reason, summary=summary, events=[event])

@@ -1,7 +1,7 @@
 """MaintenancePolicy: what people ask for, how that is understood, and what the policy remembers in its status."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import cached_property
@@ -14,7 +14,7 @@ from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json, Model, parse
-from slipway_operator.core.objects import dig, labels_of, name_of
+from slipway_operator.core.objects import dig, digest, labels_of, name_of
 from slipway_operator.core.policy import ControlAnnotations, Policy
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.status import PREFIX, ObservedStatus, user_annotations, with_options
@@ -26,6 +26,7 @@ MAINTENANCE_POLICY = Kind(
 )
 _SHORTEST_INTERVAL = timedelta(seconds=5)
 ROLLOUT_OPTIONS = frozenset(name.replace("_", "-") for name in Policy.model_fields)
+_FOR_CHECKS = frozenset({"exclude-selector", "agent-timeout", "command-timeout"})
 _OF_ONE_OPERATION = ("purpose", "taking-snapshot", "restored", "selector", "control-plane-only")
 
 
@@ -101,7 +102,7 @@ class CertificateCheck(Occasion):
 
 
 class Halt(Model):
-    """It lasts until a person retries, or edits the spec."""
+    """Stops every kind of work. It is taken in as a trouble of each."""
 
     reason: str
     message: str
@@ -109,16 +110,51 @@ class Halt(Model):
     token: str
 
 
+class Trouble(Model):
+    """What holds back one kind of work, on some nodes or on all."""
+
+    work: Work
+    reason: str
+    message: str
+    nodes: list[str] = Field(default=[], description="Empty for all nodes.")
+    tries: int = Field(default=0, description="How often it has failed after the node was taken in hand.")
+    time: datetime | None = Field(default=None, description="Set if it is tried again, one check interval later.")
+    number: int = Field(default=0, description="Of the rollout or check that failed.")
+    request: str = Field(default="", description="A digest of what the work goes by. An edit to that ends the trouble.")
+    token: str = ""
+
+
+class Visit(Model):
+    """The nodes that one rollout changed."""
+
+    work: Work
+    time: datetime
+    version: str = ""
+    nodes: list[str] = []
+
+
+class SeenRollback(Model):
+    operation: str
+    version: str = Field(default="", description="What the policy named when it happened.")
+    released: bool = Field(default=False, description="A person has retried the policy since.")
+
+
 class Memory(Model):
     """All that a policy knows beyond the cluster itself, so that any run of its workflow can go on from it."""
 
     started: int = Field(default=0, description="The number of the last rollout or check that was started.")
+    started_work: Work | None = None
     concluded: int = Field(default=0, description="The number of the last one whose result was taken in.")
     last_upgrade: LastUpgrade | None = None
     reboots: RebootCheck | None = None
     certificates: CertificateCheck | None = None
     just_renewed: bool = False
     halt: Halt | None = None
+    troubles: list[Trouble] = []
+    obstacles: list[Trouble] = Field(default=[], description="Those that the last look at the cluster found.")
+    visits: list[Visit] = Field(default=[], description="By these it tells that work keeps coming back.")
+    rollbacks: list[SeenRollback] = []
+    named_version: str = Field(default="", description="spec.kubernetesVersion, as it was last seen.")
 
 
 class PolicyStatus(ObservedStatus, Memory):
@@ -162,6 +198,8 @@ class Intent:
     given: dict[str, str]
     """The options that were set, as annotations spell them, without the prefix."""
     options: KubeadmOptions
+    own: dict[str, str] = field(default_factory=dict)
+    """Those of `given` that the policy sets itself."""
 
     @classmethod
     def of(cls, policy: Json, defaults: Mapping[str, str], *, exact: bool = False) -> Self:
@@ -171,11 +209,30 @@ class Intent:
         for name in annotated.keys() & _OF_ONE_OPERATION:
             raise BadInput(f"{PREFIX}{name}: this belongs to a single Operation. Remove it.")
         typed = spec.policy.model_dump(mode="json", by_alias=False, exclude_unset=True, exclude_none=True)
-        given = {name: value for name, value in defaults.items() if name in ROLLOUT_OPTIONS}
-        given |= {name.replace("_", "-"): _as_annotation(name, value) for name, value in typed.items()}
-        given |= {name: value for name, value in annotated.items() if value.strip()}
+        own = {name.replace("_", "-"): _as_annotation(name, value) for name, value in typed.items()}
+        own |= {name: value for name, value in annotated.items() if value.strip()}
+        given = {name: value for name, value in defaults.items() if name in ROLLOUT_OPTIONS} | own
         options = KubeadmOptions.of(with_options(given))
-        return cls(spec, {name: given[name] for name in given.keys() - ControlAnnotations.names()}, options)
+        return cls(spec, {name: given[name] for name in given.keys() - ControlAnnotations.names()}, options, own)
+
+    def goal(self, work: Work) -> str:
+        """The field of the spec that asks for the work. Empty if it is switched off."""
+        if work == Work.UPGRADE:
+            return self.spec.kubernetes_version or ""
+        if work in (Work.REBOOT, Work.CHECK_REBOOTS):
+            return "" if self.spec.reboot == "Never" else self.spec.reboot
+        return str(self.spec.renew_certificates_within or "")
+
+    def options_for(self, work: Work) -> dict[str, str]:
+        """Each work gets only what it uses, so that a mistake in an upgrade's option stops no other."""
+        usable = ROLLOUT_OPTIONS | {"binary-dir"} if work == Work.RENEW else ROLLOUT_OPTIONS
+        taken = _FOR_CHECKS if work.is_check else self.given.keys() if work == Work.UPGRADE else usable
+        return {name: value for name, value in self.given.items() if name in taken}
+
+    def request(self, work: Work) -> str:
+        """Changes when a person edits anything that the work goes by."""
+        options = {name: self.own[name] for name in self.own.keys() & {*self.options_for(work), "exclude"}}
+        return digest([self.goal(work), self.spec.node_selector.wire(), options], 8)
 
     @cached_property
     def _excluded(self) -> LabelSelector | None:

@@ -1,13 +1,16 @@
 """What a policy that is free starts next, or how long it sleeps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 
 from slipway_operator.activities.kubeadm.cluster import ControlPlane
+from slipway_operator.activities.maintenance import troubles
 from slipway_operator.activities.maintenance.children import Drafts
-from slipway_operator.activities.maintenance.decisions import DOING, PolicyVerdict, Situation
-from slipway_operator.activities.maintenance.models import Intent, Occasion, Work
+from slipway_operator.activities.maintenance.models import Intent, Occasion, Trouble, Work
+from slipway_operator.activities.maintenance.rollbacks import held_by_rollbacks
+from slipway_operator.activities.maintenance.situation import DOING, PolicyVerdict, Situation
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import is_control_plane, kubelet_version
@@ -19,6 +22,7 @@ from slipway_operator.core.text import count, some
 from slipway_operator.core.versions import Version, is_minor
 
 _FIELD = "spec.kubernetesVersion"
+_CHANGING = [doing for work, doing in DOING.items() if not work.is_check]
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Survey:
     control_plane: ControlPlane
     latest: Version | None = None
     rivals: Mapping[str, Intent] = field(default_factory=dict)
+    refusals: Mapping[Work, str] = field(default_factory=dict)
+    """Why some kinds of work cannot be started."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Gap:
     """The policy's own nodes that are not at the target."""
     blockers: list[str]
     """Control planes that must go first, and are not the policy's to upgrade."""
+    old_pods: set[str]
+    """The control planes whose static pods are not at the target."""
 
 
 def measure_gap(intent: Intent, nodes: Sequence[Json], plane: ControlPlane, latest: Version | None) -> Gap:
@@ -55,7 +63,8 @@ def measure_gap(intent: Intent, nodes: Sequence[Json], plane: ControlPlane, late
     if newest > target:
         raise BadInput(f"{_FIELD}: {asked} would be a downgrade, since {where} runs {newest}. Use {newest} or later.")
     blockers = [name_of(node) for node in lagging if is_control_plane(node) and not intent.claims(node)]
-    return Gap(target, newest, behind, blockers)
+    old_pods = {name for name in running if (plane.version_on(name) or target) < target}
+    return Gap(target, newest, behind, blockers, old_pods)
 
 
 def _versions_on(node: Json, plane: ControlPlane) -> list[Version]:
@@ -85,7 +94,8 @@ def decide_from_cluster(at: Situation, intent: Intent, survey: Survey) -> Policy
         event = Event(reason="Refused", message=str(error), warning=True)
         until = at.now + intent.spec.check_interval
         verdict = PolicyVerdict(action="sleep", reason="Refused", summary=summary, until=until, events=[event])
-    return verdict.but(generation=at.generation, memory=at.memory, discard=at.surplus())
+    verdict = verdict.but(generation=at.generation, memory=verdict.memory or at.memory, discard=at.surplus())
+    return troubles.with_troubles(at, verdict, is_idle=verdict.reason not in ("Refused", *_CHANGING))
 
 
 class _Agenda:
@@ -93,15 +103,16 @@ class _Agenda:
 
     def __init__(self, at: Situation, intent: Intent, survey: Survey) -> None:
         self._at = at
+        self._intent = intent
         self._spec = intent.spec
         self._options = intent.options
+        self._survey = survey
         self._own = _claim(intent, survey)
-        self._drafts = Drafts(at.policy, at.generation, at.memory.started + 1, intent, survey.nodes)
-        self._gap: Gap | None = None
-        if intent.spec.kubernetes_version:
-            self._gap = measure_gap(intent, survey.nodes, survey.control_plane, survey.latest)
-        self._work: list[tuple[Work, str, Json]] = []
-        self._checks: list[tuple[Occasion | None, Work, Json]] = []
+        self._memory = at.memory.but(obstacles=[])
+        number = at.memory.started + 1
+        self._drafts = Drafts(at.policy, at.generation, at.controls.fingerprint, number, intent, survey.nodes)
+        self._target = ""
+        self._due: list[tuple[tuple[int, float], Work, str, Json]] = []
         self._owed: list[str] = []
         """What is known to be wrong, or not known yet."""
         self._doubts: list[str] = []
@@ -109,25 +120,65 @@ class _Agenda:
         self._wake_at = [at.now + intent.spec.check_interval]
 
     def next(self) -> PolicyVerdict:
-        self._consider_version()
-        self._consider_certificates()
-        self._consider_reboots()
+        duties = {
+            Work.UPGRADE: self._consider_version,
+            Work.RENEW: self._consider_certificates,
+            Work.REBOOT: self._consider_reboots,
+        }
+        for work, consider in duties.items():
+            try:
+                consider()
+            except BadInput as error:
+                self._obstacle(work, "Refused", str(error))
         is_open, changes_at = window_state(self._options.window, self._options.time_zone, self._at.now)
-        # Work goes before checks, and the oldest check first, so that even a short interval starves nothing.
-        self._checks.sort(key=lambda check: (check[0].generation, check[0].time.timestamp()) if check[0] else (0, 0))
-        due = [*self._work, *((work, "", manifest) for _, work, manifest in self._checks)]
-        if due and is_open:
-            verdict = self._start(*due[0])
-        elif due:
+        if self._due and is_open:
+            verdict = self._start(*min(self._due, key=lambda each: each[0])[1:])
+        elif self._due:
             verdict = self._sleep(changes_at or min(self._wake_at), closed=True)
         else:
             verdict = self._sleep(min(self._wake_at), closed=False)
-        return verdict.but(target=str(self._gap.target) if self._gap else "")
+        return verdict.but(target=self._target, memory=self._memory)
+
+    def _offer(self, work: Work, why: str, draft: Callable[[], Json], last: Occasion | None = None) -> None:
+        """New work goes first. Checks and second tries go by how long they have waited, so that none starves."""
+        ours = [each for each in self._memory.troubles if each.work == work]
+        if refusal := self._survey.refusals.get(work):
+            self._obstacle(work, "Refused", refusal)
+        elif not any(self._holds(each) for each in ours if not each.nodes):
+            place = (last.generation, last.time.timestamp()) if last else (0 if work.is_check else -1, 0)
+            tried = [(self._at.generation, each.time.timestamp()) for each in ours if each.time]
+            self._due.append((max([place, *tried]), work, why, draft()))
+
+    def _holds(self, trouble: Trouble) -> bool:
+        return trouble.time is None or not self._has_passed(trouble.time)
+
+    def _held(self, work: Work, due: Sequence[Json], version: str = "") -> set[str]:
+        """Those of the nodes that are due which are in trouble, and are not to be tried now."""
+        joined = {name_of(node): _joined(node) for node in due}
+        memory = troubles.still_due(self._memory, work, joined)
+        self._memory = troubles.without_repeats(self._at, memory, work, version, joined)
+        ours = [each for each in self._memory.troubles if each.work == work]
+        return {node for each in ours if each.nodes and self._holds(each) for node in each.nodes}
+
+    def _lacks_canaries(self, work: Work, due: Sequence[Json], held: set[str]) -> bool:
+        """The other nodes do not go untried because those that were to go first are in trouble."""
+        canaries = {name_of(node) for node in due} & {*self._options.canary_nodes}
+        if lacks := bool(canaries) and canaries <= held:
+            self._obstacle(work, troubles.WAITING, f"The canary {some(canaries)} must go first.")
+        return lacks
+
+    def _obstacle(self, work: Work, reason: str, message: str) -> None:
+        found = troubles.trouble(self._at, work, reason, message).but(token="")
+        self._memory = self._memory.but(obstacles=[*self._memory.obstacles, found])
+
+    @property
+    def _is_well(self) -> bool:
+        return not (self._owed or self._memory.troubles or self._memory.obstacles)
 
     def _start(self, work: Work, why: str, manifest: Json) -> PolicyVerdict:
         ref = f"{manifest['kind'].lower()}/{name_of(manifest)}"
         summary = Summary(phase=Phase.RUNNING, message=f"{DOING[work]} with {ref}.")
-        is_routine = work.is_check and self._at.was_ready and not self._owed
+        is_routine = work.is_check and self._at.was_ready and self._is_well
         events = [] if work.is_check else [Event(reason="Started", message=f"{ref}: {why}")]
         return PolicyVerdict(
             action="start",
@@ -140,7 +191,7 @@ class _Agenda:
     def _sleep(self, until: datetime, *, closed: bool) -> PolicyVerdict:
         warnings = [f"Warning: {doubt}" for doubt in self._doubts]
         events = [Event(reason="RebootWarning", message=doubt, warning=True) for doubt in self._doubts]
-        if not self._owed:
+        if self._is_well:
             message = "\n".join([*warnings, f"Up to date: {'; '.join(self._facts)}."])
             summary = Summary(phase=Phase.SUCCEEDED, message=message)
             reason = "CannotTell" if warnings else "UpToDate"
@@ -151,66 +202,87 @@ class _Agenda:
         return PolicyVerdict(action="sleep", reason=reason, summary=summary, until=until, events=events)
 
     def _is_stale(self, last: Occasion | None) -> bool:
-        if last is None or last.generation != self._at.generation:
-            return True
-        expires = last.time + self._spec.check_interval
+        return last is None or last.generation != self._at.generation or self._has_passed(last.time)
+
+    def _has_passed(self, since: datetime) -> bool:
+        """Whether a check interval has. If not, the policy wakes when it has."""
+        expires = since + self._spec.check_interval
         self._wake_at += [expires] if expires > self._at.now else []
         return expires <= self._at.now
 
     def _consider_version(self) -> None:
-        gap = self._gap
-        last = self._at.memory.last_upgrade
-        if gap is None or not self._own:
+        survey = self._survey
+        if not self._spec.kubernetes_version:
             return
+        if refusal := survey.refusals.get(Work.UPGRADE):
+            raise BadInput(refusal)
+        gap = measure_gap(self._intent, survey.nodes, survey.control_plane, survey.latest)
+        self._target = str(gap.target)
+        held = self._held(Work.UPGRADE, gap.behind, self._target)
         if not gap.behind:
-            self._facts.append(f"{count(len(self._own), 'node')} at {gap.target}")
+            self._facts += [f"{count(len(self._own), 'node')} at {gap.target}"] if self._own else []
             return
         why = f"Not at {gap.target}: {some(map(name_of, gap.behind))}."
-        if gap.blockers:
-            self._owed.append(f"{why} The control plane {some(gap.blockers)} must go first, and is not this policy's.")
-            return
         self._owed.append(why)
-        # A node that the last upgrade left out is tried again at the next check, and not at once.
-        tried = last and last.version == str(gap.target) and max(map(_joined, gap.behind)) < last.start_time
-        if not tried or self._is_stale(last):
-            self._work.append((Work.UPGRADE, why, self._drafts.upgrade(gap.target, gap.running)))
+        rolled_back = held_by_rollbacks(self._at, gap.behind, gap.target)
+        self._memory = self._memory.but(obstacles=[*self._memory.obstacles, *rolled_back])
+        held |= {node for each in rolled_back for node in each.nodes}
+        free = [node for node in gap.behind if name_of(node) not in held]
+        if gap.blockers:
+            message = f"The control plane {some(gap.blockers)} must go first, and is not this policy's."
+            self._obstacle(Work.UPGRADE, troubles.WAITING, message)
+        elif free and (first := held & gap.old_pods):
+            self._obstacle(Work.UPGRADE, troubles.WAITING, f"The control plane {some(first)} must go first.")
+        elif free and not self._lacks_canaries(Work.UPGRADE, gap.behind, held):
+            # A node that the last upgrade left out is tried again at the next check, and not at once.
+            last = self._memory.last_upgrade
+            tried = last and last.version == self._target and max(map(_joined, free)) < last.start_time
+            if not tried or self._is_stale(last):
+                draft = partial(self._drafts.upgrade, gap.target, gap.running, held)
+                self._offer(Work.UPGRADE, why, draft, last if tried else None)
 
     def _consider_certificates(self) -> None:
         margin = self._spec.renew_certificates_within
-        last = self._at.memory.certificates
+        last = self._memory.certificates
         if margin is None:
             return
         control_planes = [node for node in self._own if is_control_plane(node)]
         if not control_planes:
             raise BadInput("spec.renewCertificatesWithin: this policy has no control plane. Remove it, or select them.")
         if self._is_stale(last) and (reachable := _reachable(control_planes)):
-            self._checks.append((last, Work.CHECK_CERTIFICATES, self._drafts.certificate_check(reachable)))
+            self._offer(Work.CHECK_CERTIFICATES, "", partial(self._drafts.certificate_check, reachable), last)
         if last is None or not last.generation:
             self._owed.append("The certificates are yet to be read.")
         elif last.renewable_expiry and last.renewable_expiry - margin <= self._at.now:
             why = f"A certificate expires on {last.renewable_expiry:%Y-%m-%d}."
             self._owed.append(why)
-            if last.generation == self._at.generation:
-                self._work.append((Work.RENEW, why, self._drafts.renewal(last.renewable)))
+            if not self._held(Work.RENEW, control_planes) and last.generation == self._at.generation:
+                self._offer(Work.RENEW, why, partial(self._drafts.renewal, last.renewable))
         else:
+            self._held(Work.RENEW, [])
             self._facts.append(f"certificates valid until {last.expiry:%Y-%m-%d}" if last.expiry else "no certificates")
 
     def _consider_reboots(self) -> None:
-        last = self._at.memory.reboots
-        if self._spec.reboot == "Never" or not self._own:
+        last = self._memory.reboots
+        required = set(last.required if last else ())
+        wanting = [node for node in self._own if name_of(node) in required]
+        if self._spec.reboot == "Never":
+            return
+        held = self._held(Work.REBOOT, wanting)
+        if not self._own:
             return
         reachable = _reachable(self._own)
         if self._is_stale(last) and reachable:
-            self._checks.append((last, Work.CHECK_REBOOTS, self._drafts.reboot_check(reachable)))
+            self._offer(Work.CHECK_REBOOTS, "", partial(self._drafts.reboot_check, reachable), last)
         self._doubts = last.doubts if last else []
-        required = set(last.required if last else ())
         if last is None:
             self._owed.append("The nodes are yet to be asked whether they need a reboot.")
-        elif wanting := [node for node in self._own if name_of(node) in required]:
+        elif wanting:
             why = f"A reboot is required on {some(map(name_of, wanting))}."
             self._owed.append(why)
-            if not last.tried:
-                self._work.append((Work.REBOOT, why, self._drafts.reboot(wanting)))
+            free = [node for node in wanting if name_of(node) not in held]
+            if free and not self._lacks_canaries(Work.REBOOT, wanting, held) and not last.tried:
+                self._offer(Work.REBOOT, why, partial(self._drafts.reboot, free))
         else:
             silent = {name_of(node) for node in self._own} - {name_of(node) for node in reachable}
             fact = "no other node requires a reboot" if self._doubts else "no reboot required"

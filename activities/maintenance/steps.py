@@ -8,24 +8,38 @@ from functools import partial
 from temporalio import activity
 
 from slipway_operator.activities.admission import require_admission_policy
-from slipway_operator.activities.context import Activities, Context
+from slipway_operator.activities.context import Activities, Context, NotYet
+from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.kubeadm.discovery import latest_patches, read_control_plane, read_mirror
-from slipway_operator.activities.kubeadm.models import TASK
+from slipway_operator.activities.kubeadm.models import OPERATION, TASK
+from slipway_operator.activities.kubeadm.rolled_back import MARK
 from slipway_operator.activities.maintenance import decisions
-from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL, Child, live_options, steering
-from slipway_operator.activities.maintenance.decisions import PolicyVerdict, Situation
+from slipway_operator.activities.maintenance.children import (
+    CHILD_KINDS,
+    POLICY_LABEL,
+    Child,
+    Orders,
+    kind_for,
+    live_options,
+    steering,
+)
+from slipway_operator.activities.maintenance.following import may_change, needs_records
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, Work, memory_of
 from slipway_operator.activities.maintenance.plan import Survey, decide_from_cluster
-from slipway_operator.activities.node_rollout.models import RECORD
+from slipway_operator.activities.maintenance.rollbacks import nodes_rolling_back
+from slipway_operator.activities.maintenance.situation import PolicyVerdict, Situation
+from slipway_operator.activities.maintenance.standing import Standing
+from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, RECORD
 from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.rollout.node.records import progress_of_all
+from slipway_operator.activities.rollout.plan.store import DamagedPlan, read_plan
 from slipway_operator.activities.status import publish
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.nodes import essentials
-from slipway_operator.core.objects import is_controlled_by, is_deleting, name_of
+from slipway_operator.core.objects import annotations_of, is_controlled_by, is_deleting, labels_of, merged, name_of
 from slipway_operator.core.rbac import CHOOSES_PROGRAMS, COMMANDS_POLICY
 from slipway_operator.core.status import PREFIX, fingerprint, summary_of
 from slipway_operator.core.versions import Version, is_minor
@@ -34,26 +48,54 @@ from slipway_operator.core.versions import Version, is_minor
 async def read_situation(context: Context, policy: Json) -> Situation:
     ref = Ref.to(MAINTENANCE_POLICY, policy)
     kube = context.kube
-    labelled = [
-        obj for kind in CHILD_KINDS if await kube.serves(kind) for obj in await kube.list(kind, labels=POLICY_LABEL)
-    ]
+    operations = await kube.list_if_served(OPERATION)
+    rollouts = await kube.list(NODE_ROLLOUT, labels=POLICY_LABEL) if await kube.serves(NODE_ROLLOUT) else []
+    # The nodes are read after the Operations, so that a rollback which ends meanwhile is seen by its mark.
+    nodes = [_with_mark(node, {}) async for node in kube.each(NODE, metadata_only=True)]
+    ours = [obj for obj in (*operations, *rollouts) if is_controlled_by(obj, ref.uid)]
     situation = Situation(
         policy=ref,
         generation=policy["metadata"]["generation"],
         now=datetime.now(UTC),
         intent=None,
         memory=memory_of(policy),
-        children=[child for obj in labelled if is_controlled_by(obj, ref.uid) and (child := Child.of(obj))],
+        children=[child for child in map(Child.of, ours) if child],
+        nodes=nodes,
+        rolling_back=nodes_rolling_back(operations, nodes),
         controls=Controls.of(policy),
         was_ready=decisions.is_ready(policy) and summary_of(policy).observed == fingerprint(policy),
     )
-    if (child := situation.in_hand) and child.work not in (Work.UPGRADE, Work.RENEW) and child.summary.finished:
-        records = progress_of_all(kube, TASK if child.work == Work.CHECK_CERTIFICATES else RECORD, child.ref)
-        situation = replace(situation, reports={progress.node: progress.data async for _, progress in records})
     try:
-        return replace(situation, intent=Intent.of(policy, context.default_options))
+        situation = replace(situation, intent=Intent.of(policy, context.default_options))
     except BadInput as error:
-        return replace(situation, problem=str(error))
+        situation = replace(situation, problem=str(error))
+    if (child := situation.in_hand) is None:
+        return situation
+    plan = None
+    with suppress(DamagedPlan):
+        plan = await read_plan(context, child.ref)
+    situation = replace(situation, standing=Standing.of(ref, plan))
+    if not needs_records(situation, child):
+        return situation
+    found = progress_of_all(kube, TASK if child.ref.kind == OPERATION else RECORD, child.ref)
+    records = [(int(position.partition(".")[0]), each.but(log=[], evicted=[])) async for position, each in found]
+    return replace(situation, standing=Standing.of(ref, plan, records))
+
+
+def _with_mark(node: Json, kept: Json) -> Json:
+    marks = {key: value for key, value in annotations_of(node).items() if key == MARK}
+    return merged(kept, {"metadata": {"name": name_of(node), "labels": labels_of(node), "annotations": marks}})
+
+
+async def lets_child_go_on(context: Context, ref: Ref, child: Json, node: Json) -> bool:
+    """The policy is read afresh, so that its rollout cannot run ahead of an edit, as when the worker has been down."""
+    policy = await context.kube.read(ref)
+    if policy is None or is_deleting(policy) or (known := Child.of(child)) is None:
+        return False
+    try:
+        return may_change(known, Intent.of(policy, context.default_options), fingerprint(policy), node)
+    except BadInput:
+        return False
 
 
 async def read_survey(context: Context, ref: Ref, intent: Intent) -> Survey:
@@ -63,8 +105,28 @@ async def read_survey(context: Context, ref: Ref, intent: Intent) -> Survey:
         if name_of(other) != ref.name and not is_deleting(other):
             with suppress(BadInput):  # One that is invalid starts nothing.
                 rivals[name_of(other)] = Intent.of(other, context.default_options)
-    nodes = [essentials(node) async for node in kube.each(NODE)]
-    return Survey(nodes, await read_control_plane(kube), await _latest_patch(context, intent), rivals)
+    nodes = [_with_mark(node, essentials(node)) async for node in kube.each(NODE)]
+    refusals = {}
+    latest = None
+    for work in filter(intent.goal, Work):
+        try:
+            await _admit(context, work, intent)
+            latest = await _latest_patch(context, intent) if work == Work.UPGRADE else latest
+        except BadInput as error:
+            refusals[work] = str(error)
+    plane = await read_control_plane(kube) if intent.goal(Work.UPGRADE) else ControlPlane({}, None)
+    return Survey(nodes, plane, latest, rivals, refusals)
+
+
+async def _admit(context: Context, work: Work, intent: Intent) -> None:
+    kind = kind_for(work)
+    if not await context.kube.serves(kind):
+        api = "kubeadm" if kind == OPERATION else "node-rollout"
+        raise BadInput(f"The cluster has no kind {kind.name}. Switch it on with the chart's apis.{api}=true.")
+    # The worker may choose programs, so it passes on such a choice only if its author's right was checked.
+    if chosen := intent.options_for(work).keys() & CHOOSES_PROGRAMS:
+        field = PREFIX + min(chosen)
+        await require_admission_policy(context.kube, COMMANDS_POLICY, MAINTENANCE_POLICY, field, "who may set this")
 
 
 async def _latest_patch(context: Context, intent: Intent) -> Version | None:
@@ -88,6 +150,9 @@ class VerdictCall(ResourceInput):
 
 class ChildCall(ResourceInput):
     child: Ref
+    orders: Orders = Orders()
+    fingerprint: str = ""
+    """The fingerprint of the policy that the orders follow from."""
 
 
 class PolicyActivities(Activities):
@@ -101,10 +166,6 @@ class PolicyActivities(Activities):
         verdict = decisions.decide_from_children(situation)
         if verdict is None:
             intent = Intent.of(policy, self.context.default_options)
-            # The worker may choose programs, so it passes on such a choice only if its author's right was checked.
-            if chosen := intent.given.keys() & CHOOSES_PROGRAMS:
-                field = PREFIX + min(chosen)
-                await require_admission_policy(self.kube, COMMANDS_POLICY, call.owner.kind, field, "who may set this")
             verdict = decide_from_cluster(situation, intent, await read_survey(self.context, call.owner, intent))
         return Assessment(verdict=verdict, fingerprint=fingerprint(policy))
 
@@ -113,7 +174,11 @@ class PolicyActivities(Activities):
         verdict = call.verdict
         status = partial(decisions.policy_status, verdict=verdict, now=datetime.now(UTC))
         news = [event.but(occasion=call.fingerprint) for event in verdict.events]
-        await publish(self.kube, call.owner, verdict.summary, status=status, events=news)
+        written = await publish(self.kube, call.owner, verdict.summary, status=status, events=news)
+        # A policy that cannot count its tries would repeat them without end.
+        kept = memory_of(written) if written else None
+        if kept and verdict.memory and kept.concluded == verdict.memory.concluded and kept != verdict.memory:
+            raise NotYet(f"the CRD {MAINTENANCE_POLICY.qualified} drops part of the status; apply this release's CRDs")
 
     @activity.defn(name="policy-start")
     async def start(self, call: VerdictCall) -> None:
@@ -126,8 +191,9 @@ class PolicyActivities(Activities):
 
     @activity.defn(name="policy-steer")
     async def steer(self, call: ChildCall) -> None:
+        """A request that has not been judged yet is not passed on. A resume would else overtake the edit beside it."""
         policy = await self.kube.read(call.owner)
-        if policy is None:
+        if policy is None or fingerprint(policy) != call.fingerprint:
             return
 
         def change(obj: Json) -> Json:
@@ -138,7 +204,7 @@ class PolicyActivities(Activities):
                 options = live_options(child.work, Intent.of(policy, self.context.default_options))
             except BadInput:
                 options = None
-            return steering(obj, options, Controls.of(policy))
+            return merged(steering(obj, options, Controls.of(policy)), call.orders.patch(obj, call.fingerprint))
 
         await self.kube.edit(call.child, change)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TypeVar
@@ -29,6 +29,8 @@ from slipway_operator.kube.waits import Subject
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+LetsChildGoOn = Callable[[Context, Ref, Json, Json], Awaitable[bool]]
+"""Given a resource, a rollout that it made and a Node, says whether the rollout may go on to change that node."""
 _CACHED_PLANS = 64
 _TRIES_WHEN_STOPPED = 2
 
@@ -91,7 +93,10 @@ def controls_of(owner: Ref) -> Subject:
 
 
 class Engine:
-    def __init__(self, context: Context, drivers: Mapping[Kind, AnyDriver]) -> None:
+    def __init__(
+        self, context: Context, drivers: Mapping[Kind, AnyDriver], parents: Mapping[Kind, LetsChildGoOn]
+    ) -> None:
+        self.parents = parents
         self.context = context
         self.kube = context.kube
         self._drivers = drivers

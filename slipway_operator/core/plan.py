@@ -85,6 +85,12 @@ class Stage(Model):
     def leaves_drained(self) -> bool:
         return bool(self.ends_cordoned)
 
+    @property
+    def decisive_step(self) -> int:
+        """The last command that is not a hook's. Those before it prepare the node, and those after bring it back."""
+        commands = [index for index, step in enumerate(self.steps) if isinstance(step, OnNode) and not step.hook]
+        return commands[-1] if commands else len(self.steps) - 1
+
     def inserting(self, index: int, steps: Sequence[Step]) -> Self:
         """In the API's own list, the new steps count as part of the one that they stand next to."""
         detail = dict(self.detail)

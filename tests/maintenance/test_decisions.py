@@ -1,203 +1,210 @@
-"""A policy's pure decisions, played against a small model of a cluster in which anything may happen."""
+"""A policy's pure decisions, played against a small model of a cluster."""
 
-from dataclasses import replace
-from datetime import UTC, datetime, timedelta
-from random import Random
+from datetime import timedelta
 
 import pytest
 
-from slipway_operator.activities.kubeadm.cluster import ControlPlane
-from slipway_operator.activities.kubeadm.models import KubeadmOptions
-from slipway_operator.activities.kubeadm.models import spec_of as operation_spec
-from slipway_operator.activities.maintenance.children import Child, steering
-from slipway_operator.activities.maintenance.decisions import Situation, decide_from_children
-from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, Memory, Work
-from slipway_operator.activities.maintenance.plan import Survey, decide_from_cluster
-from slipway_operator.activities.node_rollout.models import options_of, spec_of
-from slipway_operator.activities.node_rollout.plan import plan_rollout
+from slipway_operator.activities.kubeadm.actions import KubeadmUpgrade, RenewCertificate
+from slipway_operator.activities.maintenance.children import steering
+from slipway_operator.activities.maintenance.models import Intent, Work
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import Ref
-from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, kubelet_version
-from slipway_operator.core.objects import annotate, annotations_of, name_of, timestamp
-from slipway_operator.core.plan import without_excluded
-from slipway_operator.core.policy import window_state
-from slipway_operator.core.status import Phase, Summary
+from slipway_operator.core.objects import annotate, annotations_of
+from slipway_operator.core.status import Phase
 from slipway_operator.core.versions import Version
+from tests.support.policy_world import World, patch
 
-POLICY = Ref(kind=MAINTENANCE_POLICY, name="cluster", uid="uid")
-LATEST = {33: Version(1, 33, 7), 34: Version(1, 34, 3), 35: Version(1, 35, 1)}
-FOREIGN = {"matchExpressions": [{"key": "pool", "operator": "NotIn", "values": ["foreign"]}]}
-
-
-class World:
-    def __init__(self, **spec):
-        self.now = datetime(2026, 1, 5, tzinfo=UTC)
-        self.spec = spec
-        self.generation = 1
-        self.memory = Memory()
-        self.retries = []
-        self.children = []
-        self.reports = {}
-        self.nodes = {}
-        self.sentinels = set()
-        self.started = []
-        self.life = timedelta(days=365)
-        self.expiry = self.now + timedelta(days=100)
-        self.shown = None
-        self.needs_person = False
-        self.join("cp", "v1.33.5", **{CONTROL_PLANE_LABEL: ""})
-        self.join("worker", "v1.33.5")
-        self.now += timedelta(minutes=1)
-
-    def join(self, name, version, **labels):
-        labels["kubernetes.io/hostname"] = name
-        self.nodes[name] = {
-            "metadata": {"name": name, "uid": name, "labels": labels, "creationTimestamp": timestamp(self.now)},
-            "status": {"nodeInfo": {"kubeletVersion": version}, "conditions": [{"type": "Ready", "status": "True"}]},
-        }
-
-    def edit(self, **spec):
-        self.spec |= spec
-        self.generation += 1
-        self.needs_person = False
-
-    @property
-    def intent(self):
-        return Intent.of({"spec": self.spec}, {})
-
-    @property
-    def open_child(self):
-        return next((child for child in self.children if not child.summary.finished), None)
-
-    def think(self):
-        """Until the workflow would wait."""
-        for _ in range(10):
-            intent = self.intent
-            asked = self.spec.get("kubernetesVersion", "v1.33")
-            known = {"memory": self.memory, "children": self.children, "reports": self.reports}
-            controls = Controls(paused=intent.spec.suspend, retry=self.retries)
-            at = Situation(POLICY, self.generation, self.now, intent, controls=controls, **known)
-            survey = Survey(list(self.nodes.values()), ControlPlane({}, None), LATEST[int(asked.split(".")[1])])
-            verdict = decide_from_children(at) or decide_from_cluster(at, intent, survey)
-            self.memory = Memory.model_validate(verdict.memory.wire())
-            self.children = [child for child in self.children if child.ref not in verdict.discard]
-            self.shown = verdict if verdict.summary else self.shown
-            if verdict.action == "start":
-                self._create(verdict.manifest)
-            elif verdict.action != "conclude" and not verdict.discard:
-                assert verdict.action != "sleep" or verdict.until > self.now
-                return verdict
-        pytest.fail("it never waits")
-
-    def _create(self, manifest):
-        intent = self.intent
-        nodes = list(self.nodes.values())
-        assert not (self.open_child or self.needs_person or intent.spec.suspend)
-        assert window_state(intent.options.window, "UTC", self.now)[0]
-        manifest["metadata"] |= {"uid": name_of(manifest), "creationTimestamp": timestamp(self.now)}
-        child = replace(Child.of(manifest), planned=True, summary=Summary(phase=Phase.RUNNING, stage=2))
-        if manifest["kind"] == "NodeRollout":
-            self.touched = set(plan_rollout(spec_of(manifest, exact=True), options_of(manifest), nodes).nodes)
-        else:
-            operation_spec(manifest, exact=True)
-            self.touched = set(map(name_of, without_excluded(nodes, KubeadmOptions.of(manifest))))
-            self.touched &= self.touched if child.version else {"cp"}
-        if child.version:
-            target = Version.parse(child.version)
-            assert f"{target}.".startswith(f"{intent.spec.kubernetes_version}.")
-            assert all(kubelet_version(node) <= target for node in nodes)
-            self.touched = {name for name in self.touched if kubelet_version(self.nodes[name]) < target}
-        assert self.touched
-        assert all(intent.claims(self.nodes[name]) for name in self.touched)
-        self.children.append(child)
-        self.started.append(child.work)
-
-    def end(self, phase=Phase.SUCCEEDED, left_out=()):
-        child = self.open_child
-        done = self.touched - set(left_out) if phase == Phase.SUCCEEDED else set()
-        if child.work == Work.UPGRADE:
-            for name in done:
-                self.nodes[name]["status"]["nodeInfo"]["kubeletVersion"] = child.version
-        self.sentinels -= done if child.work == Work.REBOOT else set()
-        self.expiry = self.now + self.life if child.work == Work.RENEW and done else self.expiry
-        certificate = {"name": "apiserver", "expires": self.expiry, "serial": "1", "authority": "ca"}
-        self.reports = {n: {"rebootRequired": n in self.sentinels, "certificates": [certificate]} for n in done}
-        summary = Summary(phase=phase, finished=phase != Phase.FAILED, stage=2, left_out=list(left_out))
-        self.children[self.children.index(child)] = replace(child, summary=summary)
-        self.needs_person = phase == Phase.CANCELLED
-        self.now += timedelta(seconds=1)
-
-    def settle(self):
-        for _ in range(20):
-            verdict = self.think()
-            if not self.open_child:
-                return verdict
-            self.end()
-        pytest.fail("it never settles")
+OLD, NEW = "v1.33.5", "v1.34.3"
+EVERYTHING = {"reboot": "IfRequired", "renewCertificatesWithin": "120d"}
 
 
-def disturb(world, chance):
-    event = chance.choice(
-        ["bump", "join", "sentinel", "time", "time", "suspend", "window", "end", "end", "end", "stop"]
-    )
-    if event == "bump":
-        world.edit(kubernetesVersion=chance.choice(["v1.33.5", "v1.33", "v1.34.1", "v1.34", "v1.35"]))
-    elif event == "join":
-        world.join(f"node-{len(world.nodes)}", "v1.33.1", pool=chance.choice(["ours", "foreign"]))
-    elif event == "sentinel":
-        world.sentinels.add(chance.choice(sorted(world.nodes)))
-    elif event == "time":
-        world.now += timedelta(hours=chance.choice([0.1, 2, 1000]))
-    elif event == "suspend":
-        world.edit(suspend=chance.random() < 0.3)
-    elif event == "window":
-        world.edit(policy={"window": chance.choice([[], ["00:00-12:00"]]), "canaryNodes": ["worker"]})
-    elif event == "end" and world.open_child:
-        world.end(left_out=sorted(world.touched)[: chance.random() < 0.2])
-    elif world.open_child and chance.random() < 0.7:
-        world.end(chance.choice([Phase.FAILED, Phase.CANCELLED]))
-    elif world.open_child:
-        world.children.remove(world.open_child)
-        world.needs_person = True
-    elif world.memory.halt:
-        world.retries.append(world.memory.halt.token)
-        world.needs_person = False
+def kubelets(world):
+    return [world.kubelet(node) for node in ("cp", "a", "b")]
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_whatever_happens_it_stays_safe_and_then_converges(seed):
-    chance = Random(seed)
-    world = World(kubernetesVersion="v1.33.5", reboot="IfRequired", renewCertificatesWithin="30d", nodeSelector=FOREIGN)
+@pytest.mark.parametrize(
+    ("version", "reason", "cause"),
+    [
+        (NEW, "RolloutFailed", "a: preflight failed"),
+        ("v1.99.0", "RolloutFailed", "too far"),
+        ("v1.43", "Refused", "cannot tell the latest patch"),
+        ("v1.32.1", "Refused", "downgrade"),
+    ],
+)
+def test_trouble_with_the_version_stops_no_other_work(version, reason, cause):
+    world = World(kubernetesVersion=version, **EVERYTHING)
+    world.ailments.add(("a", "preflight"))
+    world.sentinels.add("a")
+    shown = world.checks_pass(6)
+    assert (shown.reason, shown.summary.phase, cause in shown.summary.message) == (reason, Phase.FAILED, True)
+    assert (world.done["a", "reboot"], world.done["cp", RenewCertificate.name], len(world.runs)) == (1, 1, 2)
 
-    def behind():
-        own = [node for node in world.nodes.values() if world.intent.claims(node)]
-        return [node for node in own if str(kubelet_version(node)) != world.shown.target]
 
-    for _ in range(60):
-        world.think()
-        assert len([child for child in world.children if child.summary.finished]) <= 3
-        assert not [child for child in world.children if child.summary.finished and child.work.is_check]
-        if world.shown.summary.phase == Phase.SUCCEEDED:
-            assert not (behind() or world.open_child or world.needs_person)
-        disturb(world, chance)
+def test_mending_what_blocked_an_upgrade_is_enough():
+    world = World(kubernetesVersion=NEW)
+    world.ailments.add(("a", "preflight"))
+    world.settle()
+    world.ailments.clear()
+    assert world.settle().reason == "RolloutFailed"
+    assert (world.checks_pass(1).reason, kubelets(world), len(world.runs)) == ("UpToDate", [NEW] * 3, 1)
 
+
+def test_a_node_that_cannot_be_checked_or_always_asks_for_a_reboot_holds_up_no_other():
+    world = World(reboot="IfRequired")
+    world.ailments |= {("cp", "agent"), ("a", "sticky")}
+    world.sentinels.add("a")
+    world.checks_pass(2)
+    world.sentinels.add("b")
+    message = world.checks_pass(2).summary.message
+    assert (world.done["a", "reboot"], world.done["b", "reboot"]) == (1, 1)
+    assert "still required on a" in message and "cp: check-reboot failed" in message
+
+
+@pytest.mark.parametrize("node", ["cp", "a"])
+@pytest.mark.parametrize("spec", [{"reboot": "IfRequired"}, {"kubernetesVersion": NEW}, {"kubernetesVersion": "v1.35"}])
+def test_a_drain_that_times_out_is_tried_three_times_and_the_other_nodes_go_on(spec, node):
+    world = World(**spec)
+    world.sentinels |= {node, "b"}
+    world.ailments.add((node, "budget"))
+    shown = world.settle()
+    assert (shown.summary.phase, world.done[node, "drain"], world.holder(node)) == (Phase.PENDING, 1, None)
+    assert world.done["b", "uncordon"] or (spec, node) == ({"kubernetesVersion": "v1.35"}, "cp")  # It must go first.
+    assert [each.reason for each in world.events if f"shop/db-{node}" in each.message] == ["DrainFailed"]
+    shown = world.checks_pass(6)
+    assert (shown.reason, shown.summary.phase, world.done[node, "drain"]) == ("DrainFailed", Phase.FAILED, 3)
+    assert f"shop/db-{node}" in shown.summary.message.splitlines()[0] and "cordoned" not in shown.summary.message
+    world.ailments.clear()
+    world.retry()
+    assert world.settle().reason == "UpToDate"
+
+
+def test_no_node_goes_ahead_of_a_canary_that_cannot_be_drained():
+    world = World(kubernetesVersion=NEW, policy={"canaryNodes": ["b"]})
+    world.ailments.add(("b", "budget"))
+    world.checks_pass(5)
+    assert (kubelets(world), world.done["b", "drain"]) == ([NEW, OLD, OLD], 3)
+
+
+def test_a_node_that_failed_after_it_was_changed_waits_for_a_person_whatever_is_edited():
+    world = World(kubernetesVersion=NEW, reboot="IfRequired")
+    world.ailments.add(("a", "kubelet"))
+    world.settle()
+    world.edit(kubernetesVersion=None)
+    assert (world.checks_pass(2).reason, bool(world.holder("a"))) == ("RolloutFailed", True)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"kubernetesVersion": OLD}, {"kubernetesVersion": None}, {"policy": {"exclude": ["b"]}}]
+)
+def test_when_the_goal_is_taken_back_the_node_in_hand_is_finished_and_no_other_starts(edit):
+    world = World(kubernetesVersion=NEW)
+    world.settle(until=lambda: world.kubelet("a") == NEW)
+    world.edit(**edit)
+    assert "It first finishes a." in world.think().summary.message
+    world.settle()
+    assert (kubelets(world), world.done["a", "uncordon"], world.open_runs) == ([NEW, NEW, OLD], 1, [])
+
+
+def test_a_rollout_does_not_run_ahead_of_an_edit_that_its_policy_has_not_seen():
+    world = World(kubernetesVersion=NEW)
+    world.settle(until=lambda: world.done["cp", "back-up"])
+    world.edit(kubernetesVersion=OLD)
+    while world.tick(world.runs[0]):
+        pass
+    assert (world.settle().reason, world.done["cp", KubeadmUpgrade.name], world.runs) == ("UpToDate", 0, [])
+
+
+def test_an_edit_to_a_frozen_option_replaces_a_rollout_only_until_it_has_disturbed_a_node():
+    world = World(kubernetesVersion=NEW)
+    world.settle(until=lambda: world.done["a", "preflight"])
+    patch(world.policies["cluster"], annotate({"slipway.dev/canary-nodes": "b"}))
+    world.settle(until=lambda: world.kubelet("b") == NEW)
+    assert (world.kubelet("a"), len(world.started)) == (OLD, 2)
+    world.edit(policy={"oneZoneAtATime": True})
+    assert "applies to the next" in world.think().summary.message
+    assert (world.settle().reason, len(world.started)) == ("UpToDate", 2)
+
+
+def test_a_rollout_that_a_person_paused_is_not_replaced_by_one_that_runs():
+    world = World(kubernetesVersion=NEW)
     world.think()
-    world.edit(kubernetesVersion="v1.35", suspend=False, policy={})
-    if world.settle().reason == "StillExpiring":  # The last renewal skipped the control plane.
-        world.retries.append(world.memory.halt.token)
-    world.now += timedelta(hours=1)
-    assert (world.settle().reason, world.shown.target, behind()) == ("UpToDate", "v1.35.1", [])
-    assert not [name for name in world.sentinels if world.intent.claims(world.nodes[name])]
-    assert world.expiry > world.now + timedelta(days=30)
+    world.runs[0].set("paused", "true")
+    world.edit(policy={"canary": 1})
+    assert ("slipway resume" in world.settle().summary.message, len(world.started)) == (True, 1)
+
+
+def test_a_cancelled_upgrade_stays_cancelled_while_other_work_goes_on():
+    world = World(kubernetesVersion=NEW)
+    world.think()
+    world.runs[0].set("cancel", "true")
+    world.settle()
+    world.sentinels.add("a")
+    world.edit(reboot="IfRequired")
+    assert (world.checks_pass(2).reason, kubelets(world), world.sentinels) == ("RolloutCancelled", [OLD] * 3, set())
+
+
+def test_a_halt_that_was_stored_holds_until_it_is_retried():
+    world = World(kubernetesVersion=NEW, reboot="IfRequired")
+    halt = {"reason": "RolloutDeleted", "message": "It was deleted.", "generation": 1, "token": "RolloutDeleted@1"}
+    world.policies["cluster"]["status"] = {"halt": halt}
+    shown = world.checks_pass(2)
+    assert (world.started, [each.token for each in shown.summary.questions]) == ([], [halt["token"]])
+    world.retry()
+    assert world.settle().reason == "UpToDate"
+
+
+@pytest.mark.parametrize("word", ["retry", "version"])
+def test_a_rollback_holds_until_a_person_says_otherwise(word):
+    world = World(kubernetesVersion="v1.34", reboot="IfRequired")
+    world.settle()
+    rollback = world.roll_back("a")
+    world.settle()
+    world.runs.remove(rollback)
+    world.create("cluster", kubernetesVersion="v1.34", reboot="IfRequired")
+    world.sentinels.add("a")
+    world.latest[34] = Version(1, 34, 4)
+    shown = world.checks_pass(2)
+    assert (shown.reason, kubelets(world), world.sentinels) == ("RolledBack", ["v1.34.4", OLD, "v1.34.4"], set())
+    world.retry() if word == "retry" else world.edit(kubernetesVersion="v1.34.4")
+    assert (world.settle().reason, world.kubelet("a")) == ("UpToDate", "v1.34.4")
+
+
+def test_a_retry_of_something_else_undoes_no_rollback():
+    world = World(kubernetesVersion=NEW, reboot="IfRequired")
+    world.ailments.add(("b", "sticky"))
+    world.sentinels.add("b")
+    world.settle()
+    world.roll_back("a")
+    world.settle()
+    world.retry()
+    assert (world.settle().reason, world.kubelet("a")) == ("RolledBack", OLD)
+
+
+@pytest.mark.parametrize(
+    ("spec", "step"),
+    [
+        ({"kubernetesVersion": NEW}, ("a", "drain")),
+        ({"reboot": "IfRequired"}, ("a", "reboot")),
+        ({"renewCertificatesWithin": "364d23h30m"}, ("cp", RenewCertificate.name)),
+    ],
+)
+def test_work_that_succeeds_and_keeps_coming_back_stalls(spec, step):
+    world = World(**spec)
+    world.ailments.add(("a", "reverts"))
+    for _ in range(8):
+        world.sentinels.add("a")
+        shown = world.checks_pass(1)
+    assert (shown.reason, world.done[step]) == ("Repeating", 3)
 
 
 def test_a_node_that_was_left_out_waits_for_the_next_check_and_a_new_one_does_not():
     world = World(kubernetesVersion="v1.34")
-    world.think()
-    world.end(left_out=["worker"])
-    assert (world.settle().summary.message, len(world.started)) == ("Not at v1.34.3: worker.", 1)
-    world.join("late", "v1.33.5")
+    world.ailments.add(("a", "kubelet"))
+    world.settle()
+    world.runs[0].set("skip-node", world.runs[0].summary.questions[0].token)
+    world.ailments.clear()
+    assert (world.settle().summary.message, len(world.started)) == ("Not at v1.34.3: a.", 1)
+    world.join("late")
     assert (world.settle().reason, len(world.started)) == ("UpToDate", 2)
 
 
@@ -206,34 +213,42 @@ def test_a_margin_longer_than_the_certificates_life_renews_once():
     world.life = timedelta(days=110)
     assert world.settle().reason == "StillExpiring"
     assert world.started == [Work.CHECK_CERTIFICATES, Work.RENEW, Work.CHECK_CERTIFICATES]
+    assert (world.checks_pass(2).reason, world.started.count(Work.RENEW)) == ("StillExpiring", 1)
 
 
 def test_a_node_that_cannot_tell_is_a_warning_and_is_not_rebooted():
     world = World(reboot="IfRequired")
-    world.think()
-    world.end()
-    world.reports["worker"] = {"rebootDoubt": "it shows no kernel"}
+    world.doubts["a"] = "it shows no kernel"
     verdict = world.settle()
-    warning = "Cannot tell whether a reboot is required on worker: it shows no kernel."
+    warning = "Cannot tell whether a reboot is required on a: it shows no kernel."
     assert (verdict.reason, world.started) == ("CannotTell", [Work.CHECK_REBOOTS])
     assert verdict.summary.message.startswith(f"Warning: {warning}")
     assert [(each.warning, each.message) for each in verdict.events] == [(True, warning)]
-    world.now += timedelta(hours=1)
-    assert world.settle().reason == "UpToDate"
+    world.doubts.clear()
+    assert world.checks_pass(1).reason == "UpToDate"
 
 
-def test_a_pools_policy_waits_for_a_control_plane_that_is_not_its_own():
-    world = World(kubernetesVersion="v1.34.3", policy={"exclude": ["cp"]})
-    assert "The control plane cp must go first" in world.settle().summary.message
-    world.join("cp", "v1.34.3", **{CONTROL_PLANE_LABEL: ""})
-    assert (world.settle().reason, world.started) == ("UpToDate", [Work.UPGRADE])
+def test_a_pools_policy_waits_for_a_control_plane_that_is_not_its_own_and_gives_it_no_work():
+    world = World(kubernetesVersion=NEW, reboot="IfRequired", policy={"exclude": ["cp"]})
+    world.sentinels.add("a")
+    assert ("The control plane cp must go first" in world.settle().summary.message, world.sentinels) == (True, set())
+    world.set_kubelet("cp", NEW)
+    world.components = Version.parse(NEW)  # kubeadm-config lags, so an upgrade of every node would run `apply`.
+    assert (world.settle().reason, world.started.count(Work.UPGRADE)) == ("UpToDate", 1)
+    assert not [step for node, step in world.done if node == "cp"]
 
 
 def test_an_empty_pool_is_up_to_date_but_a_mistyped_exclusion_is_refused():
     world = World(reboot="IfRequired", nodeSelector={"matchLabels": {"pool": "empty"}})
     assert world.settle().summary.message == "Up to date: no node matches its selector."
-    world.edit(nodeSelector={}, policy={"exclude": ["wroker"]})
-    assert ("Did you mean worker?" in world.settle().summary.message, world.started) == (True, [])
+    world.edit(nodeSelector={}, policy={"exclude": ["cpp"]})
+    assert ("Did you mean cp?" in world.settle().summary.message, world.started) == (True, [])
+
+
+def test_an_upgrades_own_options_reach_no_other_work():
+    policy = annotate({"slipway.dev/kubeadm-patches": "missing", "slipway.dev/binary-dir": "/opt"})
+    intent = Intent.of(policy | {"spec": EVERYTHING}, {})
+    assert [intent.options_for(work) for work in (Work.RENEW, Work.REBOOT)] == [{"binary-dir": "/opt"}, {}]
 
 
 def test_only_what_changed_on_the_policy_is_passed_to_its_rollout():

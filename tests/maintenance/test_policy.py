@@ -15,7 +15,7 @@ from slipway_operator.lab.ports import free_port
 from tests.support import wait_until
 from tests.support.histories import save_history
 from tests.support.node_rollouts import WORKERS, node_rollout
-from tests.support.rollouts import Rollout, agents, assert_nothing_left, custom, kubelets
+from tests.support.rollouts import Rollout, agents, assert_nothing_left, custom, kubelets, reasons
 from tests.support.waiting import stays
 
 
@@ -119,7 +119,7 @@ def test_what_holds_a_policy_back(make_lab):
     # A version that the mirror lacks fails in the preflight, so a correction in Git is enough.
     lab.fault("missing-file", None, "v1.33.70", count=0)
     apply(lab, kubernetesVersion="v1.33.70")
-    await_reason(policy, "RolloutFailed")
+    assert "v1.33.70" in await_reason(policy, "RolloutFailed")["message"]
     apply(lab, kubernetesVersion="v1.33.7", policy={"gates": ["start"]})
     await_reason(policy, "AwaitingApproval")
     (waiting,) = lab.list("Operation")
@@ -149,7 +149,7 @@ def test_what_holds_a_policy_back(make_lab):
     assert children(lab) == []
 
 
-def test_a_node_that_still_asks_for_a_reboot_after_one_stops_the_policy(make_lab):
+def test_a_node_that_still_asks_for_a_reboot_after_one_is_left_alone(make_lab):
     lab = make_lab(workers=1, pace=0.05)
     lab.execute("worker-1", "touch", "/run/reboot-needed")  # The lab's reboot does not remove this one.
     for kernel in (lab.root("cp-1") / "boot").iterdir():
@@ -159,6 +159,36 @@ def test_a_node_that_still_asks_for_a_reboot_after_one_stops_the_policy(make_lab
     assert [run.node for run in lab.ledger("systemctl reboot")] == ["worker-1"]
     assert lab.slipway("retry", "cluster").exit_code == 0
     assert "Cannot tell whether a reboot is required on cp-1" in await_reason(policy, "CannotTell")["message"]
+
+
+def test_a_policy_frees_a_node_that_will_not_drain_and_obeys_what_happened_while_the_worker_was_down(make_lab):
+    lab = make_lab(workers=1, pace=0.05)
+    lab.kubectl("run", "bare", "--image=example.invalid/bare", '--overrides={"spec":{"nodeName":"worker-1"}}')
+    policy = apply(lab, kubernetesVersion="v1.33.7", policy={"drainTimeout": "2s"})
+    policy.until(saying="try 1 of 3")
+    wait_until(lambda: not policy.status.get("active"))
+    policy.until(saying="default/bare")
+    assert "DrainFailed" in reasons(lab, policy.name)
+    assert_nothing_left(lab)
+
+    lab.kubectl("delete", "pod", "bare", "--force")
+    lab.fault("hang", None, "kubeadm upgrade")
+    before = len(lab.ledger("kubeadm upgrade"))
+    policy.patch({"spec": {"policy": {"drainTimeout": "10m"}}})
+    wait_until(lambda: lab.ledger("kubeadm upgrade")[before:])
+    lab.kill_worker()
+    policy.patch({"spec": {"kubernetesVersion": None}})
+    lab.clear_faults()
+    lab.start_worker(wait=False)
+    policy.until(saying="nothing to keep up")
+    wait_until(lambda: not policy.status.get("active"))
+    assert kubelets(lab)["worker-1"] == "v1.33.5"
+    assert_nothing_left(lab)
+
+    policy.patch({"spec": {"kubernetesVersion": "v1.33.7"}})
+    await_reason(policy, "UpToDate")
+    assert lab.slipway("rollback", "--to", "v1.33.5", "--node", "worker-1", "--wait").exit_code == 0
+    assert "worker-1 was rolled back to v1.33.5" in await_reason(policy, "RolledBack")["message"]
 
 
 def test_certificate_expiry_is_a_metric(make_lab):

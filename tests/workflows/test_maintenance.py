@@ -3,8 +3,8 @@
 from datetime import timedelta
 
 from slipway_operator.activities.kubeadm.models import OPERATION
-from slipway_operator.activities.maintenance.decisions import PolicyVerdict
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
+from slipway_operator.activities.maintenance.situation import PolicyVerdict
 from slipway_operator.activities.maintenance.steps import Assessment, PolicyActivities
 from slipway_operator.activities.requests import RequestActivities
 from slipway_operator.core.kinds import Ref

@@ -15,6 +15,7 @@ from slipway_operator.activities.rollout.hooks.steps import run_job, within_hook
 from slipway_operator.activities.rollout.node import drain
 from slipway_operator.activities.rollout.node.drain import keep_drained, pods_on, was_drained
 from slipway_operator.activities.rollout.node.guards import await_idle, await_quorum
+from slipway_operator.activities.rollout.node.parent import await_parent
 from slipway_operator.activities.rollout.node.run import BY_THE_WATCH, NodeRun, WaitReason, now, open_run
 from slipway_operator.activities.rollout.node.tasks import UNCLAIMED, TaskRun, check_idle, task_for
 from slipway_operator.activities.rollout.payloads import STEP_FAILED, NodeCall
@@ -50,7 +51,7 @@ async def before_disruption(run: NodeRun, *, reboot: bool = False) -> Outcome:
 
     Whatever was found before a wait is stale after it, so the checks are repeated until all pass at once.
     """
-    checks = [await_idle, await_quorum, keep_drained, *([_await_detach] if reboot else [])]
+    checks = [await_idle, await_quorum, keep_drained, *([_await_detach] if reboot else []), await_parent]
     while not run.stage.non_disruptive:
         waits = run.waits
         for check in checks:
@@ -153,11 +154,15 @@ class StepActivities:
             run.set_busy(True)
         lost = await _look_before(run, step)
         follows_command = step.runs_commands and run.node_state.busy
+        allowed = Outcome() if follows_command else await await_parent(run)
+        if run.waits:
+            lost = await _look_before(run, step)
         # A pause lets a step that has begun finish.
         if not follows_command and (run.controls.stop if is_repeat else run.controls.holds_back(step)):
             return Outcome(result="held")
         # A hook that runs once finds another node, if it needs one.
-        outcome = lost if lost and not run.stage.hook else await perform(run, step)
+        obstacle = allowed if allowed.result != "done" else None if run.stage.hook else lost
+        outcome = obstacle or await perform(run, step)
         outcome = outcome.but(
             message=printable(outcome.message)[:_LONGEST_MESSAGE],
             output=printable(outcome.output)[-_LONGEST_MESSAGE:],
