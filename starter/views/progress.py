@@ -17,6 +17,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from slipway_operator.activities.notifications import standstill
 from slipway_operator.core.objects import OWNER_UID, is_deleting
 from slipway_operator.core.progress import State, progress_of
 from slipway_operator.core.status import Phase, Summary
@@ -41,6 +42,8 @@ _NODE_NAMES = re.compile(r"([\w.-]+(, )?)*+( and \d+ more)?")
 _COLOURS = {State.FAILED: "red", State.RUNNING: "cyan", State.PAUSED: "yellow", State.DONE: "green"}
 _PATIENCE = 10
 """Seconds before saying that no worker has picked a change up."""
+_LONG_STANDSTILL = 300
+"""Seconds before asking whether a standing worker still runs. The cluster cannot tell."""
 _FRAME = 0.2
 
 
@@ -157,7 +160,7 @@ async def follow_all(
     endings = []
     for resource in resources:
         try:
-            endings.append(await Follower(resource, display_for(output)).run())
+            endings.append(await Follower(resource, display_for(output), attended=attended).run())
         except asyncio.CancelledError:
             if not attended:
                 warn(f"It goes on without you. To follow it again: slipway watch {resource.ref.argument}")
@@ -167,8 +170,9 @@ async def follow_all(
 
 
 class Follower:
-    def __init__(self, resource: Resource, display: Display) -> None:
+    def __init__(self, resource: Resource, display: Display, *, attended: bool = False) -> None:
         self.resource = resource
+        self._attended = attended
         self._display = display
         self._kube = resource.context.kube
         self._rows: dict[str, NodeRow] = {}
@@ -179,7 +183,9 @@ class Follower:
         """The phase that the resource stopped in, or None if it was deleted. An ignored edit counts as Failed."""
         try:
             async with asyncio.TaskGroup() as group:
-                helpers = [group.create_task(self._watch_nodes()), group.create_task(self._draw())]
+                helpers = [
+                    group.create_task(each) for each in (self._watch_nodes(), self._draw(), self._doubt_worker())
+                ]
                 await self._watch_resource()
                 for helper in helpers:
                     helper.cancel()
@@ -249,6 +255,16 @@ class Follower:
             elif not complained and time.monotonic() - heard > _PATIENCE:
                 complained = True
                 self._display.note(unheard(self.resource))
+
+    async def _doubt_worker(self) -> None:
+        seen = told = None
+        while not self._attended:
+            now = standstill(self.resource.summary), [(row.state, row.step) for row in self._rows.values()]
+            if now[0] and now == seen != told:
+                told = now
+                self._display.note("Nothing has moved for a while. To check that a worker runs: slipway doctor")
+            seen = now
+            await asyncio.sleep(_LONG_STANDSTILL)
 
 
 def _key(row: NodeRow) -> str:

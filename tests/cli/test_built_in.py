@@ -17,12 +17,15 @@ from pathlib import Path
 import pytest
 import urllib3
 
+from slipway_operator.activities.context import Cluster
+from slipway_operator.activities.dataplane.models import PLANE, PLANE_NODE, ROLE
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
 from slipway_operator.activities.node_rollout import driver as node_rollout_driver
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
 from slipway_operator.core.agent_pods import PYTHON_IMAGE
 from slipway_operator.core.health_checks import HEALTH_CHECK
-from slipway_operator.core.kinds import CONFIG_MAP, DEPLOYMENT, NAMESPACE
+from slipway_operator.core.kinds import CONFIG_MAP, DEPLOYMENT, NAMESPACE, Ref
 from slipway_operator.core.objects import annotations_of, labels_of
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import from_environment
@@ -30,10 +33,12 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.lab.install import install
 from slipway_operator.lab.processes import SLIPWAY, environment
 from slipway_operator.starter import built_in
+from slipway_operator.starter.resources import served_kinds
 from slipway_operator.worker import built_in_health
 from slipway_operator.worker import cluster_lease as holds
 from slipway_operator.worker.built_in_worker import built_in_apis
 from slipway_operator.worker.cluster_lease import CLAIMS, Displaced, FencedKube, Hold, Superseded
+from slipway_operator.worker.remit import Remit
 from tests.support import stays, wait_until
 from tests.support.bare import only_a_kubeconfig, strip, traces
 from tests.support.node_rollouts import echo
@@ -248,6 +253,25 @@ async def test_any_sign_of_a_standing_worker_leaves_the_work_to_it(make_lab, cli
         assert await built_in_apis(kube) is None
         monkeypatch.setenv("SLIPWAY_BUILT_IN", "true")
         assert await built_in_apis(kube) == ["kubeadm"]
+
+
+async def test_a_remit_covers_what_belongs_to_a_named_resource_and_nothing_beside_or_above_it(make_lab):
+    lab = make_lab(worker=False, workers=0, agents="none")
+
+    def create(kind, name, spec, **metadata):
+        return Ref.to(kind, lab.apply(kind.new(name, "default", **metadata) | {"spec": spec}))
+
+    policy = create(MAINTENANCE_POLICY, "keep", {})
+    child = create(NODE_ROLLOUT, "child", {"reboot": "Always"}, ownerReferences=[policy.as_owner()])
+    stranger = create(NODE_ROLLOUT, "stranger", {"reboot": "Always"})
+    plane = create(PLANE, "plane", {})
+    role = create(ROLE, "role", {}, ownerReferences=[plane.as_owner()])
+    node = create(PLANE_NODE, "node", {"role": "role"})
+    everyone = [policy, child, stranger, plane, role, node]
+    async with Kube(from_environment(str(lab.kubeconfig))) as kube:
+        for covered in ([policy, child], [child], [plane, role, node], [role, node]):
+            remit = Remit(Cluster(kube), served_kinds(), covered[:1])
+            assert [ref for ref in everyone if await remit.covers(ref)] == covered
 
 
 @pytest.mark.slow
