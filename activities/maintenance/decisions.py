@@ -184,7 +184,8 @@ def _held_back(at: Situation) -> PolicyVerdict | None:
     if at.problem:
         return _stop("Invalid", Phase.FAILED, at.problem)
     if at.controls.paused:
-        return _stop("Suspended", Phase.PAUSED, "Suspended, so nothing is checked or started.")
+        way = "remove spec.suspend" if at.intent and at.intent.spec.suspend else f"run: slipway resume {at.policy}"
+        return _stop("Suspended", Phase.PAUSED, f"Suspended, so nothing is checked or started.\nTo go on, {way}")
     return None
 
 

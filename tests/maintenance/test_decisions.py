@@ -125,6 +125,14 @@ def test_an_edit_to_a_frozen_option_replaces_a_rollout_only_until_it_has_disturb
     assert (world.settle().reason, len(world.started)) == ("UpToDate", 2)
 
 
+def test_a_policy_that_is_held_says_how_to_go_on():
+    world = World(reboot="IfRequired", suspend=True)
+    assert world.settle().summary.message.endswith("remove spec.suspend")
+    world.edit(suspend=None)
+    patch(world.policies["cluster"], annotate({"slipway.dev/paused": "true"}))
+    assert world.settle().summary.message.endswith("slipway resume maintenancepolicy/cluster")
+
+
 def test_a_rollout_that_a_person_paused_is_not_replaced_by_one_that_runs():
     world = World(kubernetesVersion=NEW)
     world.think()
