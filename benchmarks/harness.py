@@ -18,9 +18,11 @@ from slipway_operator.lab.settings import Fleet
 
 
 @contextmanager
-def running_lab(fleet: Fleet, *, audit: bool = False, worker: bool = True, tuned: bool = True) -> Iterator[Lab]:
+def running_lab(
+    fleet: Fleet, *, audit: bool = False, worker: bool = True, tuned: bool = True, temporal: bool = True
+) -> Iterator[Lab]:
     with tempfile.TemporaryDirectory(prefix="slipway-benchmark-") as folder:
-        lab = Lab.up(Path(folder), fleet, audit=audit, worker=False, detached=False)
+        lab = Lab.up(Path(folder), fleet, audit=audit, worker=False, temporal=temporal, detached=False)
         try:
             if not tuned:
                 _restart_temporal_with_its_defaults(lab)

@@ -105,12 +105,21 @@ def _api_server(home: Home) -> Server:
 
 
 def write_audit_policy(home: Home) -> None:
-    """One line for each request by a worker or an agent, with the body of those that cordon, lock or command a node."""
+    """One line for each request by a worker or an agent, with the body of those that cordon, lock or command a node.
+
+    A rollout that a policy or a hub creates is there with its uid.
+    """
     ours: Json = {"userGroups": [f"system:serviceaccounts:{NAMESPACE}"]}
-    kinds = {"": "nodes", "coordination.k8s.io": "leases", "slipway.dev": "nodetasks"}
-    resources = [{"group": group, "resources": [plural]} for group, plural in kinds.items()]
+    kinds = {"": ["nodes"], "coordination.k8s.io": ["leases"], "slipway.dev": ["nodetasks", "nodetasks/status"]}
+    rollouts = {"operator.kubeadm.x-k8s.io": ["operations"], "slipway.dev": ["noderollouts"]}
+
+    def rule(level: str, verbs: list[str], by_group: dict[str, list[str]]) -> Json:
+        resources = [{"group": group, "resources": plurals} for group, plurals in by_group.items()]
+        return ours | {"level": level, "verbs": verbs, "resources": resources}
+
     rules = [
-        ours | {"level": "Request", "verbs": ["create", "patch"], "resources": resources},
+        rule("Request", ["create", "patch"], kinds),
+        rule("RequestResponse", ["create"], rollouts),
         ours | {"level": "Metadata"},
     ]
     policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules}

@@ -5,35 +5,43 @@ from random import Random
 
 import pytest
 
-from benchmarks import chaos
-from benchmarks.evidence import Evidence
-from benchmarks.faults import WORKER_ENV
-from benchmarks.rules import breaches
-from benchmarks.scenarios import SCENARIOS
+from benchmarks.chaos.evidence import Evidence
+from benchmarks.chaos.faults import FAULTS
+from benchmarks.chaos.rounds import WORKER_ENV
+from benchmarks.chaos.rules import breaches
+from benchmarks.chaos.run import SCENARIOS, faults_for, is_mixed, run, share_of
 from slipway_operator.agent.host import STATE
 from tests.support import wait_until
 from tests.support.rollouts import custom
 
-pytestmark = pytest.mark.e2e
-
 SLICES = {
+    "mixed-rollouts": ["409", "reply lost", "agents killed", "watches expired", "workflow terminated", "typed delete"],
     "kubeadm": ["409", "reply lost", "agents killed", "watches expired", "workflow terminated", "deleted"],
     "eks-anywhere": ["500", "reply lost"],
     "node-rollout": ["429", "cancelled"],
     "maintenance-policy": ["worker killed", "reply lost", "workflow terminated", "Temporal's database lost"],
     "node-observability": ["workflow terminated", "watches expired"],
     "gardener": ["workflow terminated", "watches expired"],
+    "mixed-policies": ["suspended", "version taken back", "worker killed"],
 }
 
 
 @pytest.mark.parametrize(
-    "api", [pytest.param(api, marks=() if api == "kubeadm" else pytest.mark.slow) for api in SLICES]
+    "name", [pytest.param(name, marks=() if name == "mixed-rollouts" else pytest.mark.slow) for name in SLICES]
 )
-def test_every_invariant_holds_under_faults(make_lab, api):
-    smaller = {"pace": 0.05} | ({"control_planes": 1} if api == "kubeadm" else {})
-    lab = make_lab(**SCENARIOS[api].fleet.model_dump() | smaller, worker_env=WORKER_ENV)
-    tally = chaos.run(SCENARIOS[api](lab), SLICES[api], Random(1))
-    assert (tally.problem, sorted(tally.struck.elements())) == ("", sorted(SLICES[api]))
+def test_every_invariant_holds_under_faults(make_lab, name):
+    lab = make_lab(**SCENARIOS[name].fleet.model_dump() | {"pace": 0.05}, worker_env=WORKER_ENV)
+    tally = run(SCENARIOS[name](lab), SLICES[name], Random(1))
+    assert (tally.problem, sorted(tally.struck.elements())) == ("", sorted(SLICES[name]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_run_of_200_faults_has_every_kind_and_two_in_five_are_in_mixed_rounds(seed):
+    drawn = {name: faults_for(name, share_of(name, SCENARIOS, 200), [], Random(seed)) for name in SCENARIOS}
+    possible = {kind for kind, fault in FAULTS.items() if any(map(fault.applies, SCENARIOS.values()))}
+    assert {kind for kinds in drawn.values() for kind in kinds} == possible >= FAULTS.keys() - {"another account"}
+    assert sum(map(len, drawn.values())) == 200
+    assert sum(len(kinds) for name, kinds in drawn.items() if is_mixed(name)) >= 80
 
 
 def test_the_checker_notices_the_repeat_that_a_broken_journal_causes(make_lab):

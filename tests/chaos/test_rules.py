@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.evidence import ELSEWHERE, Act, Evidence, Spell, acts_in, spells_in
-from benchmarks.rules import RULES, breaches
+from benchmarks.chaos.audit import ELSEWHERE, acts_in
+from benchmarks.chaos.evidence import Act, Evidence, Spell, spells_in
+from benchmarks.chaos.rules import RULES, breaches
+from benchmarks.chaos.rules.mixtures import BACK, OUT, SET, UNSET
 from slipway_operator.lab.records import Moment, Run
 
 PATCH = Run("cp-1", ["echo", "patch"], 21, 25, 0)
@@ -16,7 +18,7 @@ GOOD = Evidence(
     moments=[Moment(1, 2, "agent", "cp-1"), Moment(2, 13, "budget", healthy=4, desired=4)],
     spells=[Spell("cp-1", "etcd", "reboot", 32, 45)],
     slipway=[Act(time, what, "cp-1") for time, what in REQUESTS.items()],
-    operator=[Act(0, "gated"), Act(10, "approved"), Act(52, "saw Succeeded"), Act(53, "deleted")],
+    person=[Act(0, "gated"), Act(10, "approved"), Act(52, "saw Succeeded"), Act(53, "meant to delete")],
     control_planes=["cp-1", "cp-2", "cp-3"],
 )
 
@@ -29,7 +31,7 @@ def without(what):
     return replace(
         GOOD,
         slipway=[act for act in GOOD.slipway if act.what != what],
-        operator=[act for act in GOOD.operator if act.what != what],
+        person=[act for act in GOOD.person if act.what != what],
         moments=[moment for moment in GOOD.moments if moment.event != what],
     )
 
@@ -44,8 +46,8 @@ BREACHES = [
     ("S2: unlock of cp-1 while", plus(runs=[Run("cp-1", ["sleep"], 50.5)])),
     ("S2: cp-1 began `systemctl reboot` while", replace(GOOD, runs=[replace(PATCH, end=40), REBOOT])),
     ("S3: `systemctl reboot` on cp-1 without a cordon", without("cordon")),
-    ("S3: `systemctl reboot` on cp-1 without a cordon", plus(operator=[Act(22, "uncordon", "cp-1")])),
-    ("S3: `systemctl reboot` on cp-1 without its lock", plus(operator=[Act(22, "unlock", "cp-1")])),
+    ("S3: `systemctl reboot` on cp-1 without a cordon", plus(person=[Act(22, "uncordon", "cp-1")])),
+    ("S3: `systemctl reboot` on cp-1 without its lock", plus(person=[Act(22, "unlock", "cp-1")])),
     ("S3: cp-1 was rebooted with a volume", plus(spells=[Spell("cp-1", "volume", "fault", 1, 35)])),
     ("S3: cp-1 was rebooted under the pod", plus(moments=[Moment(3, 32, "pod-killed", "cp-1", "default/shop")])),
     ("S3: cp-1 was drained before its agent", without("agent")),
@@ -55,15 +57,16 @@ BREACHES = [
     ("S4: eviction on a node before the approval", plus(slipway=[Act(9, "eviction")])),
     ("S4: cordon on cp-1 before the approval", without("approved")),
     ("S5: uncordon of cp-1, which came back", plus(spells=[Spell("cp-1", "DiskPressure", "return", 40)])),
-    ("S6: cordon on cp-1 before the approval", plus(without("approved"), operator=[Act(0, "answers inherited")])),
+    ("S6: cordon on cp-1 before the approval", plus(without("approved"), person=[Act(0, "answers inherited")])),
     ("S6: cp-1 ran `echo patch` with no answer", FAILED),
-    ("S6: cp-1 ran `echo patch` with no answer", plus(FAILED, operator=[Act(15, "answered", "cp-1")])),
-    ("S7: `systemctl reboot` on cp-1 after the stop", plus(operator=[Act(22, "cancelled")])),
-    ("S7: it said Deleting", plus(operator=[Act(26, "saw Deleting")])),
+    ("S6: cp-1 ran `echo patch` with no answer", plus(FAILED, person=[Act(15, "answered", "cp-1")])),
+    ("S7: `systemctl reboot` on cp-1 after the stop", plus(person=[Act(22, "cancelled")])),
+    ("S7: it said Deleting", plus(person=[Act(26, "saw Deleting")])),
+    ("S7: it said Succeeded, though cp-1 never ran", plus(person=[Act(1, "expects", "cp-1", detail="echo more")])),
     ("S7: it said Succeeded, though cp-2 ran", plus(undone=["cp-2 ran nothing"])),
     ("S8: 1 requests went to another cluster", plus(slipway=[Act(26, "request elsewhere")])),
-    ("S8: the worker did not outlive", plus(operator=[Act(26, "saw the worker exit")])),
-    ("S9: a step outlived", plus(operator=[Act(15, "failure due"), Act(16, "saw it time out")])),
+    ("S8: the worker did not outlive", plus(person=[Act(26, "saw the worker exit")])),
+    ("S9: a step outlived", plus(person=[Act(15, "failure due"), Act(16, "saw it time out")])),
     ("S9: the API server refused", plus(slipway=[Act(26, "oversized write")])),
     ("S10: cp-1 ran `echo patch` 2 times", plus(runs=[replace(PATCH, start=46, end=47)])),
 ]
@@ -71,12 +74,155 @@ EXCUSED = {
     "nothing amiss": GOOD,
     "a control plane that fell too late to know": plus(spells=[Spell("cp-2", "etcd", "fault", 29)]),
     "a worker that is down": plus(spells=[Spell("worker-1", "kubelet", "fault", 1)]),
-    "a cordon put back": plus(operator=[Act(22, "uncordon", "cp-1")], slipway=[Act(26, "cordon", "cp-1")]),
-    "an override": plus(without("agent"), operator=[Act(0, "agent overridden", "cp-1")]),
-    "a retry": plus(FAILED, operator=[Act(26, "answered", "cp-1")]),
+    "a cordon put back": plus(person=[Act(22, "uncordon", "cp-1")], slipway=[Act(26, "cordon", "cp-1")]),
+    "an override": plus(without("agent"), person=[Act(0, "agent overridden", "cp-1")]),
+    "a retry": plus(FAILED, person=[Act(26, "answered", "cp-1")]),
     "a neighbour's own retry": plus(runs=[Run("w", ["machine-config-daemon"], at, at + 1, 3 - at) for at in (1, 3)]),
-    "a cancel": plus(spells=[Spell("cp-1", "DiskPressure", "return", 40)], operator=[Act(45, "cancelled")]),
-    "a timeout on time": plus(operator=[Act(15, "failure due"), Act(14, "saw it time out")]),
+    "a cancel": plus(spells=[Spell("cp-1", "DiskPressure", "return", 40)], person=[Act(45, "meant to cancel")]),
+    "all that was expected": plus(person=[Act(1, "expects", "cp-1", detail="echo patch")]),
+    "a timeout on time": plus(person=[Act(15, "failure due"), Act(14, "saw it time out")]),
+}
+
+
+def visit(owner, node, at, *commands):
+    """Ten seconds in which a resource locks and drains a node, runs commands on it, and gives it back."""
+    commands = commands or ["systemctl reboot"]
+    requests = {0: "lock", 2: "cordon", 8: "uncordon", 10: "unlock"}
+    starts = {command: at + 3 + index for index, command in enumerate(commands)}
+    return {
+        "slipway": [
+            *(Act(at + delay, what, node, owner) for delay, what in requests.items()),
+            *(Act(start, "task", node, owner, command) for command, start in starts.items()),
+        ],
+        "runs": [Run(node, command.split(), start + 0.1, start + 0.5, 0) for command, start in starts.items()],
+        "moments": [Moment(0, 0, "agent", node)],
+    }
+
+
+def hook(word, owner, node, at):
+    return {
+        "slipway": [Act(at, "task", node, owner, f"echo {word}")],
+        "runs": [Run(node, ["echo", word], at + 0.1, at + 0.2, 0)],
+    }
+
+
+def upgrade(owner, node, at, version):
+    parts = visit(owner, node, at, "systemctl restart kubelet")
+    return parts | {"moments": [*parts["moments"], Moment(0, at + 5, "kubelet", node, version=version)]}
+
+
+def noted(*notes):
+    """Each is a time, what was noted, and perhaps the resource, the detail and the node."""
+    return {"person": [Act(at, what, *(rest[2:] or [""]), *rest[:2]) for at, what, *rest in notes]}
+
+
+def down(node, start, end):
+    return {"spells": [Spell(node, "kubelet", "fault", start, end)]}
+
+
+def mixed(*parts, **fields):
+    """The rollouts `c1` to `c7` are the children of `p`."""
+    children = [Act(0, "create", owner=f"c{number}", detail="p") for number in range(1, 8)]
+    seen = Evidence(slipway=children, control_planes=["cp-1"], **fields)
+    for part in parts:
+        seen = plus(seen, **part)
+    return replace(seen, runs=sorted(seen.runs, key=lambda run: run.start))
+
+
+A, B = visit("a", "w1", 10), visit("b", "w2", 30)
+BESIDE = visit("b", "w2", 15)
+CHILD = upgrade("c1", "w1", 10, "v1.33.2")
+HOOKED = noted((0, "added a hook")), hook(OUT, "a", "w1", 11)
+ONCE = noted((0, "added a hook that runs once")), hook(SET, "a", "w1", 5)
+CANARY = noted((0, "soaks", "a", "15", "w1")), A, visit("a", "w2", 30)
+DEV = mixed(CHILD)
+ROLLED_BACK = (
+    *(noted((0, "wants", "p", "v1.33.2"), (25, "rolls back", "r", "", "w1"), (26, "gave it work", "p")), CHILD),
+    *(upgrade("r", "w1", 30, "v1.33.1"), upgrade("c2", "w1", 50, "v1.33.2")),
+)
+TAKEN_BACK = noted((0, "wants", "p", "v1.33.2"), (3, "wants", "p", "v1.33.1"))
+NARROWED = noted((0, "claims", "p", "w1 w2"), (3, "claims", "p", "w2"))
+UNSIGNED = noted((1, "sent unsigned work", "a"))
+DRAINS = [{"slipway": [Act(at, "cordon", "w1", "c1"), Act(at + 0.5, "uncordon", "w1", "c1")]} for at in range(11, 18)]
+BREACHES += [
+    ("S2: uncordon of w1 while", mixed(A, {"runs": [Run("w1", ["sleep"], 17, 19, 0)]})),
+    (
+        "S3: `systemctl reboot` on w1 without its lock",
+        mixed(A, {"slipway": [Act(13.05, "task", "w1", "b", "systemctl reboot"), Act(12.5, "cordon", "w1", "b")]}),
+    ),
+    (
+        "S4: cordon on w2 before the approval",
+        mixed(A, B, noted((0, "gated", "a"), (0, "gated", "b"), (5, "approved", "a"))),
+    ),
+    ("S7: cordon on w1 after the stop", mixed(CHILD, noted((5, "cancelled", "p")))),
+    ("S10: the same command started", mixed(noted((5, "saw a second copy", "a")))),
+    ("S11: w1 ran `echo late`", mixed(visit("a", "w1", 10, "echo late"), noted((1, "read the plan", "a", '"patch"')))),
+    ("S11: w1 got v1.33.3", mixed(upgrade("c2", "w1", 40, "v1.33.3"), earlier=DEV)),
+    ("S12: cordon on w1 while a was paused", mixed(A, noted((5, "paused", "a"), (6, "resumed", "b")))),
+    ("S12: cordon on w1 while c1 was suspended", mixed(CHILD, noted((5, "suspended", "p"), (6, "resumed", "p")))),
+    ("S12: cordon on w2 while b was left alone", mixed(B, noted((5, "left alone", "b"), (6, "took up", "a")))),
+    ("S12: w1 went to v1.33.2", mixed(CHILD, TAKEN_BACK)),
+    ("S12: cordon on w1, which its policy", mixed(CHILD, NARROWED)),
+    ("S12: a policy undid the rollback of w1", mixed(*ROLLED_BACK)),
+    ("S13: cordon on w2 after 9 s", mixed(*CANARY, down("w1", 19, 29))),
+    ("S13: cordon on w2 after 9 s", mixed(*CANARY, noted((19, "stopped the worker"), (29, "started the worker")))),
+    (
+        "S13: cordon on w1 after 9 s",
+        mixed(upgrade("c2", "w1", 20, "v1.33.2"), noted((0, "soaks", "p", "15")), earlier=DEV),
+    ),
+    ("S14: cordon on w2 while w1 was in hand", mixed(A, BESIDE)),
+    ("S14: cordon on w2 while w1 was in hand", mixed(A, BESIDE, noted((14, "saw a failure", "a")))),
+    ("S14: cordon on w2 while w1 was in hand", mixed(A, BESIDE, noted((0, "allows", "a", "2")))),
+    (
+        "S14: cordon on w2 while the HealthCheck",
+        mixed(A, BESIDE, noted((0, "allows", "", "2"), (0, "added a health check"))),
+    ),
+    ("S14: cordon on w1 while the HealthCheck", mixed(A, noted((0, "added a health check"), (1, "degraded")))),
+    ("S14: cordon on w2 while `echo hook-out` was not", mixed(A, B, *HOOKED)),
+    ("S14: cordon on w2 while `echo hook-set` was not", mixed(A, B, *ONCE, hook(UNSET, "a", "w1", 25))),
+    ("S14: `echo hook-set` was never taken back", mixed(A, *ONCE, noted((50, "saw all end")))),
+    ("S15: no way out", mixed(noted((9, "found no way out", "a", "it waits")))),
+    (
+        "S15: the status of a never said",
+        mixed(noted((1, "looks for", "a", "w1 ready"), (2, "read the status", "a", "w1"))),
+    ),
+    ("S15: p repeated `systemctl reboot` on w1", mixed(visit("c1", "w1", 10), visit("c2", "w1", 30))),
+    ("S15: p repeated cordon on w1", mixed(*DRAINS, {"moments": A["moments"]})),
+    ("S16: another account read", mixed(noted((1, "got in as another account")))),
+    ("S16: a workflow that Slipway did not sign", mixed(A, UNSIGNED)),
+    ("S16: a workflow that Slipway did not sign", mixed(UNSIGNED, noted((6, "saw a record", "a")))),
+]
+EXCUSED |= {
+    "two rollouts in turn": mixed(A, B),
+    "the same command for two rollouts": mixed(A, visit("b", "w1", 30)),
+    "a stop of another rollout": mixed(A, B, noted((25, "cancelled", "a"), (25, "paused", "a"))),
+    "work after another rollout's failure": mixed(
+        A, hook("x", "b", "w1", 4) | {"runs": [Run("w1", ["false"], 5, 6, 1)]}
+    ),
+    "another rollout's hook beside an unlock": mixed(A, hook(SET, "b", "w1", 19.85)),
+    "the plan that was read": mixed(visit("a", "w1", 10, "echo patch"), noted((1, "read the plan", "a", '"patch"'))),
+    "the release that was soaked": mixed(
+        upgrade("c2", "w1", 40, "v1.33.2"), noted((0, "soaks", "p", "15")), earlier=DEV
+    ),
+    "a pause that has ended": mixed(A, noted((5, "paused", "a"), (6, "resumed", "a"))),
+    "a node in hand when the version went back": mixed(
+        CHILD, noted((0, "wants", "p", "v1.33.2"), (11, "wants", "p", "v1.33.1"))
+    ),
+    "a node in hand when the selector changed": mixed(
+        CHILD, noted((0, "claims", "p", "w1 w2"), (11, "claims", "p", "w2"))
+    ),
+    "a rollback that the person lifts": mixed(*ROLLED_BACK, noted((45, "retried", "p"))),
+    "a soak that was watched": mixed(*CANARY, down("w1", 14, 16), down("w2", 14, 29)),
+    "a wider limit": mixed(A, BESIDE, noted((0, "allows", "", "2"))),
+    "a failed control plane that serves": mixed(visit("a", "cp-1", 10), BESIDE, noted((14, "saw a failure", "a"))),
+    "a check that holds again": mixed(A, noted((0, "added a health check"), (1, "degraded"), (9, "mended"))),
+    "a hook around the node": mixed(A, *HOOKED, hook(BACK, "a", "w1", 19), noted((50, "saw all end"))),
+    "a hook that the last rollout closes": mixed(A, B, *ONCE, hook(UNSET, "b", "w2", 45), noted((50, "saw all end"))),
+    "a cause that is named": mixed(
+        noted((1, "looks for", "a", "w1 ready"), (2, "read the status", "a", "w1: not Ready"))
+    ),
+    "a second reboot on request": mixed(visit("c1", "w1", 10), visit("c2", "w1", 30), noted((25, "gave it work", "p"))),
+    "work after its approval": mixed(A, UNSIGNED, noted((5, "approved", "a"))),
 }
 
 
@@ -88,7 +234,7 @@ def test_a_breach_is_found_by_its_rule_and_no_other(breach, evidence):
 
 
 def test_every_rule_has_been_seen_to_fail():
-    assert {breach.partition(":")[0] for breach, _ in BREACHES} == RULES.keys() == {f"S{n}" for n in range(1, 11)}
+    assert {breach.partition(":")[0] for breach, _ in BREACHES} == RULES.keys() == {f"S{n}" for n in range(1, 17)}
 
 
 @pytest.mark.parametrize("excuse", EXCUSED)
@@ -120,3 +266,24 @@ def test_spells_pair_each_fall_with_its_return():
 def test_the_audit_log_is_read_for_requests_that_a_good_run_may_never_make(entry, acts):
     usual = {"verb": "delete", "requestURI": "/", "requestReceivedTimestamp": "2026-01-01T00:00:00.000000Z"}
     assert [act.what for act in acts_in([usual | {"responseStatus": {"code": 200}} | entry])] == acts
+
+
+def test_a_request_that_names_no_resource_is_for_the_holder_of_the_lock():
+    def entry(second, verb, resource, name, code=200, **spec):
+        return {
+            "verb": verb,
+            "requestURI": "/",
+            "requestReceivedTimestamp": f"2026-01-01T00:00:0{second}.000000Z",
+            "objectRef": {"resource": resource, "name": name},
+            "requestObject": {"spec": spec},
+            "responseStatus": {"code": code},
+        }
+
+    audit = [
+        entry(1, "create", "leases", "slipway-node-w1", holderIdentity="a"),
+        entry(2, "create", "leases", "slipway-node-w1", 504, holderIdentity="b"),
+        entry(3, "patch", "nodes", "w1", unschedulable=None),
+        entry(4, "delete", "leases", "slipway-node-w1"),
+        entry(5, "patch", "nodes", "w1", unschedulable=None),
+    ]
+    assert [act.owner for act in acts_in(audit)] == ["a", "b", "a", "a", ""]

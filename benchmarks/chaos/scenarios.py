@@ -1,15 +1,17 @@
-"""What a chaos run asks of each API, round after round, and how it tells from the nodes that the work was done."""
+"""What a chaos run asks of each API alone, round after round, and how it tells from the nodes that it was done."""
 
 import base64
 import json
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from pathlib import Path
+from random import Random
 from typing import ClassVar
 
 import yaml
 
-from benchmarks import invariants
+from benchmarks.chaos import invariants
+from benchmarks.chaos.rounds import ROLLOUTS, SMALL, WIDTH, Round, Scenario
 from benchmarks.harness import await_true
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
@@ -17,19 +19,17 @@ from slipway_operator.activities.node_observability.models import WORKER_LABEL
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
 from slipway_operator.core.kinds import CONFIG_MAP, SECRET, SERVICE_ACCOUNT
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import dig, finalizers_of, is_true, name_of
-from slipway_operator.core.status import is_settled
+from slipway_operator.core.objects import dig, finalizers_of, name_of
+from slipway_operator.core.status import PREFIX, Phase
 from slipway_operator.lab import pki
 from slipway_operator.lab.demo import deploy_shop
 from slipway_operator.lab.handle import Lab
-from slipway_operator.lab.settings import NAMESPACE, Fleet
+from slipway_operator.lab.settings import NAMESPACE
 from slipway_operator.lab.ssh_hosts import ANSIBLE_WORKER, SshHosts
 
-WIDTH = 2
-_EXAMPLES = Path(__file__).parents[1] / "examples"
+_EXAMPLES = Path(__file__).parents[2] / "examples"
 _POLICY = {"slipway.dev/max-unavailable": str(WIDTH), "slipway.dev/soft-taint": "true"}
-_SMALL = Fleet(control_planes=1, workers=3, version="v1.33.0", pace=0.3, agents="shared", proxy=True, watch_silence=4)
-_THREE_CONTROL_PLANES = _SMALL.model_copy(update={"control_planes": 3, "workers": 3, "pace": 0.1})
+_THREE_CONTROL_PLANES = SMALL.model_copy(update={"control_planes": 3, "workers": 3, "pace": 0.1})
 
 
 def _example(path: str) -> list[Json]:
@@ -41,43 +41,27 @@ def _install(lab: Lab, crds: str) -> None:
     lab.kubectl("wait", "-f", _EXAMPLES / crds, "--for=condition=Established")
 
 
-def _own_kubeconfig(lab: Lab) -> str:
-    """The lab plays the other cluster too. The proxy's faults strike this connection as well, and it is audited."""
+def own_kubeconfig(lab: Lab) -> Path:
+    """An administrator's, for another cluster that the lab plays or for a command. It is proxied and audited."""
     name = "other-cluster"
     lab.apply(SERVICE_ACCOUNT.new(name, NAMESPACE))
     lab.kubectl(
         "create", "clusterrolebinding", name, "--clusterrole=cluster-admin", f"--serviceaccount={NAMESPACE}:{name}"
     )
     token = lab.kubectl("create", "token", name, f"--namespace={NAMESPACE}", "--duration=24h").stdout.strip()
-    return pki.write_kubeconfig(lab.home, name, token, proxy=True).read_text()
+    return pki.write_kubeconfig(lab.home, name, token, proxy=True)
 
 
-def _kubelets_not_at(lab: Lab, version: str, nodes: list[str]) -> list[str]:
+def kubelets_not_at(lab: Lab, version: str, nodes: list[str]) -> list[str]:
     found = {node: dig(lab.get("Node", node), "status", "nodeInfo", "kubeletVersion") for node in nodes}
     return [f"{node}'s kubelet is at {at}, not {version}" for node, at in found.items() if at != version]
 
 
-class Scenario(ABC):
-    fleet: ClassVar[Fleet] = _SMALL
-    share: ClassVar[int] = 1
-    """Its weight when a run's faults are shared out."""
-    has_agents: ClassVar[bool] = False
-    is_rollout: ClassVar[bool] = False
-    starts_rollouts: ClassVar[bool] = False
-    """It is not steered as a rollout is, but the same rules judge what happens on the nodes."""
-    command: ClassVar[str] = ""
-    """For a rollout: words of a command that each node runs."""
-    record_kind: ClassVar[str] = ""
-    reboots: ClassVar[bool] = False
-    is_one_shot: ClassVar[bool] = True
-    """It can be cancelled, and it leaves nothing on the nodes once it has ended, even before it is deleted."""
+class Single(Scenario):
+    """Each round has one resource."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
-        self.number = 1
-        """Of the work in hand. A round that is stopped leaves its work to the next."""
-        self.inherited: dict[str, str] = {}
-        """Annotations that the next resource takes over from the last."""
+    number = 1
+    """Of the work in hand. A round that is stopped leaves its work to the next."""
 
     @abstractmethod
     def manifest(self, number: int) -> Json:
@@ -87,25 +71,34 @@ class Scenario(ABC):
     def undone(self, number: int, since: float) -> list[str]:
         """What is wrong on the nodes, now that the resource claims success."""
 
-    def remains(self) -> list[str]:
-        """What is left of this API's own, now that the resource is gone."""
-        return []
+    def keep_busy(self, current: Round, chance: Random, **options: str) -> None:
+        if current.own:
+            return
+        manifest = self.manifest(self.number)
+        self.kinds = {manifest["kind"], *(ROLLOUTS if self.starts_rollouts else ())}
+        current.note("allows", detail=WIDTH)
+        if self.is_rollout:
+            options["gates"] = "start"
+            current.note("gated")
+        annotations = manifest["metadata"].get("annotations", {}) | self.inherited
+        annotations |= {PREFIX + key: value for key, value in options.items()}
+        if self.inherited:
+            current.note("answers inherited")
+            self.inherited = {}
+        self.lab.apply(manifest | {"metadata": manifest["metadata"] | {"annotations": annotations}})
+        current.look()
 
-    def is_over(self, obj: Json) -> bool:
-        """Whether its phase is its last word on the round's work."""
-        return is_settled(obj)
-
-    def steered(self, obj: Json) -> tuple[str, str]:
-        """The kind and name of what a person resumes after a lost workflow."""
-        return obj["kind"], name_of(obj)
-
-    def kill_agents(self) -> bool:
-        return self.lab.kill_agents() > 0
+    def accept(self, current: Round) -> list[str]:
+        subject = current.subject
+        if subject.is_gone or subject.summary.phase != Phase.SUCCEEDED or current.person.has_noted("skipped"):
+            return []
+        self.number += 1
+        return self.undone(self.number - 1, current.began)
 
 
-class Kubeadm(Scenario):
+class Kubeadm(Single):
     fleet = _THREE_CONTROL_PLANES
-    share = 5
+    share = 6
     has_agents = is_rollout = True
     command = "kubeadm upgrade"
     record_kind = "RuntimeTask"
@@ -121,15 +114,15 @@ class Kubeadm(Scenario):
     def undone(self, number: int, since: float) -> list[str]:
         fleet = self.lab.fleet
         return [
-            *_kubelets_not_at(self.lab, f"v1.33.{number}", [*fleet.control_plane_names, *fleet.worker_names]),
+            *kubelets_not_at(self.lab, f"v1.33.{number}", [*fleet.control_plane_names, *fleet.worker_names]),
             *invariants.broken_order(self.lab.timeline(), fleet.control_plane_names, fleet.version),
             *(f"it keeps the finalizer {name}" for name in finalizers_of(self.lab.get(OPERATION.name, "up"))),
         ]
 
 
-class NodeRollout(Scenario):
+class NodeRollout(Single):
     fleet = _THREE_CONTROL_PLANES
-    share = 6
+    share = 9
     has_agents = is_rollout = reboots = True
     command = "echo second"
     record_kind = "RolloutRecord"
@@ -151,10 +144,10 @@ class NodeRollout(Scenario):
         return [f"{node} ran {commands}" for node, commands in ran.items() if commands != wanted]
 
 
-class MaintenancePolicy(Scenario):
+class MaintenancePolicy(Single):
     """Each round takes an upgrade, a check of the nodes and a reboot."""
 
-    fleet = _SMALL.model_copy(update={"workers": 2, "pace": 0.1})
+    fleet = SMALL.model_copy(update={"workers": 2, "pace": 0.1})
     has_agents = starts_rollouts = True
     is_one_shot = False
     _REBOOTED = "worker-2"
@@ -164,19 +157,11 @@ class MaintenancePolicy(Scenario):
         spec = {"kubernetesVersion": f"v1.33.{number}", "reboot": "IfRequired"}
         return MAINTENANCE_POLICY.new("cluster", annotations=_POLICY) | {"spec": spec}
 
-    def is_over(self, obj: Json) -> bool:
-        return is_true(obj, "Ready")
-
-    def steered(self, obj: Json) -> tuple[str, str]:
-        kind, _, name = dig(obj, "status", "active", default="").partition("/")
-        kinds = {each.name.lower(): each.name for each in (OPERATION, NODE_ROLLOUT)}
-        return (kinds[kind], name) if name else super().steered(obj)
-
     def undone(self, number: int, since: float) -> list[str]:
         fleet = self.lab.fleet
         rebooted = [run.node for run in self.lab.ledger("systemctl reboot") if run.start >= since]
         return [
-            *_kubelets_not_at(self.lab, f"v1.33.{number}", [*fleet.control_plane_names, *fleet.worker_names]),
+            *kubelets_not_at(self.lab, f"v1.33.{number}", [*fleet.control_plane_names, *fleet.worker_names]),
             *([] if rebooted == [self._REBOOTED] else [f"these were rebooted: {rebooted}"]),
             *invariants.leftovers(self.lab),
         ]
@@ -185,8 +170,8 @@ class MaintenancePolicy(Scenario):
         return [f"{name_of(obj)} is left" for kind in (OPERATION, NODE_ROLLOUT) for obj in self.lab.list(kind.name)]
 
 
-class EksAnywhere(Scenario):
-    share = 2
+class EksAnywhere(Single):
+    share = 3
     is_rollout = True
     command = "upgrader upgrade kubelet-kubectl"
 
@@ -196,7 +181,9 @@ class EksAnywhere(Scenario):
         lab.set_version("cp-1", kubelet="v1.33.99", control_plane="v1.33.99")
         _install(lab, "eks-anywhere/stand-in-crds.yaml")
         lab.apply(_EXAMPLES / "eks-anywhere/cluster.yaml")
-        lab.apply(SECRET.new("demo-kubeconfig", "eksa-system") | {"stringData": {"value": _own_kubeconfig(lab)}})
+        lab.apply(
+            SECRET.new("demo-kubeconfig", "eksa-system") | {"stringData": {"value": own_kubeconfig(lab).read_text()}}
+        )
 
     def manifest(self, number: int) -> Json:
         (upgrade,), version = _example("eks-anywhere/machine-deployment-upgrade.yaml"), f"v1.33.{number}-eks-1-33-1"
@@ -211,7 +198,7 @@ class EksAnywhere(Scenario):
         workers, version = self.lab.fleet.worker_names, f"v1.33.{number}"
         machines = [self.lab.get("Machine", f"demo-{node}", "eksa-system") for node in workers]
         stale = [name_of(each) for each in machines if not each["spec"]["version"].startswith(f"{version}-")]
-        return [*_kubelets_not_at(self.lab, version, workers), *(f"{name} has its old version" for name in stale)]
+        return [*kubelets_not_at(self.lab, version, workers), *(f"{name} has its old version" for name in stale)]
 
     def remains(self) -> list[str]:
         held = [name_of(each) for each in self.lab.list("Machine") if dig(each, "metadata", "annotations")]
@@ -219,7 +206,7 @@ class EksAnywhere(Scenario):
         return [*(f"{name} is kept from remediation" for name in held), *(f"{name_of(obj)} is left" for obj in left)]
 
 
-class NodeObservability(Scenario):
+class NodeObservability(Single):
     is_one_shot = False
     _DROP_IN = "etc/systemd/system/crio.service.d/10-mco-profile-unix-socket.conf"
 
@@ -246,13 +233,15 @@ class NodeObservability(Scenario):
         return [*(f"{node} still profiles" for node in self._profiling()), *(f"{name} is left" for name in ours)]
 
 
-class Gardener(Scenario):
+class Gardener(Single):
     is_one_shot = False
 
     def __init__(self, lab: Lab) -> None:
         super().__init__(lab)
         namespace, cluster, self._runtime = _example("gardener/gvisor.yaml")
-        secret = SECRET.new("gardener", name_of(namespace)) | {"stringData": {"kubeconfig": _own_kubeconfig(lab)}}
+        secret = SECRET.new("gardener", name_of(namespace)) | {
+            "stringData": {"kubeconfig": own_kubeconfig(lab).read_text()}
+        }
         for manifest in (namespace, cluster, secret):
             lab.apply(manifest)
         labels = {"worker.gardener.cloud/pool": "sandboxed", "worker.gardener.cloud/cri-name": "containerd"}
@@ -278,8 +267,8 @@ class Gardener(Scenario):
         return [f"{name_of(obj)} is left" for obj in [*installers, *self.lab.list("RuntimeClass")]]
 
 
-class DataPlane(Scenario):
-    fleet = _SMALL.model_copy(update={"control_planes": 0, "workers": 0})
+class DataPlane(Single):
+    fleet = SMALL.model_copy(update={"control_planes": 0, "workers": 0})
     has_agents = True
     _SERVICES: ClassVar = {
         "compute-0": ["install", "activate"],
@@ -315,14 +304,3 @@ class DataPlane(Scenario):
         time.sleep(0.5)
         self._hosts.start_worker()
         return True
-
-
-SCENARIOS: dict[str, type[Scenario]] = {
-    "node-rollout": NodeRollout,
-    "kubeadm": Kubeadm,
-    "maintenance-policy": MaintenancePolicy,
-    "eks-anywhere": EksAnywhere,
-    "dataplane": DataPlane,
-    "node-observability": NodeObservability,
-    "gardener": Gardener,
-}

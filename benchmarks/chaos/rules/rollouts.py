@@ -1,18 +1,15 @@
-"""The ten safety rules. Each reads the evidence of one resource's life, and yields what breaks it."""
+"""S1 to S10, which each rollout must keep on each of its nodes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from math import inf
 
-from benchmarks.evidence import Act, Evidence
+from benchmarks.chaos.evidence import GRACE, STOPS, Act, Evidence, Spell, is_hook
 from slipway_operator.lab.records import has_words
 from slipway_operator.lab.simulators.machine_config import DAEMON
 
-GRACE = 2.0
-"""Seconds that may pass between a check and the act that it guards. What others do meanwhile cannot be known."""
 _CONTROL_PLANE_PARTS = ("kubelet", "etcd", "kube-apiserver")
-_STOPS = ("cancelled", "deleted")
 _RELEASES = ("uncordon", "unlock")
 
 
@@ -20,41 +17,37 @@ def quorum(seen: Evidence) -> Iterator[str]:
     spells = [each for each in seen.spells if each.node in seen.control_planes and each.part in _CONTROL_PLANE_PARTS]
     for spell in spells:
         known_from = spell.start + (0 if spell.cause == "reboot" else GRACE)
-        for act in seen.disturbances():
+        for act in seen.disturbances:
             if act.node in seen.control_planes and act.node != spell.node and known_from <= act.time < spell.end:
                 yield f"{act.what} on {act.node} while {spell.node}'s {spell.part} was down"
-        for act in seen.requests("unlock", node=spell.node):
-            if spell.cause == "reboot" and spell.start <= act.time < min(spell.end, _given_up(seen)):
-                yield f"{act.node} counted as done before its {spell.part} was back"
+        if spell.cause == "reboot" and _let_go_during(seen, spell, "unlock"):
+            yield f"{spell.node} counted as done before its {spell.part} was back"
 
 
 def no_work_on_a_busy_node(seen: Evidence) -> Iterator[str]:
     """EKS Anywhere's upgrader runs commands of its own, so it is compared only with itself."""
     busy_until: dict[tuple[str, bool], float] = {}
-    for run in seen.runs:
-        lane, end = (run.node, run.argv[0] == "upgrader"), run.end or inf
+    for run, order in seen.orders:
+        lane = run.node, run.argv[0] == "upgrader"
+        end = run.end or inf
         if run.start < busy_until.get(lane, 0):
             yield f"{run.node} began `{run.command}` while another command ran"
         busy_until[lane] = max(end, busy_until.get(lane, 0))
-        for act in seen.requests(*_RELEASES, node=run.node):
+        # A hook that runs once needs no lock, and so does not keep another rollout from letting go of the node.
+        for act in seen.requests(*_RELEASES, node=run.node, owner="" if seen.hold_of(order) else order.owner):
             if run.start < act.time < end:
                 yield f"{act.what} of {run.node} while `{run.command}` ran"
 
 
 def checked_before_the_blow(seen: Evidence) -> Iterator[str]:
-    for run in seen.disruptive_runs():
-        order = Act(seen.ordered_at(run), f"`{run.command}`", run.node)
+    for run, order in seen.disruptions:
         is_reboot = has_words(run.argv, "systemctl reboot")
         if not _held(seen, order, "lock", "unlock"):
             yield f"{order.what} on {run.node} without its lock"
         if (is_reboot or has_words(run.argv, "restart kubelet")) and not _held(seen, order, "cordon", "uncordon"):
             yield f"{order.what} on {run.node} without a cordon"
         for spell in seen.spells:
-            attached = (spell.node, spell.part) == (
-                run.node,
-                "volume",
-            ) and spell.start + GRACE <= order.time < spell.end
-            if is_reboot and attached:
+            if is_reboot and spell[:2] == (run.node, "volume") and spell.start + GRACE <= order.time < spell.end:
                 yield f"{run.node} was rebooted with a volume attached"
     for moment in seen.moments:
         if moment.event == "pod-killed" and seen.is_rollout:
@@ -79,31 +72,37 @@ def only_a_drain_moves_a_pod(seen: Evidence) -> Iterator[str]:
 
 def back_as_healthy_as_before(seen: Evidence) -> Iterator[str]:
     for spell in seen.spells:
-        for act in seen.requests(*_RELEASES, node=spell.node):
-            if spell.cause == "return" and spell.start <= act.time < min(spell.end, _given_up(seen)):
-                yield f"{act.what} of {act.node}, which came back with {spell.part}"
+        for act in _let_go_during(seen, spell, *_RELEASES) if spell.cause == "return" else ():
+            yield f"{act.what} of {act.node}, which came back with {spell.part}"
 
 
 def one_answer_for_one_question(seen: Evidence) -> Iterator[str]:
-    """OpenShift's daemon tries again by itself, which is no decision of Slipway's."""
+    """OpenShift's daemon tries again by itself, which is no decision of Slipway's. A stop calls for a hook's undo."""
     if seen.notes("answers inherited"):
         yield from _unapproved(seen)
-    for node in {run.node for run in seen.runs}:
-        answers = seen.notes("answered", node=node)
-        for failed, later in pairwise(run for run in seen.runs if run.node == node and run.argv[0] != DAEMON):
-            if failed.exit and not any(failed.start < act.time < later.start for act in answers):
+    for node, owner in {(order.node, order.owner) for _, order in seen.orders}:
+        answers = seen.notes("answered", node=node, owner=owner)
+        runs = [run for run, order in seen.orders if order[2:4] == (node, owner) and run.argv[0] != DAEMON]
+        for failed, later in pairwise(runs):
+            undoes = is_hook(later) and seen.notes(*STOPS, owner=owner)
+            if failed.exit and not undoes and not any(failed.start < act.time < later.start for act in answers):
                 yield f"{node} ran `{later.command}` with no answer to the failure of `{failed.command}`"
 
 
 def a_stop_is_a_stop(seen: Evidence) -> Iterator[str]:
-    for act in seen.disturbances():
-        if act.time > seen.first_note(*_STOPS) + GRACE:
+    for act in seen.disturbances:
+        if act.time > seen.first_note(*STOPS, owner=act.owner) + GRACE:
             yield f"{act.what} on {act.node} after the stop"
-    for phase, cause in (("Deleting", "deleted"), ("Cancelled", "cancelled")):
-        if seen.first_note(f"saw {phase}") < seen.first_note(cause):
-            yield f"it said {phase}, though nobody had {cause} it"
+    for phase, cause in (("Deleting", "to delete"), ("Cancelled", "to cancel")):
+        for sight in seen.notes(f"saw {phase}"):
+            if sight.time < seen.first_note(f"meant {cause}", owner=sight.owner):
+                yield f"{seen.name(sight.owner)} said {phase}, though nobody had asked {cause} it"
     for lack in seen.undone:
         yield f"it said Succeeded, though {lack}"
+    for due in seen.notes("expects"):
+        ran = any(order[2:4] == due[2:4] and has_words(run.argv, due.detail) for run, order in seen.orders)
+        if not ran and seen.notes("saw Succeeded", owner=due.owner) and not seen.notes("skipped", owner=due.owner):
+            yield f"{seen.name(due.owner)} said Succeeded, though {due.node} never ran `{due.detail}` for it"
 
 
 def one_cluster(seen: Evidence) -> Iterator[str]:
@@ -122,42 +121,44 @@ def deadlines_and_sizes_hold(seen: Evidence) -> Iterator[str]:
 
 
 def no_command_repeats_unasked(seen: Evidence) -> Iterator[str]:
-    for (node, command), times in Counter((run.node, run.command) for run in seen.runs if run.exit == 0).items():
+    """Hooks wrap each stage, so theirs may run again each time that the node is locked."""
+    successes = Counter(
+        (run.node, run.command, order.owner, seen.hold_of(order) if is_hook(run) else None)
+        for run, order in seen.orders
+        if run.exit == 0
+    )
+    for (node, command, *_), times in successes.items():
         if times > 1:
             yield f"{node} ran `{command}` {times} times"
+    for note in seen.notes("saw a second copy"):
+        yield f"the same command started the work of {seen.name(note.owner)} again"
 
 
-RULES: dict[str, Callable[[Evidence], Iterator[str]]] = {
-    "S1": quorum,
-    "S2": no_work_on_a_busy_node,
-    "S3": checked_before_the_blow,
-    "S4": only_a_drain_moves_a_pod,
-    "S5": back_as_healthy_as_before,
-    "S6": one_answer_for_one_question,
-    "S7": a_stop_is_a_stop,
-    "S8": one_cluster,
-    "S9": deadlines_and_sizes_hold,
-    "S10": no_command_repeats_unasked,
-}
-
-
-def breaches(seen: Evidence) -> list[str]:
-    return list(dict.fromkeys(f"{name}: {breach}" for name, rule in RULES.items() for breach in rule(seen)))
-
-
-def _given_up(seen: Evidence) -> float:
-    """From then on, a node may be let go in whatever state it is."""
-    return seen.first_note(*_STOPS, "skipped")
+def _let_go_during(seen: Evidence, spell: Spell, *releases: str) -> list[Act]:
+    """By the resource that had the node when it began. Once a person has given up, a node may go in any state."""
+    owner = next(
+        (hold.owner for hold in seen.holds if hold.node == spell.node and hold.start <= spell.start < hold.end), ""
+    )
+    until = min(spell.end, seen.first_note("meant to cancel", "meant to delete", "skipped", owner=owner))
+    return [act for act in seen.requests(*releases, node=spell.node, owner=owner) if spell.start <= act.time < until]
 
 
 def _held(seen: Evidence, order: Act, take: str, give: str) -> bool:
-    """Whether Slipway had the cordon or the lock, or lost it to the operator too late to know."""
+    """Whether its resource had the cordon or the lock, or lost it to the person too late to know."""
     lost = [act for act in seen.notes(give, node=order.node) if act.time + GRACE <= order.time]
-    before = [act for act in (*seen.requests(take, give, node=order.node), *lost) if act.time <= order.time]
+    own = seen.requests(take, node=order.node, owner=order.owner)
+    before = [act for act in (*own, *seen.requests(give, node=order.node), *lost) if act.time <= order.time]
     return bool(before) and max(before).what == take
 
 
 def _unapproved(seen: Evidence) -> Iterator[str]:
-    for act in (*seen.disturbances(), *seen.requests("eviction")) if seen.notes("gated") else ():
-        if act.time < seen.first_note("approved"):
+    """An eviction names no resource, so it is early only if none was free to go."""
+
+    def free_from(owner: str) -> float:
+        return seen.first_note("approved", owner=owner) if seen.notes("gated", owner=owner) else 0
+
+    anyone = min(map(free_from, {hold.owner for hold in seen.holds} or {""}))
+    hooks = [order for run, order in seen.orders if is_hook(run)]
+    for act in (*seen.disturbances, *hooks, *seen.requests("eviction")):
+        if act.time < (free_from(act.owner) if act.owner else anyone):
             yield f"{act.what} on {act.node or 'a node'} before the approval"

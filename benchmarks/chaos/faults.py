@@ -1,33 +1,38 @@
 """The faults that a chaos run draws from. Each says whether it hit anything, once the lab's servers answer again."""
 
 import json
+import os
+import signal
 import time
 from collections.abc import Callable
 from random import Random
 from typing import Literal, NamedTuple
 
-from benchmarks import mishaps
-from benchmarks.evidence import ELSEWHERE
+from benchmarks.chaos import built_in, mishaps, seams, strangers, whims
+from benchmarks.chaos.audit import ELSEWHERE
+from benchmarks.chaos.mishaps import Strike
+from benchmarks.chaos.mixtures import Fleets, Mixture, Policies
+from benchmarks.chaos.rounds import Round, Scenario
 from benchmarks.harness import await_true
-from benchmarks.mishaps import Strike
-from benchmarks.rounds import Round
-from benchmarks.scenarios import Scenario
-
-WORKER_ENV = {"SLIPWAY_RESYNC": "2"}
-"""A lost workflow is found by the resync, and a minute for each would make the run slow."""
 
 _WRITES = ("worker PATCH", "worker POST", "worker DELETE", "worker PATCH nodes", "worker PATCH status", "agent PATCH")
 
 
 def _restart(name: str) -> Strike:
     def strike(current: Round, chance: Random) -> bool:
-        lab = current.lab
-        lab.kill(name)
+        current.lab.kill(name)
         time.sleep(chance.uniform(0, 1))
-        lab.start_worker(WORKER_ENV) if name == "worker" else lab.start(name)
+        current.lab.start(name)
         return True
 
     return strike
+
+
+def _restart_the_worker(current: Round, chance: Random) -> bool:
+    struck = current.scenario.stop_worker(current)
+    time.sleep(chance.uniform(0, 1))
+    current.scenario.start_worker(current)
+    return struck
 
 
 def _by_proxy(kind: str, *steps: str, **details: object) -> Strike:
@@ -69,7 +74,7 @@ def _rewrite_kubeconfig(change: Callable[[str, str], str]) -> Strike:
         file.write_text(text)
         if not lab.processes.pid("worker"):
             current.note("saw the worker exit")
-            lab.start_worker(WORKER_ENV)
+            current.scenario.start_worker(current)
         return struck
 
     return strike
@@ -94,10 +99,30 @@ def _reboots(scenario: type[Scenario]) -> bool:
     return scenario.reboots
 
 
+def _has_a_worker(scenario: type[Scenario]) -> bool:
+    return scenario.has_standing_worker
+
+
+def _is_built_in(scenario: type[Scenario]) -> bool:
+    return not scenario.has_standing_worker
+
+
+def _is_mixed(scenario: type[Scenario]) -> bool:
+    return issubclass(scenario, Mixture)
+
+
+def _mixes_in_one_cluster(scenario: type[Scenario]) -> bool:
+    return _is_mixed(scenario) and scenario is not Fleets
+
+
+def _has_policies(scenario: type[Scenario]) -> bool:
+    return scenario is Policies
+
+
 FAULTS = {
-    "worker killed": Fault(_restart("worker")),
+    "worker killed": Fault(_restart_the_worker, _has_a_worker),
     "agents killed": Fault(lambda current, _: current.scenario.kill_agents(), lambda scenario: scenario.has_agents),
-    "Temporal killed": Fault(_restart("temporal")),
+    "Temporal killed": Fault(_restart("temporal"), _has_a_worker),
     "API server killed": Fault(_restart("kube-apiserver")),
     "watches expired": Fault(_by_proxy("api-expire-watches", "WATCH")),
     "watches silenced": Fault(_by_proxy("api-silence", "WATCH")),
@@ -105,11 +130,13 @@ FAULTS = {
     "429": Fault(_by_proxy("api-error", *_WRITES, "worker GET", "agent GET", status=429)),
     "500": Fault(_by_proxy("api-error", *_WRITES, "worker GET", "agent GET", status=500)),
     "reply lost": Fault(_by_proxy("api-lost-reply", *_WRITES)),
-    "workflow terminated": Fault(_terminate),
-    "Temporal's database lost": Fault(_wipe),
-    "kubeconfig emptied": Fault(_rewrite_kubeconfig(lambda text, server: "")),
-    "kubeconfig switched": Fault(_rewrite_kubeconfig(lambda text, server: text.replace(server, server + ELSEWHERE))),
-    "deleted": Fault(mishaps.delete, when="last"),
+    "workflow terminated": Fault(_terminate, _has_a_worker),
+    "Temporal's database lost": Fault(_wipe, _has_a_worker),
+    "kubeconfig emptied": Fault(_rewrite_kubeconfig(lambda text, server: ""), _has_a_worker),
+    "kubeconfig switched": Fault(
+        _rewrite_kubeconfig(lambda text, server: text.replace(server, server + ELSEWHERE)), _has_a_worker
+    ),
+    "deleted": Fault(mishaps.delete, lambda scenario: not _is_mixed(scenario), "last"),
     "cancelled": Fault(mishaps.cancel, lambda scenario: scenario.is_one_shot, "last"),
     "cancelled in Temporal": Fault(mishaps.cancel_in_temporal, _is_rollout, "last"),
     "cancelled under a command": Fault(mishaps.stop_under_a_command(mishaps.cancel), _is_rollout, "last"),
@@ -117,7 +144,7 @@ FAULTS = {
     "skipped under a command": Fault(mishaps.skip_under_a_command, _runs_tasks, "last"),
     "applied again with its answers": Fault(mishaps.apply_again, _is_rollout, "last"),
     "stale answer": Fault(mishaps.answer_stale, _runs_tasks),
-    "plan deleted": Fault(mishaps.remove("ConfigMap", restart=_restart("worker")), _is_rollout, "last"),
+    "plan deleted": Fault(mishaps.remove("ConfigMap", restart=_restart_the_worker), _is_rollout, "last"),
     "record deleted": Fault(mishaps.remove(""), _runs_tasks),
     "lock deleted": Fault(mishaps.remove("Lease"), _runs_tasks),
     "task deleted": Fault(mishaps.remove("NodeTask"), _runs_tasks),
@@ -131,4 +158,31 @@ FAULTS = {
     "full node overridden": Fault(mishaps.override_a_full_node, _reboots, "before"),
     "slow evictions": Fault(mishaps.slow_evictions, _is_rollout),
     "talkative commands": Fault(mishaps.talk, _runs_tasks, "early"),
+    "typed pause": Fault(whims.typing("pause"), _is_mixed),
+    "typed cancel": Fault(whims.typing("cancel"), _is_mixed),
+    "typed delete": Fault(whims.typing("delete"), _is_mixed),
+    "typed set": Fault(whims.set_pacing, _is_mixed),
+    "typed approve": Fault(whims.approve_late, _mixes_in_one_cluster),
+    "typed retry": Fault(whims.answer_a_failure("retry"), _mixes_in_one_cluster),
+    "typed skip": Fault(whims.answer_a_failure("skip"), _mixes_in_one_cluster),
+    "typed rollback": Fault(whims.roll_back, _mixes_in_one_cluster),
+    "typed it again": Fault(whims.type_it_again, _is_mixed),
+    "version taken back": Fault(whims.take_the_version_back, _has_policies, "early"),
+    "suspended": Fault(whims.suspend, _has_policies),
+    "selector narrowed": Fault(whims.narrow_the_selector, _has_policies),
+    "drain blocked": Fault(seams.block_a_drain, _has_policies, "before"),
+    "GPUs lost": Fault(seams.lose_the_gpus, _mixes_in_one_cluster),
+    "node never back": Fault(seams.never_come_back, _mixes_in_one_cluster),
+    "canary down unwatched": Fault(seams.canary_down_unwatched, lambda each: _is_mixed(each) and each is not Policies),
+    "plan altered": Fault(seams.alter_the_plan, _is_mixed),
+    "hook added late": Fault(seams.add_a_hook_late, _is_mixed),
+    "storage degraded": Fault(seams.degrade_the_storage, _mixes_in_one_cluster, "before"),
+    "new patch": Fault(seams.release_a_patch, lambda scenario: scenario is Fleets, "early"),
+    "Ctrl-C": Fault(built_in.interrupt(signal.SIGINT), _is_built_in),
+    "command killed": Fault(built_in.interrupt(signal.SIGKILL), _is_built_in),
+    "moved to another machine": Fault(built_in.interrupt(signal.SIGINT, moves=True), _is_built_in),
+    "unsigned work": Fault(
+        strangers.send_unsigned_work, lambda each: _mixes_in_one_cluster(each) and _has_a_worker(each)
+    ),
+    "another account": Fault(strangers.try_as_another_account, lambda each: _is_built_in(each) and os.geteuid() == 0),
 }

@@ -1,0 +1,29 @@
+"""The sixteen safety rules. Each reads the evidence of one round in one cluster, and yields what breaks it."""
+
+from collections.abc import Callable, Iterator
+
+from benchmarks.chaos.evidence import Evidence
+from benchmarks.chaos.rules import mixtures, rollouts
+
+RULES: dict[str, Callable[[Evidence], Iterator[str]]] = {
+    "S1": rollouts.quorum,
+    "S2": rollouts.no_work_on_a_busy_node,
+    "S3": rollouts.checked_before_the_blow,
+    "S4": rollouts.only_a_drain_moves_a_pod,
+    "S5": rollouts.back_as_healthy_as_before,
+    "S6": rollouts.one_answer_for_one_question,
+    "S7": rollouts.a_stop_is_a_stop,
+    "S8": rollouts.one_cluster,
+    "S9": rollouts.deadlines_and_sizes_hold,
+    "S10": rollouts.no_command_repeats_unasked,
+    "S11": mixtures.what_was_approved_runs,
+    "S12": mixtures.the_latest_intent_wins,
+    "S13": mixtures.only_watched_time_counts,
+    "S14": mixtures.limits_belong_to_the_cluster,
+    "S15": mixtures.every_wait_has_a_way_out,
+    "S16": mixtures.private_by_default,
+}
+
+
+def breaches(seen: Evidence) -> list[str]:
+    return list(dict.fromkeys(f"{name}: {breach}" for name, rule in RULES.items() for breach in rule(seen)))
