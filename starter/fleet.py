@@ -152,8 +152,10 @@ async def _as_known(hub: Context, name: str, there: Context, *, look_for_worker:
     sign = await standing_worker(there.kube) if look_for_worker else ""
     if sign:
         warn(f"It seems to have a worker, since {sign}. If that is gone for good, run this with --no-own-worker.")
-    account = enrolment.account_for(await cluster_id(hub.kube))
-    return Member(name=name, cluster=cluster, account=account, own_worker=bool(sign))
+    home = await cluster_id(hub.kube)
+    return Member(
+        name=name, cluster=cluster, account=enrolment.account_for(home), own_worker=bool(sign) or cluster == home
+    )
 
 
 def _kubeconfig(credentials: Credentials, server: str, token: str) -> Json:
