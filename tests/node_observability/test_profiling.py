@@ -190,6 +190,8 @@ def add_worker_config(lab, name, drop_in, contents, version="3.2.0"):
 
 def test_a_deletion_outwaits_a_sync_that_has_already_chosen_a_node(openshift):
     lab = openshift(workers=1)
+    wait_until(lambda: lab.get("MachineConfigPool", "worker")["status"]["readyMachineCount"])
+    lab.fault("late-pool-status", count=0)  # The new pool then counts no node, whenever its first sync began.
     lab.fault("stuck-pool-sync", None, POOL_NAME)
     create(lab, "a", {})
     wait_until(lambda: "UpdateInProgress" in str(dig(lab.get("Node", "worker-1"), "spec", "taints")))
