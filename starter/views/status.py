@@ -70,7 +70,9 @@ class NodeRow(NamedTuple):
 
 
 def awaited(progress: NodeProgress) -> str:
-    return progress.waiting_for + (f" (gives up at {clock(progress.deadline)})" if progress.deadline else "")
+    """The deadline goes on the first line, since the others may end in a command to copy."""
+    first, newline, rest = progress.waiting_for.partition("\n")
+    return first + (f" (gives up at {clock(progress.deadline)})" if progress.deadline else "") + newline + rest
 
 
 def _skipped(progress: NodeProgress) -> list[str]:

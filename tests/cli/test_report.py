@@ -95,6 +95,8 @@ def test_a_row_shows_a_deadline_a_dry_run_and_a_skipped_step():
     running = begun("a", "workers", 0)
     waiting = NodeRow.of(running.waiting("shop/cart", at(10)))
     assert waiting.detail == "drain: waiting for shop/cart (gives up at 2026-01-01 00:10:00Z)"
+    advised = NodeRow.of(running.waiting("its agent.\nRun: slipway cancel up", at(10)))
+    assert advised.detail.endswith("00:10:00Z) Run: slipway cancel up")
     assert NodeRow.of(running.after(Outcome(result="dry run"), at(1)).released(at(1))).cells()[2] == "dry run"
     skipped = running.after(FAILURE, at(1)).decided(Decision(verb="skip", attempt=1), at(2)).released(at(2))
     assert NodeRow.of(skipped).detail == "skipped drain"
