@@ -151,9 +151,11 @@ class Person:
         return self.has_noted("read the plan", about=resource)
 
     def advice(self, resource: Resource, verb: str) -> list[str]:
-        """The last command with that verb which the status prints."""
-        lines = re.findall(rf"\bslipway ({verb} .*?)\.?$", self.read_status(resource), re.MULTILINE)
-        return shlex.split(lines[-1]) if lines else []
+        """The first command with that verb, and for this resource, which the status prints."""
+        line = re.search(
+            rf"\bslipway ({verb} {re.escape(str(resource))}( .*)?)$", self.read_status(resource), re.MULTILINE
+        )
+        return shlex.split(line[1]) if line else []
 
     def failures(self, resource: Resource) -> list[Question]:
         """Those that have not been answered."""

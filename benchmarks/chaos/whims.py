@@ -132,7 +132,10 @@ def roll_back(current: Round, chance: Random) -> bool:
     def upgraded() -> list[str]:
         return [each.node for each in lab.timeline("kubelet") if each.time > began and each.node.startswith("worker")]
 
-    if all(each.summary.finished or each.controls.stop for each in upgrades()):
+    current.go_on(
+        "stopped upgrades to end", lambda: all(each.summary.finished for each in upgrades() if each.controls.stop)
+    )
+    if all(each.summary.finished for each in upgrades()):
         if not isinstance(scenario, Policies):
             scenario.start(current, chance, "upgrade")
         elif not _set_version(current, next_version(lab)):

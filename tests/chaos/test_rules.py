@@ -173,8 +173,9 @@ BREACHES += [
     ("S14: cordon on w2 while w1 was in hand", mixed(A, BESIDE)),
     ("S14: cordon on w2 while w1 was in hand", mixed(A, BESIDE, noted((14, "saw a failure", "a")))),
     ("S14: cordon on w2 while w1 was in hand", mixed(A, BESIDE, noted((0, "allows", "a", "2")))),
+    ("S14: cordon on w2 while w1 was in hand", mixed(A, BESIDE, noted((0, "allows", "b", "2")))),
     (
-        "S14: cordon on w2 while the HealthCheck",
+        "S14: cordon on w2 while w1 was in hand",
         mixed(A, BESIDE, noted((0, "allows", "", "2"), (0, "added a health check"))),
     ),
     ("S14: cordon on w1 while the HealthCheck", mixed(A, noted((0, "added a health check"), (1, "degraded")))),

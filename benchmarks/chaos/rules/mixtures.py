@@ -90,17 +90,17 @@ def limits_belong_to_the_cluster(seen: Evidence) -> Iterator[str]:
     for hold, first in seen.visits:
         beside = [other for other, _ in seen.visits if other.node != hold.node and other.start < hold.start]
         beside = [other for other in beside if first.time < other.end and not _is_parked(seen, other, first.time)]
-        widths = [int(act.detail) for act in seen.notes("allows", owner=hold.owner) if act.time < first.time]
-        if len(beside) >= max(widths, default=1):
+        limit = min(_width(seen, each.owner, first.time) for each in (hold, *beside))
+        # The round's HealthCheck allows no node down.
+        if len(beside) >= (1 if seen.notes("added a health check") else limit):
             yield f"{first.what} on {hold.node} while {', '.join(other.node for other in beside)} was in hand"
-        if seen.notes("added a health check"):
-            down = [(note.time, end) for note, end in seen.spans("degraded", "mended")]
-            if any(start + GRACE < hold.start and first.time < end for start, end in down) or any(
-                seen.is_cordoned(other.node, hold.start - GRACE) and seen.is_cordoned(other.node, first.time)
-                for other in beside
-            ):
-                yield f"{first.what} on {hold.node} while the HealthCheck did not hold"
+        if any(note.time + GRACE < hold.start and first.time < end for note, end in seen.spans("degraded", "mended")):
+            yield f"{first.what} on {hold.node} while the HealthCheck did not hold"
     yield from _hooks_hold(seen)
+
+
+def _width(seen: Evidence, owner: str, at: float) -> int:
+    return max((int(act.detail) for act in seen.notes("allows", owner=owner) if act.time < at), default=1)
 
 
 def _is_parked(seen: Evidence, hold: Hold, at: float) -> bool:
