@@ -13,7 +13,15 @@ from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.rollout.contract import AnyDriver
 from slipway_operator.activities.rollout.health.health_checks import add_health_checks
 from slipway_operator.activities.rollout.node.agents import Task
-from slipway_operator.activities.rollout.plan.store import DamagedPlan, pack, plan_ref, read_plan, sha256_of, store_plan
+from slipway_operator.activities.rollout.plan.store import (
+    DamagedPlan,
+    pack,
+    plan_ref,
+    read_plan,
+    sealed,
+    sha256_of,
+    store_plan,
+)
 from slipway_operator.activities.rollout.plan.warnings import add_hooks, foresee, spare_pods
 from slipway_operator.core.controls import Controls, overrides_of
 from slipway_operator.core.decisions import ANSWERS, log_of, new_log
@@ -179,8 +187,9 @@ class Engine:
             if _frozen_hash(current) not in (_frozen_hash(owner), plan.sha256):
                 raise NotYet("another worker has just frozen its plan")
             log = log_of(current)
-            log = log if log and log.plan == plan.id else new_log(current, plan.id, plan.policy)
-            marks = log.but(plan_sha256=plan.sha256).patch()["metadata"]
+            if not log or log.plan != plan.id:
+                log = new_log(current, plan.id, plan.policy).but(undo_sha256=log.undo_sha256 if log else [])
+            marks = sealed(log, plan).patch()["metadata"]
             marks |= add_finalizer(current, driver.finalizer).get("metadata", {})
             return {"metadata": marks | ({"labels": labels} if (labels := driver.claim(current)) else {})}
 

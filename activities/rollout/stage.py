@@ -10,6 +10,7 @@ from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.records import Record, progress_in_wave
 from slipway_operator.activities.rollout.node.run import now
 from slipway_operator.activities.rollout.payloads import ControlsCall, Page, Placement, WaveCall
+from slipway_operator.activities.rollout.plan.store import sealed
 from slipway_operator.core import nodes
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.decisions import LoggedDecision, log_of, new_log, review, subject_of
@@ -82,7 +83,7 @@ class WaveActivities:
             nonlocal news
             asked = engine.controls(plan, current)
             log = log_of(current) or new_log(current, plan.id, asked.policy, asked if plan.format == 1 else None)
-            log = log.but(plan_sha256=log.plan_sha256 or plan.sha256)
+            log = log if log.plan_sha256 else sealed(log, plan)
             if asked.deleting or asked.problem:
                 return {}
             reviewed = review(log, current, asked, asked.policy, now(), [entry for entry, _ in on_records])

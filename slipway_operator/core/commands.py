@@ -90,6 +90,10 @@ def hook_steps(
     return [command.marked(HookMark(name=name, closes=command is commands[-1]), only_on) for command in commands]
 
 
+def undo_sha256(undo: Sequence[HookCommand]) -> str:
+    return digest([command.wire() for command in undo], 64)
+
+
 def hook_step(owner_uid: str, key: object) -> str:
     """What the node's journal calls a hook's command that is no step of the API's own stages."""
     return f"{owner_uid}-{digest(key, 10)}-hook"

@@ -50,6 +50,8 @@ class DecisionLog(Model):
     """The id of the frozen plan, by which a lost one is known again."""
     plan_sha256: str = ""
     """Of the plan's stored text. To choose what runs thus takes more than the right to write ConfigMaps."""
+    undo_sha256: list[str] = []
+    """Of each hook's `undo`, which is noted apart from the plan and must be trusted without it."""
     paused: bool = False
     cancel: bool = False
     pacing: dict[str, str] = {}

@@ -8,7 +8,8 @@ from typing import Self
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.rollout.hooks.jobs import HOOK, HookJob
 from slipway_operator.activities.rollout.node.agents import Agents, Task
-from slipway_operator.core.commands import HookCommand, OnceHook, argv_for, hook_step
+from slipway_operator.core.commands import HookCommand, OnceHook, argv_for, hook_step, undo_sha256
+from slipway_operator.core.decisions import log_of
 from slipway_operator.core.kinds import CONFIG_MAP, JOB, Ref
 from slipway_operator.core.model import Model
 from slipway_operator.core.node_task import NodeTaskSpec, RunCommand, task_status
@@ -172,6 +173,10 @@ class OpenHooks:
         labels = f"{HOOK},{OWNER_UID}={self.owner.uid}"
         stored = await self.context.kube.list(CONFIG_MAP, self.context.namespace, labels=labels)
         hooks = [OpenHook.model_validate_json(each["data"][_KEY]) for each in stored]
+        owner = await self.context.kube.read(self.owner) if any(hook.undo for hook in hooks) else None
+        if owner and (log := log_of(owner)) and log.plan_sha256:
+            # An `undo` that was not in the plan does not run, and its hook is reported as not undone.
+            hooks = [hook if undo_sha256(hook.undo) in log.undo_sha256 else hook.but(undo=[]) for hook in hooks]
         return sorted(
             hooks, key=lambda hook: (bool(hook.stage), hook.node if hook.stage else "", hook.name), reverse=True
         )

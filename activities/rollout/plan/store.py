@@ -8,13 +8,15 @@ import zlib
 from contextlib import suppress
 
 from slipway_operator.activities.context import Context
-from slipway_operator.core.decisions import log_of
+from slipway_operator.core.commands import HookCommand, undo_sha256
+from slipway_operator.core.decisions import DecisionLog, log_of
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import CONFIG_MAP, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import OWNER_UID, full_name
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.status import summary_of
+from slipway_operator.core.steps import OnNode, RunJob
 
 _KEY = "plan.json.gz"
 _LARGEST_PLAN = 900_000
@@ -49,6 +51,14 @@ def unpack(stored: Json) -> Plan:
     except (KeyError, ValueError, OSError, EOFError, zlib.error):
         raise DamagedPlan(f"The plan in ConfigMap {full_name(stored)} is damaged, or from a newer Slipway.") from None
     return plan.but(sha256=sha256_of(stored))
+
+
+def sealed(log: DecisionLog, plan: Plan) -> DecisionLog:
+    """The log with the hashes of all that the frozen plan may run."""
+    steps = (step for stage in plan.stages for step in stage.steps if isinstance(step, OnNode | RunJob))
+    undos = [[HookCommand.model_validate(each) for each in step.hook.undo or []] for step in steps if step.hook]
+    hashes = {undo_sha256(undo) for undo in (*undos, *(hook.undo for hook in plan.once)) if undo}
+    return log.but(plan_sha256=plan.sha256, undo_sha256=sorted(hashes | set(log.undo_sha256)))
 
 
 async def read_plan(context: Context, owner: Ref, *, has_begun: bool = False) -> Plan | None:
