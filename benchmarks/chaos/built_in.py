@@ -19,7 +19,7 @@ _TIME_TO_RETYPE = 2
 
 
 class BuiltIn(Mixture):
-    share = 6
+    share = 5
     has_standing_worker = False
     works = ("reboot", "commands", "upgrade")
 
@@ -60,6 +60,7 @@ class BuiltIn(Mixture):
 
     def tend(self, current: Round) -> None:
         """Work goes on only while a command follows it. One that has stopped at a failure waits for its answer."""
+        super().tend(current)
         for resource in current.own:
             has_work = not resource.summary.finished or resource.controls.deleting
             is_asked = current.person.failures(resource) and not resource.controls.stop

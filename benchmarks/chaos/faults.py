@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from random import Random
 from typing import Literal, NamedTuple
 
@@ -36,15 +37,17 @@ def _restart_the_worker(current: Round, chance: Random) -> bool:
 
 
 def _by_proxy(kind: str, *steps: str, **details: object) -> Strike:
+    """If no request of one sort comes, it tries others, since a miss may cost a whole round."""
+
     def strike(current: Round, chance: Random) -> bool:
         lab = current.lab
-        lab.fault(kind, None, chance.choice(steps), count=chance.randint(1, 4), **details)
-        try:
-            await_true("a request to strike", lambda: lab.faults()[-1]["struck"], 3)
-        except TimeoutError:
+        for step in chance.sample(steps, min(3, len(steps))):
+            lab.fault(kind, None, step, count=chance.randint(1, 4), **details)
+            with suppress(TimeoutError):
+                await_true("a request to strike", lambda: lab.faults()[-1]["struck"], 3)
+                return True
             lab.clear_faults(kind)
-            return False
-        return True
+        return False
 
     return strike
 

@@ -128,6 +128,12 @@ class Mixture(Scenario):
         resource.work = work
         return resource
 
+    def tend(self, current: Round) -> None:
+        """Preflight refuses a cluster in which another rollout has a node down just then."""
+        for resource in current.resources.values():
+            if dig(resource.obj, "spec", "upgrade"):
+                resource.may_fail = resource.summary.stage <= 1
+
     def make_way(self, current: Round) -> None:
         """Before a command that starts work."""
 
@@ -161,11 +167,12 @@ class Mixture(Scenario):
         file.write_text(json.dumps(manifest))
         return self._insist(current, lab, "apply", "-f", str(file), gated=gated)
 
-    def _some_nodes(self, lab: Lab, chance: Random) -> list[str]:
-        """Two, of which at least one is a worker node. A cluster's only control plane is spared."""
+    def _some_nodes(self, lab: Lab, chance: Random, *, just_one: bool) -> list[str]:
+        """A worker node, and perhaps another node. A cluster's only control plane is spared."""
         first = chance.choice(lab.fleet.worker_names)
         others = nodes_of(lab) if lab.fleet.control_planes > 1 else lab.fleet.worker_names
-        return sorted({first, chance.choice([node for node in others if node != first] or [first])})
+        others = [] if just_one else [node for node in others if node != first]
+        return sorted({first, chance.choice(others or [first])})
 
     def _expect(self, current: Round, resource: Resource, nodes: list[str], command: str) -> Resource:
         for node in nodes:
@@ -174,7 +181,7 @@ class Mixture(Scenario):
 
     def reboot(self, current: Round, chance: Random, gated: bool = False) -> Resource:
         lab = chance.choice(self.labs)
-        nodes = self._some_nodes(lab, chance)
+        nodes = self._some_nodes(lab, chance, just_one=gated)
         is_taken = any(each.work == "reboot" and not each.is_gone for each in current.own)
         words = ["-l", f"{_HOSTNAME} in ({','.join(nodes)})", *["--name", f"kernel-{next(self._numbers)}"] * is_taken]
         resource = self._insist(current, lab, "reboot", *words, gated=gated or chance.random() < 0.3)
@@ -182,7 +189,7 @@ class Mixture(Scenario):
 
     def commands(self, current: Round, chance: Random, gated: bool = False, nodes: list[str] | None = None) -> Resource:
         lab = chance.choice(self.labs)
-        nodes = nodes or self._some_nodes(lab, chance)
+        nodes = nodes or self._some_nodes(lab, chance, just_one=gated)
         name = f"patch-{next(self._numbers)}"
         manifest = NODE_ROLLOUT.new(name) | {"spec": {"nodeSelector": selecting(nodes), "steps": echo(name)}}
         resource = self._apply(current, lab, manifest, gated=gated or chance.random() < 0.3)
@@ -207,14 +214,14 @@ class Mixture(Scenario):
 
 class Rollouts(Mixture):
     fleet = Mixture.fleet.model_copy(update={"control_planes": 3})
-    share = 6
+    share = 5
     works = ("reboot", "commands", "canary", "upgrade")
 
 
 class Policies(Mixture):
     """One policy for the cluster, or one for each of two pools, and a rollout of the person's own."""
 
-    share = 7
+    share = 6
     works = ("reboot", "commands")
 
     def __init__(self, lab: Lab) -> None:
@@ -236,7 +243,7 @@ class Policies(Mixture):
             self.start(current, chance, "policy", nodes=pool, version=version, options=options or {})
 
     def policy(self, current: Round, chance: Random, nodes: list[str], version: Version, options: Json) -> Resource:
-        spec: Json = {"kubernetesVersion": str(version), "reboot": "IfRequired", "checkInterval": "15s"}
+        spec: Json = {"kubernetesVersion": str(version), "reboot": "IfRequired"}
         spec |= {"nodeSelector": selecting(nodes), "policy": options}
         manifest = MAINTENANCE_POLICY.new(f"pool-{next(self._numbers)}") | {"spec": spec}
         resource = self._apply(current, self.lab, manifest)
@@ -257,10 +264,16 @@ class Policies(Mixture):
 
     def tend(self, current: Round) -> None:
         """A version that was taken back too late is refused, and the status says which to name."""
+        super().tend(current)
         for policy in self.policies(current):
             advised = re.search(r"Use (v\S+) or later", policy.summary.message)
             if advised and policy.summary.observed == fingerprint(policy.obj) and policy.left_until < time.time():
                 self.edit(current, policy, {"kubernetesVersion": advised[1]})
+
+    def wind_up(self, current: Round) -> None:
+        """What a policy has put off waits for its next check. Such frequent checks all along would slow the run."""
+        for policy in self.policies(current):
+            self.edit(current, policy, {"checkInterval": "15s"})
 
     def is_over(self, resource: Resource) -> bool:
         """A pool cannot get a version that the control plane lacks, and it waits for that."""
@@ -292,7 +305,7 @@ class Fleets(Mixture):
 
     fleet = Mixture.fleet.model_copy(update={"workers": 1})
     share = 5
-    faults_in_a_round = 7
+    faults_in_a_round = 10
     works = ("reboot", "commands")
 
     def __init__(self, lab: Lab) -> None:

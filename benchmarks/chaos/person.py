@@ -196,7 +196,7 @@ class Person:
         elif read and now >= resource.approves_from:
             self.read_plan(resource)
             self._answer(resource, "approve", read[:1])
-        elif resource.controls.paused and resource.summary.phase == Phase.PAUSED and not is_suspended:
+        elif resource.controls.paused and resource.summary.phase in (Phase.PAUSED, Phase.FAILED) and not is_suspended:
             self.note("resumed", about=resource)
             self._follow(resource, "resume", lambda controls: not controls.paused)
 

@@ -38,7 +38,7 @@ class Scenario(ABC):
     fleet: ClassVar[Fleet] = SMALL
     share: ClassVar[int] = 2
     """Its weight when a run's faults are shared out."""
-    faults_in_a_round: ClassVar[int] = 6
+    faults_in_a_round: ClassVar[int] = 8
     has_agents: ClassVar[bool] = False
     has_standing_worker: ClassVar[bool] = True
     is_rollout: ClassVar[bool] = False
@@ -71,6 +71,9 @@ class Scenario(ABC):
 
     def tend(self, current: "Round") -> None:  # noqa: B027
         """What else the person does each time that they look."""
+
+    def wind_up(self, current: "Round") -> None:  # noqa: B027
+        """After the round's last fault."""
 
     def remains(self) -> list[str]:
         """What is left of this API's own, now that the resources are gone."""
@@ -241,6 +244,7 @@ class Round:
         def has_ended(resource: Resource) -> bool:
             return resource.is_gone or (self.scenario.is_over(resource) and not resource.controls.deleting)
 
+        self.scenario.wind_up(self)
         self.go_on("the work to end", lambda: not self._later and all(map(has_ended, self.own)))
         self._undone = self.scenario.accept(self)
         if self.scenario.is_one_shot and not self.person.has_noted("deleted"):
@@ -259,7 +263,8 @@ class Round:
         )
         is_excused = self.person.excuses or self.person.has_noted("saw a failure", "answered", "lost the plan")
         if self.scenario.has_standing_worker and not is_excused:
-            _require(invariants.failed_workflows(self.lab, self.began))
+            failed = invariants.failed_workflows(self.lab, self.began)
+            _require([each for each in failed if len(self.own) == 1 or "-preflight/" not in each])
 
     def breaches(self) -> list[str]:
         return [breach for each in self.evidence() for breach in breaches(each)]

@@ -18,10 +18,10 @@ from benchmarks.chaos.rounds import WORKER_ENV, Round, Scenario
 from benchmarks.harness import running_lab
 
 SCENARIOS: dict[str, type[Scenario]] = {
-    "node-rollout": scenarios.NodeRollout,
-    "mixed-rollouts": mixtures.Rollouts,
-    "mixed-policies": mixtures.Policies,
     "mixed-built-in": BuiltIn,
+    "node-rollout": scenarios.NodeRollout,
+    "mixed-policies": mixtures.Policies,
+    "mixed-rollouts": mixtures.Rollouts,
     "kubeadm": scenarios.Kubeadm,
     "mixed-fleet": mixtures.Fleets,
     "eks-anywhere": scenarios.EksAnywhere,
@@ -51,31 +51,32 @@ def share_of(name: str, among: Sequence[str], faults: int) -> int:
     return -(-faults * SCENARIOS[name].share // sum(SCENARIOS[each].share for each in among))
 
 
-def faults_for(name: str, total: int, only: Sequence[str], chance: Random) -> list[str]:
-    """The kinds that most scenarios take are drawn last, so that a whole run has every kind."""
+def faults_for(name: str, total: int, only: Sequence[str], seed: int) -> list[str]:
+    """The seed gives each kind one scenario that draws it first, so that a whole run has every kind."""
 
-    def is_common(kind: str) -> bool:
-        return sum(bool(FAULTS[kind].applies(each)) for each in SCENARIOS.values()) > len(SCENARIOS) / 2
+    def is_for_another(kind: str) -> bool:
+        takers = [each for each, scenario in SCENARIOS.items() if FAULTS[kind].applies(scenario)]
+        return Random(f"{seed} {kind}").choices(takers, [SCENARIOS[each].share for each in takers]) != [name]
 
+    chance = Random(f"{seed} faults of {name}")
     kinds = [kind for kind in only or FAULTS if FAULTS[kind].applies(SCENARIOS[name])]
     chance.shuffle(kinds)
-    faults = list(islice(cycle(sorted(kinds, key=is_common)), total))
+    faults = list(islice(cycle(sorted(kinds, key=is_for_another)), total))
     chance.shuffle(faults)
     return faults
 
 
 def run_alone(seed: int, only: Sequence[str], name: str, total: int) -> Tally:
     """In a lab of its own."""
-    chance = Random(f"{seed} {name}")
     began = time.monotonic()
-    if not (faults := faults_for(name, total, only, chance)):
+    if not (faults := faults_for(name, total, only, seed)):
         return Tally()
     is_served = SCENARIOS[name].has_standing_worker
     with running_lab(SCENARIOS[name].fleet, worker=False, temporal=is_served, audit=True) as lab:
         if is_served:
             lab.start_worker(WORKER_ENV)
         with closing(SCENARIOS[name](lab)) as scenario:
-            tally = run(scenario, faults, chance)
+            tally = run(scenario, faults, Random(f"{seed} {name}"))
         if tally.problem:
             again = shlex.join(
                 ["--seed", str(seed), "--faults", str(total), *(f"--only={each}" for each in only), name]

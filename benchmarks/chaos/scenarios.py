@@ -98,7 +98,7 @@ class Single(Scenario):
 
 class Kubeadm(Single):
     fleet = _THREE_CONTROL_PLANES
-    share = 6
+    share = 7
     has_agents = is_rollout = True
     command = "kubeadm upgrade"
     record_kind = "RuntimeTask"
@@ -171,7 +171,7 @@ class MaintenancePolicy(Single):
 
 
 class EksAnywhere(Single):
-    share = 3
+    share = 4
     is_rollout = True
     command = "upgrader upgrade kubelet-kubectl"
 
@@ -234,6 +234,7 @@ class NodeObservability(Single):
 
 
 class Gardener(Single):
+    share = 3
     is_one_shot = False
 
     def __init__(self, lab: Lab) -> None:

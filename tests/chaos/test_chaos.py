@@ -31,13 +31,17 @@ SLICES = {
 )
 def test_every_invariant_holds_under_faults(make_lab, name):
     lab = make_lab(**SCENARIOS[name].fleet.model_dump() | {"pace": 0.05}, worker_env=WORKER_ENV)
-    tally = run(SCENARIOS[name](lab), SLICES[name], Random(1))
-    assert (tally.problem, sorted(tally.struck.elements())) == ("", sorted(SLICES[name]))
+    scenario = SCENARIOS[name](lab)
+    if name == "mixed-rollouts":
+        scenario.works = ("upgrade", "reboot")  # So that CI's round always has both, and no soak to sit through.
+    tally = run(scenario, SLICES[name], Random(1))
+    assert not tally.problem, tally.problem
+    assert sorted(tally.struck.elements()) == sorted(SLICES[name])
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_run_of_200_faults_has_every_kind_and_two_in_five_are_in_mixed_rounds(seed):
-    drawn = {name: faults_for(name, share_of(name, SCENARIOS, 200), [], Random(seed)) for name in SCENARIOS}
+    drawn = {name: faults_for(name, share_of(name, SCENARIOS, 200), [], seed) for name in SCENARIOS}
     possible = {kind for kind, fault in FAULTS.items() if any(map(fault.applies, SCENARIOS.values()))}
     assert {kind for kinds in drawn.values() for kind in kinds} == possible >= FAULTS.keys() - {"another account"}
     assert sum(map(len, drawn.values())) == 200
