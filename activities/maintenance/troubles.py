@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from slipway_operator.activities.kubeadm.rolled_back import MARK
 from slipway_operator.activities.maintenance.children import Child
 from slipway_operator.activities.maintenance.models import Memory, Trouble, Visit, Work
-from slipway_operator.activities.maintenance.situation import PolicyVerdict, Situation
+from slipway_operator.activities.maintenance.situation import DOING, PolicyVerdict, Situation
 from slipway_operator.activities.maintenance.standing import Setback
 from slipway_operator.core.objects import digest
 from slipway_operator.core.status import Event, Phase, Question
@@ -171,7 +171,9 @@ def with_troubles(at: Situation, verdict: PolicyVerdict, *, is_idle: bool) -> Po
     if (summary := verdict.summary) is None or not troubles:
         return verdict
     lines[_MOST_SHOWN:] = ["The rest are in status.troubles."] if lines[_MOST_SHOWN:] else []
-    lines = [*lines, summary.message] if is_idle else [summary.message, *lines]
+    # A table or a condition shows only the first line, where work that goes well must not hide the trouble.
+    goes_well = summary.phase == Phase.RUNNING and verdict.reason in DOING.values()
+    lines = [*lines, summary.message] if is_idle or goes_well else [summary.message, *lines]
     summary = summary.but(message="\n".join(filter(None, lines)), questions=[*summary.questions, *questions])
     if is_idle and _is_serious(troubles[0]) and summary.phase in (Phase.PENDING, Phase.RUNNING):
         return verdict.but(reason=troubles[0].reason, summary=summary.but(phase=Phase.FAILED, waiting_for=""))

@@ -35,6 +35,8 @@ def test_trouble_with_the_version_stops_no_other_work(version, reason, cause):
     world = World(kubernetesVersion=version, **EVERYTHING)
     world.ailments.add(("a", "preflight"))
     world.sentinels.add("a")
+    rebooting = world.settle(until=lambda: world.done["a", "drain"])
+    assert (rebooting.reason, cause in rebooting.summary.message.splitlines()[0]) == ("Rebooting", True)
     shown = world.checks_pass(6)
     assert (shown.reason, shown.summary.phase, cause in shown.summary.message) == (reason, Phase.FAILED, True)
     assert (world.done["a", "reboot"], world.done["cp", RenewCertificate.name], len(world.runs)) == (1, 1, 2)
