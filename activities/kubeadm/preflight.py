@@ -29,8 +29,9 @@ from slipway_operator.activities.kubeadm.upgrade import (
     PREFLIGHT_STAGE,
     stage_named,
 )
+from slipway_operator.activities.rollout.node.guards import CONTROL_PLANES
 from slipway_operator.activities.rollout.node.records import Record, progress_of_all
-from slipway_operator.activities.rollout.node.run import NodeRun
+from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
 from slipway_operator.activities.rollout.node.tasks import run_on_node
 from slipway_operator.activities.rollout.plan.placement import needs_of, offered
 from slipway_operator.activities.rollout.plan.warnings import keeps_pods
@@ -173,12 +174,14 @@ async def _check_apis(kube: Kube, target: Version) -> list[Finding]:
 
 async def preflight(run: NodeRun, step: RunPreflight) -> Outcome:
     """The stage's first node also runs the cluster's checks."""
-    found = []
+    found: list[Finding] = []
     ignored = ignored_findings(run.owner_object)
     environment = await _environment(run)
     if run.node == run.stage.waves[0].nodes[0]:
         hops = [hop for hop in hops_of(run.plan) if hop >= Version.parse(step.version)]
-        found = await check_cluster(run.cluster.kube, environment, run.plan, hops)
+        if isinstance(checked := await _check_between_others(run, environment, hops, ignored), Outcome):
+            return checked
+        found = checked
     if is_true(await run.read_node() or {}, "Ready"):
         outcome = await run_on_node(run, OnNode.doing(await _action(run, step.action, environment, ignored)))
         if outcome.result != "done":
@@ -196,6 +199,28 @@ async def preflight(run: NodeRun, step: RunPreflight) -> Outcome:
     shown = [*own, *(each for each in found if each not in own)][:_MOST_SHOWN]
     warnings = [each.text for each in own if not is_ignored(each.name, ignored)][:_MOST_SHOWN]
     return Outcome(output="\n".join(map(str, shown)), data=_unaccepted(found, ignored) | {_WARNINGS: warnings})
+
+
+async def _check_between_others(
+    run: NodeRun, environment: KubeadmEnvironment, hops: Sequence[Version], ignored: list[str]
+) -> list[Finding] | Outcome:
+    """A control plane that another rollout has down just then needs patience, not repair."""
+    found: list[Finding] = []
+
+    async def observe() -> WaitReason | Outcome:
+        nonlocal found
+        holders = await run.locks.held_by_others()
+        found = await check_cluster(run.cluster.kube, environment, run.plan, hops)
+        holders |= await run.locks.held_by_others()
+        blocking = {each.name for each in found if each.blocks(ignored)}
+        for node, holder in holders.items():
+            if blocking & {f"readiness/{node}", f"etcd/etcd-{node}"}:
+                advice = f"To see what holds that rollout up, run: slipway status {holder.argument}"
+                return WaitReason(f"{holder} to bring the control plane {node} back", blocking=True, advice=advice)
+        return Outcome()
+
+    outcome = await run.wait(observe, run.locks.subject, *CONTROL_PLANES, limit=lambda policy: policy.lock_timeout)
+    return found if outcome.result == "done" else outcome
 
 
 async def warnings_of_nodes(kube: Kube, plan: Plan) -> list[str]:

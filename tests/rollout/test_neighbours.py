@@ -3,10 +3,10 @@
 from itertools import pairwise
 
 from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
-from slipway_operator.core.objects import labels_of
+from slipway_operator.core.objects import is_true, labels_of
 from tests.support import wait_until
 from tests.support.node_rollouts import echo, node_rollout
-from tests.support.rollouts import assert_nothing_left, cordoned, most_down_at_once
+from tests.support.rollouts import assert_nothing_left, cordoned, most_down_at_once, upgrade
 
 
 def on(lab, name, *nodes, **spec):
@@ -38,6 +38,19 @@ def test_rollouts_take_turns_and_a_failed_node_in_service_gives_up_its_own(make_
     assert all(first.end <= then.start for first, then in pairwise(runs))
     assert most_down_at_once(lab) == 2
     assert_nothing_left(lab)
+
+
+def test_preflight_waits_for_a_control_plane_that_another_rollout_has_down(make_lab):
+    lab = make_lab(workers=0, pace=0.02)
+    lab.fault("hang", "cp-1", "echo other")
+    on(lab, "other", "cp-1", drain=False)
+    wait_until(lambda: lab.ledger("echo other"))
+    lab.fault("static-pod-down", "cp-1", "etcd")
+    wait_until(lambda: not is_true(lab.get("Pod", "etcd-cp-1", "kube-system"), "Ready"))
+    up = upgrade(lab, gates="start")
+    up.until("Running", "noderollout/other to bring the control plane cp-1 back")
+    lab.clear_faults()
+    up.until("Running", "slipway approve")
 
 
 def test_a_hook_that_runs_once_is_shared_moves_off_a_node_that_left_and_repeats_no_job(make_lab):

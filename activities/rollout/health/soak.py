@@ -16,6 +16,7 @@ from slipway_operator.core.objects import is_true
 from slipway_operator.core.plan import CANARY, Plan
 from slipway_operator.core.progress import NodeProgress, Outcome, State
 from slipway_operator.core.soak import SoakClock, look_interval, unbroken_run
+from slipway_operator.core.text import some
 from slipway_operator.kube.waits import Subject
 
 
@@ -87,7 +88,9 @@ def _health(node: Json) -> object:
 async def _fails(run: NodeRun, before: NodeBaseline | None, began_with: dict[str, str]) -> bool:
     await run.refresh(no_older_than=BY_THE_WATCH)
     if fault := await _fault(run, before, began_with.get(run.node)):
-        outcome = await explain(run, Outcome.failure(f"the canary {fault}"), "soak")
+        others = some(f"{holder} has {node}" for node, holder in (await run.locks.held_by_others()).items())
+        beside = f"\nAnother rollout may be the cause: {others}. If so, retry when that has ended." if others else ""
+        outcome = await explain(run, Outcome.failure(f"the canary {fault}{beside}"), "soak")
         await run.record.update(lambda progress: progress.failed(outcome.message, now()))
     return bool(fault)
 

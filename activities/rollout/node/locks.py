@@ -106,6 +106,11 @@ class Locks:
         """The nodes that this resource has locked."""
         return {lock.claim.node for lock in await self.own() if not lock.queued}
 
+    async def held_by_others(self) -> dict[str, Ref]:
+        """The nodes that other resources have locked, each with its holder."""
+        claims = (lock.claim for lock in await self.everyones() if not lock.queued)
+        return {claim.node: claim.owner for claim in claims if claim.owner.uid != self.owner.uid}
+
     async def release_all(self, but: Collection[str] = ()) -> None:
         for lock in await self.own():
             if lock.queued or lock.claim.node not in but:
