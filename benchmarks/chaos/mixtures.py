@@ -8,10 +8,10 @@ from itertools import count
 from random import Random
 from typing import ClassVar
 
-from benchmarks.chaos.person import Broken, Resource
+from benchmarks.chaos.person import PATIENCE, Broken, Resource
 from benchmarks.chaos.rounds import FLEET, POLICY, ROLLOUTS, SMALL, Round, Scenario
 from benchmarks.chaos.rules.mixtures import BACK, OUT, SET, UNSET
-from benchmarks.harness import running_lab
+from benchmarks.harness import await_true, running_lab
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
@@ -51,7 +51,13 @@ def nodes_of(lab: Lab) -> list[str]:
 
 
 def api_servers(lab: Lab) -> list[Version]:
-    pods = lab.list("Pod", "kube-system", labels="component=kube-apiserver")
+    """A mirror pod is gone for a moment while its manifest is replaced."""
+
+    def listed() -> list[Json]:
+        return lab.list("Pod", "kube-system", labels="component=kube-apiserver")
+
+    while len(pods := listed()) < lab.fleet.control_planes:
+        await_true("the API servers' pods", lambda: len(listed()) == lab.fleet.control_planes, PATIENCE)
     return sorted(Version.parse(pod["spec"]["containers"][0]["image"].rpartition(":")[2]) for pod in pods)
 
 

@@ -42,6 +42,8 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
     done = state.done + sum(wave.size for wave in at.stage.waves[: at.wave_index])
     notes = {node: note for node, note in sorted(state.in_flight.items()) if note}
     first_note = next((f"{node}: {' '.join(note.split())}" for node, note in notes.items()), "")
+    # A budget gets its room back from the nodes in flight, so whatever holds one of those is the cause.
+    cause = "" if wait.budgets and first_note else wait.reason
     tally = f"{done} of {count(at.stage.size, 'node')} done in {at.stage.name}"
     if state.in_flight:
         tally += f"; working on {some(state.in_flight)}."
@@ -62,7 +64,7 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
     events += [Event(reason="ApprovalNeeded", message=wait.reason)] if _asks_approval(wait) else []
     summary = Summary(
         phase=_phase(state, wait),
-        waiting_for=wait.reason or first_note[:300] or some(state.in_flight),
+        waiting_for=cause or first_note[:300] or some(state.in_flight),
         message="\n".join(lines),
         done=done + sum(earlier.size for earlier in at.outline.stages[: at.stage_index]),
         total=at.outline.size,

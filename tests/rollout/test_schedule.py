@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.objects import labels_of, name_of
+from slipway_operator.core.overview import overview_of
 from slipway_operator.core.plan import Outline, StageOutline, WaveOutline, arrange
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import NodeState, State
@@ -92,3 +93,15 @@ def test_waves_hold_every_node_once_with_control_planes_first(fleet, canary, by_
     assert not masters or (waves[0].nodes, waves[0].serial) == (masters, True)
     assert any(wave.name == "canary" for wave in waves) == (canary != 0 and len(masters) < len(fleet))
     assert not by_zone or all(len({zones[name] for name in wave.nodes}) == 1 for wave in waves if not wave.serial)
+
+
+def test_what_holds_a_node_in_flight_is_named_ahead_of_the_budget_that_it_uses():
+    stage = StageOutline(name="s", steps=[], waves=[WaveOutline(name="workers", size=2)])
+    at = WaveRef(Ref(kind=NODE, name="any"), Outline(id="p", stages=[stage]), 0, 0)
+    state = WaveState(at, Controls(), {name: NodeState(node=name) for name in "ab"})
+    state.started(["a"])
+    on_the_budget = Wait("the budget", budgets={"default/shop": 0})
+    assert overview_of(state, on_the_budget).summary.waiting_for == "the budget"
+    state.in_flight["a"] = "its agent"
+    assert overview_of(state, on_the_budget).summary.waiting_for == "a: its agent"
+    assert overview_of(state, Wait("resume")).summary.waiting_for == "resume"

@@ -15,8 +15,9 @@ _MOST_TRIES = 5
 
 
 def what_was_approved_runs(seen: Evidence) -> Iterator[str]:
+    """A FleetRollout's plan lists clusters and not commands, so its rollouts are held only to the release."""
     for run, order in seen.orders:
-        plans = seen.notes("read the plan", owner=order.owner)
+        plans = [act for act in seen.notes("read the plan") if act.owner in ("", order.owner)]
         if run.argv[0] == "echo" and plans and f'"{run.argv[1]}"' not in min(plans).detail:
             yield f"{run.node} ran `{run.command}`, which was not in the plan of {seen.name(order.owner)}"
     if seen.earlier and not seen.notes("skipped"):
