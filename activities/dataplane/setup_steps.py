@@ -87,9 +87,11 @@ async def _report_on(
         limit = (await steps.limits(obj)).ready_timeout
         if datetime.now(UTC) > query.since + limit:
             cause = f"timed out after {format_duration(limit)} (slipway.dev/ready-timeout), waiting for {waiting_for}"
-            if (run := run_of(obj)).state != "running":
+            run = run_of(obj)
+            if run.state == "running":
+                await steps.kube.edit(owner, lambda now: runs.failing(now, run, cause) if run_of(now) == run else {})
+            elif (run.state, run.failure) != ("failed", cause):  # Otherwise this step has just run, and failed it.
                 raise BadInput(f"The setup {cause}. It goes on once that is ready.")
-            await steps.kube.edit(owner, lambda now: runs.failing(now, run, cause) if run_of(now) == run else {})
             raise ApplicationError(cause, type=DEPLOY_FAILED, non_retryable=True)
         waiting_for += f", until {timestamp(query.since + limit)}"
     summary = status.setup_summary(owner, obj, waiting_for, query.notes + result.notes)

@@ -285,8 +285,9 @@ def test_a_command_goes_on_from_the_state_folder_and_the_lease_that_0_2_0_left(m
         listed = shown("/workflows")["executions"]
         return {(each["type"]["name"], each["status"].rpartition("_")[2], each["taskQueue"]) for each in listed}
 
-    expected = [("Operation", "TERMINATED"), ("Operation", "RUNNING"), ("MaintainNode", "COMPLETED")]
-    wait_until(lambda: {(*each, queue) for each in expected} <= runs())
+    wait_until(lambda: {("Operation", "TERMINATED", queue), ("MaintainNode", "COMPLETED", queue)} <= runs())
+    # 0.2.0 served every resource on its queue, and today's command serves only its own, so it takes another.
+    assert wait_until(lambda: {each[2] for each in runs() if each[:2] == ("Operation", "RUNNING")}) != {queue}
     assert shown()["config"]["workflowExecutionRetentionTtl"] == f"{90 * 86400}s"
     lab.clear_faults()
     wait_until(lambda: not lab.processes.pid("today"))
