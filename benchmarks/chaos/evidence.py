@@ -108,10 +108,12 @@ class Evidence:
             act for act in self.requests("task", "look", "claim", "report", node=run.node) if act.time <= run.start
         ]
         tasks = [act for act in before if act.what in ("task", "look")]
-        # An agent runs one task at a time, and beside it only those that look at the node.
-        turn = max((act for act in before if act.what in ("claim", "report")), default=None)
-        claimed = [act for act in tasks if turn and turn.what == "claim" and act[3:] == turn[3:]]
-        candidates = [act for act in tasks if act.detail == run.command] or claimed or tasks
+        # A node runs one task at a time, and beside it only those that look. Several may have been asked for by then.
+        latest = {act[3:]: act for act in sorted(before) if act.what in ("claim", "report")}
+        turn = max((act for act in latest.values() if act.what == "claim"), default=None)
+        claimed = [act for act in tasks if turn and act[3:] == turn[3:]]
+        alike = [act for act in tasks if act.detail == run.command]
+        candidates = [act for act in alike if act in claimed] or alike or claimed or tasks
         task = max(candidates, default=Act(run.start, "task"))
         return Act(task.time, f"`{run.command}`", run.node, task.owner)
 

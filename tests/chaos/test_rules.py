@@ -243,6 +243,15 @@ def test_what_the_rules_allow_is_no_breach(excuse):
     assert breaches(EXCUSED[excuse]) == []
 
 
+def test_a_command_that_two_rollouts_have_asked_for_is_that_of_the_one_whose_task_was_claimed():
+    requests = [(1, "task", "a"), (2, "task", "b"), (3, "claim", "a"), (6, "claim", "b"), (7, "report", "a")]
+    seen = Evidence(
+        runs=[Run("w1", ["echo", SET], start, start + 1, 0) for start in (4, 8)],
+        slipway=[Act(time, what, "w1", owner, f"echo {SET}") for time, what, owner in requests],
+    )
+    assert [order.owner for _, order in seen.orders] == ["a", "b"]
+
+
 def test_spells_pair_each_fall_with_its_return():
     events = [(1, "down", "etcd"), (2, "down", "kubelet"), (3, "up", "etcd"), (4, "down", "etcd")]
     spells = spells_in([Moment(0, time, event, "cp-1", part, cause="fault") for time, event, part in events])
