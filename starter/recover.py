@@ -15,7 +15,7 @@ from slipway_operator.activities.kubeadm.certificates import Certificate
 from slipway_operator.activities.kubeadm.discovery import read_control_plane
 from slipway_operator.activities.kubeadm.models import OPERATION, REPORT_CERTIFICATES, ROLL_BACK
 from slipway_operator.activities.kubeadm.plan import certificate_report_spec
-from slipway_operator.activities.kubeadm.rollback import nodes_asked_for, part_asked_for, rollback_spec
+from slipway_operator.activities.kubeadm.rollback import is_rollback, nodes_asked_for, part_asked_for, rollback_spec
 from slipway_operator.activities.kubeadm.steps import KUBELET_BEFORE
 from slipway_operator.activities.rollout.plan.store import read_plan
 from slipway_operator.core.controls import Controls
@@ -137,8 +137,7 @@ def _begun_already(
     """The nodes of a rollback that the same command has begun. Those that are done no longer look in need of one."""
     asked = {node: (nodes[node], version) for node, version in versions.items()}
     for each in operations:
-        is_rollback = annotations_of(each.obj).get(f"{PREFIX}purpose") == ROLL_BACK
-        if is_rollback and not Controls.of(each.obj).stop and (begun := part_asked_for(each.obj, asked)):
+        if is_rollback(each.obj) and not Controls.of(each.obj).stop and (begun := part_asked_for(each.obj, asked)):
             return begun
     return {}
 

@@ -35,6 +35,7 @@ from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
 from slipway_operator.activities.rollout.node.tasks import run_on_node
 from slipway_operator.activities.rollout.plan.placement import needs_of, offered
 from slipway_operator.activities.rollout.plan.warnings import keeps_pods
+from slipway_operator.core.controls import how_to_see_holder
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import BUDGET, CONFIG_MAP, NODE, POD
 from slipway_operator.core.model import Json
@@ -215,7 +216,7 @@ async def _check_between_others(
         blocking = {each.name for each in found if each.blocks(ignored)}
         for node, holder in holders.items():
             if blocking & {f"readiness/{node}", f"etcd/etcd-{node}"}:
-                advice = f"To see what holds that rollout up, run: slipway status {holder.argument}"
+                advice = how_to_see_holder(holder)
                 return WaitReason(f"{holder} to bring the control plane {node} back", blocking=True, advice=advice)
         return Outcome()
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from slipway_operator.activities.kubeadm import actions
+from slipway_operator.activities.kubeadm.models import ROLL_BACK
 from slipway_operator.activities.kubeadm.rules import most_minors_behind
 from slipway_operator.activities.kubeadm.steps import (
     DrainNode,
@@ -18,6 +19,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import kubelet_version
 from slipway_operator.core.objects import dig, labels_of, name_of
 from slipway_operator.core.selectors import LabelSelector, Requirement
+from slipway_operator.core.status import user_annotations
 from slipway_operator.core.steps import OnNode, Step
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
@@ -46,6 +48,10 @@ def procedure(written: list[KubeadmStep]) -> list[KubeadmStep]:
         *(LookForKeptKubelet(version=step.version) for step in written if isinstance(step, ReplaceKubelet)),
         *(PutKubeletBack(version=step.version) if isinstance(step, ReplaceKubelet) else step for step in written),
     ]
+
+
+def is_rollback(operation: Json) -> bool:
+    return user_annotations(operation).get("purpose") == ROLL_BACK
 
 
 def nodes_asked_for(everyone: Sequence[Json], names: Sequence[str], selector: str) -> list[Json]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from slipway_operator.activities.admission import admission_grants
 from slipway_operator.activities.api import Api, Gauge, Related, Served
-from slipway_operator.activities.kubeadm.models import OPERATION, ROLL_BACK, TASK
+from slipway_operator.activities.kubeadm.models import OPERATION, TASK
+from slipway_operator.activities.kubeadm.rollback import is_rollback
 from slipway_operator.activities.kubeadm.rolled_back import MARK
 from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, certificate_expiry, crd
@@ -18,7 +19,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import kubelet_version
 from slipway_operator.core.objects import annotations_of, digest, is_deleting, labels_of
 from slipway_operator.core.rbac import COMMANDS_POLICY, MANAGE, RUN_COMMANDS, Grant
-from slipway_operator.core.status import fingerprint, is_settled, summary_of, user_annotations
+from slipway_operator.core.status import fingerprint, is_settled, summary_of
 from slipway_operator.kube.client import Kube
 
 
@@ -67,7 +68,7 @@ def _version_and_labels(node: Json) -> object:
 
 def _rollback(operation: Json) -> object:
     """Changes when a rollback begins and when it ends."""
-    return user_annotations(operation).get("purpose") == ROLL_BACK and (is_open_rollback(operation),)
+    return is_rollback(operation) and (is_open_rollback(operation),)
 
 
 API = Api(

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from slipway_operator.activities.kubeadm.models import ROLL_BACK, spec_of
+from slipway_operator.activities.kubeadm.models import spec_of
+from slipway_operator.activities.kubeadm.rollback import is_rollback
 from slipway_operator.activities.kubeadm.rolled_back import RollbackMark
 from slipway_operator.activities.maintenance.models import Memory, SeenRollback, Trouble, Work
 from slipway_operator.activities.maintenance.situation import Situation
@@ -11,13 +12,13 @@ from slipway_operator.activities.maintenance.troubles import ROLLED_BACK, WAITIN
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import digest, labels_of, name_of
-from slipway_operator.core.status import summary_of, user_annotations
+from slipway_operator.core.status import summary_of
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
 
 
 def is_open_rollback(operation: Json) -> bool:
-    return user_annotations(operation).get("purpose") == ROLL_BACK and not summary_of(operation).finished
+    return is_rollback(operation) and not summary_of(operation).finished
 
 
 def nodes_rolling_back(operations: Sequence[Json], nodes: Sequence[Json]) -> set[str]:

@@ -96,3 +96,8 @@ def how_to_override(ref: Ref, present: Sequence[str], check: Check, *nodes: str)
     """The command sets the whole list, so it repeats the overrides that are `present`."""
     names = dict.fromkeys([*present, *(f"{check}/{node}" for node in nodes)])
     return f"slipway set {ref.argument} --override {','.join(names)}"
+
+
+def how_to_see_holder(holder: Ref) -> str:
+    """Advice for a wait on another rollout."""
+    return f"To see what holds that rollout up, run: slipway status {holder.argument}"

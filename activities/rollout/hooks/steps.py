@@ -7,6 +7,7 @@ from slipway_operator.activities.rollout.hooks.commands import Attempt, OpenHook
 from slipway_operator.activities.rollout.hooks.sharing import SharedHooks
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
 from slipway_operator.core.commands import HookCommand, OnceHook, nodes_for
+from slipway_operator.core.controls import how_to_see_holder
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import Decision, NodeProgress, Outcome
 from slipway_operator.core.steps import HookMark, OnNode, RunJob
@@ -48,7 +49,7 @@ async def _before_all(run: NodeRun, once: OnceHook) -> Outcome:
             return Outcome(result="held")
         if (closer := await shared.join(once.name)) is None:
             return Outcome()
-        advice = f"To see what holds that rollout up, run: slipway status {closer.argument}"
+        advice = how_to_see_holder(closer)
         return WaitReason(f"{closer} to finish taking back hook {once.name}", advice=advice)
 
     # A command that was begun is followed to its end, also through a cancellation.

@@ -14,7 +14,7 @@ from slipway_operator.activities.rollout.node.locks import Lock
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
 from slipway_operator.activities.rollout.plan.store import unchecked_plan
 from slipway_operator.core import nodes
-from slipway_operator.core.controls import Controls
+from slipway_operator.core.controls import Controls, how_to_see_holder
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import is_true, labels_of
@@ -234,9 +234,9 @@ def _reason(run: NodeRun, claim: Claim, obstacle: Obstacle, foreign: list[Hold])
     }[obstacle.kind]
     stuck = [hold for hold in foreign if hold.standing not in (Standing.WORKING, Standing.WAITING)]
     advice = []
-    for holder in [hold.claim.owner.argument for hold in (stuck or foreign)[:1]]:
-        advice.append(f"To see what holds that rollout up, run: slipway status {holder}")
-        advice.append(f"To end it, run: slipway cancel {holder}")
+    for holder in [hold.claim.owner for hold in (stuck or foreign)[:1]]:
+        advice.append(how_to_see_holder(holder))
+        advice.append(f"To end it, run: slipway cancel {holder.argument}")
     if obstacle.kind == "check" and foreign:
         override = run.how_to_override("health", f"{obstacle.check}/{run.node}")
         advice.append(f"To go on with this node regardless, run: {override}")
