@@ -201,3 +201,23 @@ def test_a_cancellation_ends_though_the_workload_cluster_is_out_of_reach(make_la
     upgrade.until_gone()
     assert (cordoned(lab), fleet.held()) == ({"worker-1"}, set())
     lab.clear_faults()
+
+
+def test_coredns_comes_back_when_a_control_planes_upgrader_is_given_up_on(make_lab):
+    lab = make_lab(control_planes=1, workers=0, pace=0.02)
+    fleet = Fleet(lab)
+    fleet.add_providers()
+    before = lab.apply(CONFIG_MAP.new("coredns", "kube-system") | {"data": {"Corefile": ".:53 {}"}})
+    lab.fault("hang", "cp-1", "kubeadm upgrade apply")
+    upgrade = fleet.upgrade_control_planes(["cp-1"])
+    wait_until(lambda: lab.ledger("kubeadm upgrade apply"))
+
+    upgrade.set(cancel="true")
+    upgrade.until("Cancelling")
+    stays(lambda: lab.find("ConfigMap", "coredns", "kube-system") is None, seconds=1)
+    upgrade.set(override="command/cp-1")
+
+    upgrade.until("Cancelled")
+    assert lab.get("ConfigMap", "coredns", "kube-system")["data"] == before["data"]
+    assert lab.find("ConfigMap", COPY.name, NS) is None
+    lab.clear_faults()

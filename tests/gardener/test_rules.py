@@ -1,10 +1,14 @@
 """The contract's decisions, gVisor's options and the installer's progress, without a cluster."""
 
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
 import pytest
 
+from slipway_operator.activities.gardener import steps
 from slipway_operator.activities.gardener.actions import InstallGVisor
 from slipway_operator.activities.gardener.api import API
-from slipway_operator.activities.gardener.contract import FINALIZER, next_operation
+from slipway_operator.activities.gardener.contract import FINALIZER, Verb, next_operation
 from slipway_operator.activities.gardener.gvisor import GVisor
 from slipway_operator.activities.gardener.installer import (
     containerd_nodes,
@@ -16,6 +20,7 @@ from slipway_operator.activities.gardener.installer import (
 from slipway_operator.activities.gardener.models import crds, spec_of
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.selectors import LabelSelector
+from tests.gardener.gated_actuator import Gated
 from tests.gardener.seed import runtime
 from tests.support import upstream
 from tests.support.crds import assert_matches_upstream
@@ -146,3 +151,21 @@ def test_a_release_url_with_a_password_is_refused_without_showing_it(monkeypatch
     with pytest.raises(ValueError, match="SLIPWAY_GVISOR_RELEASE_URL") as refusal:
         GVisor()
     assert "hunter2" not in str(refusal.value)
+
+
+async def test_an_actuator_that_never_returns_fails_its_attempt(monkeypatch, tmp_path):
+    monkeypatch.setattr(steps, "_LONGEST_ATTEMPT", timedelta(seconds=1))
+    monkeypatch.setattr(steps, "actuator_for", lambda _: Gated())
+    (tmp_path / "hold").touch()
+    job = SimpleNamespace(
+        manifest={"spec": {"type": "gated"}},
+        spec=SimpleNamespace(provider_config={"folder": tmp_path}),
+        ref=SimpleNamespace(name="stuck"),
+        asked=True,
+        began=datetime.now(UTC),
+    )
+
+    result = await steps._run_actuator(job, Verb.RECONCILE)
+
+    assert (result.failed, result.hopeless) == (True, False)
+    assert result.message.endswith("failed: the actuator did not return within 1s")
