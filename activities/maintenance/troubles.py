@@ -200,11 +200,10 @@ def _line(at: Situation, each: Trouble, questions: Sequence[Question]) -> str:
         way_out = f"To upgrade it again, name a later version, or run: {command}" if each.token else ""
     elif not each.token:
         way_out = ""
-    elif each.time and each.tries:
-        way_out = f"That was try {each.tries} of {TRIES}. The node goes back into service until a later check."
-    elif each.time:
-        way_out = f"It is tried again at a later check, or when you run: {retry}"
     else:
-        tried = f"That was try {TRIES} of {TRIES}. The node goes back into service. " if each.tries else ""
-        way_out = f"{tried}It is not tried again until you edit the policy, or run: {retry}"
+        tried = f"That was try {each.tries} of {TRIES}. The node goes back into service. " if each.tries else ""
+        if each.time:
+            way_out = f"{tried}It is tried again at a later check, or when you run: {retry}"
+        else:
+            way_out = f"{tried}It is not tried again until you edit the policy, or run: {retry}"
     return f"{_HEADING[each.work]}: {each.message} {way_out}".strip()

@@ -95,11 +95,7 @@ def test_whatever_happens_policies_do_only_what_is_asked_and_come_to_rest(seed):
     assert not world.open_runs
     for shown in world.shown.values():
         assert shown.reason == "UpToDate" or shown.memory.troubles or shown.memory.obstacles
-        assert (
-            not shown.memory.troubles
-            or "slipway retry" in shown.summary.message
-            or "later check" in shown.summary.message
-        )
+        assert not shown.memory.troubles or "slipway retry" in shown.summary.message
 
     world.ailments.clear()
     world.rolled_back.clear()

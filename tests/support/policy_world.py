@@ -183,7 +183,9 @@ class World:
             verdict = self._assess(name)
             patch(policy, policy_status(policy, verdict, self.now))
             self.events += verdict.events
-            self.shown |= {name: verdict} if verdict.summary else {}
+            if summary := verdict.summary:
+                self.shown[name] = verdict
+                assert not summary.questions or f"slipway retry maintenancepolicy/{name}" in summary.message
             if lost:
                 return verdict
             self.runs = [run for run in self.runs if run.ref not in verdict.discard]
