@@ -174,14 +174,16 @@ def _scope_last(argv: list[str]) -> list[str]:
 
 def main(argv: list[str] | None = None) -> None:
     gc.set_threshold(50_000)  # At the default, collecting takes a good part of the time that the imports do.
-    defer_unused_imports()
     name = "kubectl slipway" if Path(sys.argv[0]).name == "kubectl-slipway" else "slipway"
     try:
+        defer_unused_imports()
         build()(_scope_last(sys.argv[1:] if argv is None else argv), prog_name=name)
     except BadInput as error:
         from slipway_operator.starter.views.text import warn
 
         warn(f"error: {error}")
         sys.exit(2)
+    except KeyboardInterrupt:  # Typer does the same, but only once it has built the commands.
+        sys.exit(130)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

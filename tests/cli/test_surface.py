@@ -61,6 +61,12 @@ def test_without_the_lab_it_offers_neither_lab_nor_demo():
     assert set(re.findall(r"^  ([a-z][a-z-]+)  ", done.stdout, re.MULTILINE)) == set(COMMANDS) - {"demo", "lab"}
 
 
+def test_ctrl_c_while_a_command_starts_prints_no_traceback():
+    script = f"import signal, typer; typer.main.get_command = lambda _: signal.raise_signal(signal.SIGINT){HELP}"
+    done = subprocess.run([sys.executable, "-c", script, "list"], env=environment(), capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (130, False)
+
+
 def test_every_option_of_a_rollout_has_its_flag():
     for command in ("apply", "plan", "upgrade", "renew-certs"):
         assert spelt(Policy.model_fields) <= flags_of(command)
