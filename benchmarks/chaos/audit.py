@@ -58,6 +58,8 @@ def _act_of(entry: Json, tasks: dict[str, Act]) -> Act | None:
             return Act(at, "uncordon", name)
         case "create", "leases", None if perhaps and name.startswith(NODE_LOCK):
             return Act(at, "lock", name.removeprefix(NODE_LOCK), spec.get("holderIdentity", ""))
+        case "create", "leases", None if perhaps and name.startswith("slipway-queue-"):
+            return Act(at, "queue", dig(body, "metadata", "annotations", "slipway.dev/node"), spec["holderIdentity"])
         case "delete", "leases", None if done and name.startswith(NODE_LOCK):
             return Act(at, "unlock", name.removeprefix(NODE_LOCK))
         case "create", "nodetasks", None if perhaps and spec.get("action", CHECK_IDLE) != CHECK_IDLE:

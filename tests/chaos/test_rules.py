@@ -116,6 +116,11 @@ def noted(*notes):
     return {"person": [Act(at, what, *(rest[2:] or [""]), *rest[:2]) for at, what, *rest in notes]}
 
 
+def queued(at):
+    """`a` has had the lock of w1 since long before its visit, and joins the queue."""
+    return {"slipway": [Act(1, "lock", "w1", "a"), Act(at, "queue", "w1", "a")]}
+
+
 def down(node, start, end):
     return {"spells": [Spell(node, "kubelet", "fault", start, end)]}
 
@@ -178,6 +183,9 @@ BREACHES += [
         "S14: cordon on w2 while w1 was in hand",
         mixed(A, BESIDE, noted((0, "allows", "", "2"), (0, "added a health check"))),
     ),
+    ("S14: cordon on w2 while w1 was in hand", mixed(queued(14), A, BESIDE)),
+    ("S14: cordon on w2 while w1 was in hand", mixed(queued(28), visit("a", "w1", 30), BESIDE)),
+    ("S14: cordon on w1 while w2 was in hand", mixed(queued(14), visit("a", "w1", 18), BESIDE)),
     ("S14: cordon on w1 while the HealthCheck", mixed(A, noted((0, "added a health check"), (1, "degraded")))),
     ("S14: cordon on w2 while `echo hook-out` was not", mixed(A, B, *HOOKED)),
     ("S14: cordon on w2 while `echo hook-set` was not", mixed(A, B, *ONCE, hook(UNSET, "a", "w1", 25))),
@@ -216,6 +224,7 @@ EXCUSED |= {
     "a soak that was watched": mixed(*CANARY, down("w1", 14, 16), down("w2", 14, 29)),
     "a wider limit": mixed(A, BESIDE, noted((0, "allows", "", "2"))),
     "a failed control plane that serves": mixed(visit("a", "cp-1", 10), BESIDE, noted((14, "saw a failure", "a"))),
+    "a node that keeps its lock and gives up its turn": mixed(queued(14), visit("a", "w1", 30), BESIDE),
     "a check that holds again": mixed(A, noted((0, "added a health check"), (1, "degraded"), (9, "mended"))),
     "a hook around the node": mixed(A, *HOOKED, hook(BACK, "a", "w1", 19), noted((50, "saw all end"))),
     "a hook that the last rollout closes": mixed(A, B, *ONCE, hook(UNSET, "b", "w2", 45), noted((50, "saw all end"))),

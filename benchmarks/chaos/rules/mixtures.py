@@ -88,16 +88,27 @@ def _outside(start: float, end: float, gaps: list[tuple[float, float]]) -> float
 
 
 def limits_belong_to_the_cluster(seen: Evidence) -> Iterator[str]:
-    for hold, first in seen.visits:
-        beside = [other for other, _ in seen.visits if other.node != hold.node and other.start < hold.start]
+    for hold, began, first in _turns(seen):
+        beside = [other for other, _ in seen.visits if other.node != hold.node and other.start < began]
         beside = [other for other in beside if first.time < other.end and not _is_parked(seen, other, first.time)]
         limit = min(_width(seen, each.owner, first.time) for each in (hold, *beside))
         # The round's HealthCheck allows no node down.
         if len(beside) >= (1 if seen.notes("added a health check") else limit):
             yield f"{first.what} on {hold.node} while {', '.join(other.node for other in beside)} was in hand"
+    for hold, first in seen.visits:
         if any(note.time + GRACE < hold.start and first.time < end for note, end in seen.spans("degraded", "mended")):
             yield f"{first.what} on {hold.node} while the HealthCheck did not hold"
     yield from _hooks_hold(seen)
+
+
+def _turns(seen: Evidence) -> Iterator[tuple[Hold, float, Act]]:
+    """When each turn began, and its first disturbance. A node that queues with its lock takes another turn."""
+    for hold, first in seen.visits:
+        yield hold, hold.start, first
+        for queued in filter(hold.covers, seen.requests("queue")):
+            again = next((act for act in seen.disturbances if hold.covers(act) and act.time > queued.time), None)
+            if again and _serves(seen, hold.node, queued.time):
+                yield hold, again.time, again
 
 
 def _width(seen: Evidence, owner: str, at: float) -> int:
@@ -105,13 +116,18 @@ def _width(seen: Evidence, owner: str, at: float) -> int:
 
 
 def _is_parked(seen: Evidence, hold: Hold, at: float) -> bool:
-    """Whether its rollout has failed or is being stopped, and the node serves as well as it can."""
+    """Whether its rollout has failed, is being stopped or waits for another turn, and the node serves."""
     halts = seen.notes("meant to cancel", "meant to delete", owner=hold.owner)
     failures = seen.notes("saw a failure", owner=hold.owner)
-    if not any(act.time < at for act in halts) and not any(hold.start < act.time < hold.end for act in failures):
-        return False
-    is_down = any(each[:2] == (hold.node, "kubelet") and each.start + GRACE < at < each.end for each in seen.spells)
-    return not is_down and (hold.node in seen.control_planes or not seen.is_cordoned(hold.node, at))
+    moves = [act for act in (*seen.requests("queue"), *seen.disturbances) if hold.covers(act) and act.time < at]
+    is_halted = any(act.time < at for act in halts) or any(hold.start < act.time < hold.end for act in failures)
+    is_queued = bool(moves) and max(moves).what == "queue"
+    return (is_halted or is_queued) and _serves(seen, hold.node, at)
+
+
+def _serves(seen: Evidence, node: str, at: float) -> bool:
+    is_down = any(each[:2] == (node, "kubelet") and each.start + GRACE < at < each.end for each in seen.spells)
+    return not is_down and (node in seen.control_planes or not seen.is_cordoned(node, at))
 
 
 def _hooks_hold(seen: Evidence) -> Iterator[str]:
