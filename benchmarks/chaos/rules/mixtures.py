@@ -90,8 +90,10 @@ def _outside(start: float, end: float, gaps: list[tuple[float, float]]) -> float
 def limits_belong_to_the_cluster(seen: Evidence) -> Iterator[str]:
     for hold, began, first in _turns(seen):
         beside = [other for other, _ in seen.visits if other.node != hold.node and other.start < began]
-        beside = [other for other in beside if first.time < other.end and not _is_parked(seen, other, first.time)]
-        limit = min(_width(seen, each.owner, first.time) for each in (hold, *beside))
+        beside = [other for other in beside if first.time < other.end and _counts(seen, other, first.time)]
+        # A node that is at rest takes up room, but only one that is worked on sets a limit for other rollouts.
+        working = [each for each in beside if not (_is_halted(seen, each, first.time) or _is_paused(seen, each, began))]
+        limit = min(_width(seen, each.owner, first.time) for each in (hold, *working))
         # The round's HealthCheck allows no node down.
         if len(beside) >= (1 if seen.notes("added a health check") else limit):
             yield f"{first.what} on {hold.node} while {', '.join(other.node for other in beside)} was in hand"
@@ -115,14 +117,22 @@ def _width(seen: Evidence, owner: str, at: float) -> int:
     return max((int(act.detail) for act in seen.notes("allows", owner=owner) if act.time < at), default=1)
 
 
-def _is_parked(seen: Evidence, hold: Hold, at: float) -> bool:
-    """Whether its rollout has failed, is being stopped or waits for another turn, and the node serves."""
+def _counts(seen: Evidence, hold: Hold, at: float) -> bool:
+    return not (_is_halted(seen, hold, at) and _serves(seen, hold.node, at))
+
+
+def _is_halted(seen: Evidence, hold: Hold, at: float) -> bool:
+    """Whether its rollout has failed, is being stopped, or waits for another turn."""
     halts = seen.notes("meant to cancel", "meant to delete", owner=hold.owner)
     failures = seen.notes("saw a failure", owner=hold.owner)
     moves = [act for act in (*seen.requests("queue"), *seen.disturbances) if hold.covers(act) and act.time < at]
-    is_halted = any(act.time < at for act in halts) or any(hold.start < act.time < hold.end for act in failures)
     is_queued = bool(moves) and max(moves).what == "queue"
-    return (is_halted or is_queued) and _serves(seen, hold.node, at)
+    return is_queued or any(act.time < at for act in halts) or any(hold.start < act.time < hold.end for act in failures)
+
+
+def _is_paused(seen: Evidence, hold: Hold, at: float) -> bool:
+    """Not every pause is the person's own, but it is they who end each."""
+    return any(at - GRACE < act.time < hold.end for act in seen.notes("resumed", "unsuspended", owner=hold.owner))
 
 
 def _serves(seen: Evidence, node: str, at: float) -> bool:
