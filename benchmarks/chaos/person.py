@@ -11,6 +11,7 @@ from benchmarks.chaos.evidence import Act
 from benchmarks.chaos.terminal import Command
 from benchmarks.harness import await_true
 from slipway_operator.core.controls import Controls
+from slipway_operator.core.decisions import decisions_of
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig, name_of
 from slipway_operator.core.status import PREFIX, Phase, Question, Summary, summary_of
@@ -201,7 +202,13 @@ class Person:
             self._follow(resource, "resume", lambda controls: not controls.paused)
 
     def _open_questions(self, resource: Resource) -> list[Question]:
-        return [each for each in resource.summary.questions if each.token not in self._answered]
+        """An answer is refused if its question has just been withdrawn, as by a pause. Then it is asked again."""
+        refused = {each.subject.partition(" ")[2] for each in decisions_of(resource.obj) if each.verb == "refused"}
+        return [
+            each
+            for each in resource.summary.questions
+            if each.token not in self._answered or (each.token in refused and not resource.controls.answer_to(each))
+        ]
 
     def _answer(self, resource: Resource, verb: str, questions: list[Question]) -> bool:
         """The command names the node, or it would also answer a question that the person has not noted."""
