@@ -4,6 +4,7 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Self
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp_socks import ProxyConnectionError, ProxyConnector, ProxyError, ProxyTimeoutError
@@ -26,6 +27,7 @@ class _Clients:
     def __init__(self, access: Access) -> None:
         self.tls = access.tls
         self._pools: list[aiohttp.TCPConnector] = []
+        self.responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self.for_requests = self._client(access, connections=32)
         self.for_watches = self._client(access, connections=0)
 
@@ -47,6 +49,9 @@ class _Clients:
         return ApiClient(configuration)
 
     async def close(self) -> None:
+        # Closing a pool neither wakes those who read from it nor leaves their timeouts running.
+        for response in list(self.responses):
+            response.close()
         for each in (self.for_requests, self.for_watches, *self._pools):
             await each.close()
 
@@ -75,7 +80,7 @@ class Kube(Calls):
             await clients.close()
 
     async def _clients_for(self, access: Access) -> _Clients:
-        """A new certificate needs new connections. The previous ones stay open for the calls that are under way."""
+        """New credentials get new connections. The previous ones stay open for the calls that are under way."""
         if not self._clients or self._clients[-1].tls is not access.tls:
             self._clients.append(_Clients(access))
             if len(self._clients) > 2:
@@ -106,6 +111,7 @@ class Kube(Calls):
             url = access.server.rstrip("/") + path + query
             answer = await client.call_api(method, url, sent, body, _request_timeout=timeout)
             async with answer.response as response:
+                clients.responses.add(response)
                 if response.status == 401:
                     self.credentials.expire()
                     advice = self.credentials.problem or "Log in again, or renew them."

@@ -1,9 +1,11 @@
 """The real kubectl and Slipway get the same files, and the real API server says who each of them is."""
 
+import asyncio
 import base64
 import json
 import os
 import shutil
+from contextlib import aclosing
 
 import pytest
 
@@ -15,6 +17,7 @@ from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import Credentials, Handover, from_environment, from_text
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.proxies import proxy_from_environment
+from slipway_operator.kube.watch import watch_objects
 from tests.kube.relays import relay
 
 V1 = "client.authentication.k8s.io/v1"
@@ -263,6 +266,27 @@ async def test_a_new_certificate_gets_new_connections_and_cuts_off_no_watch(file
         for content, name in ((files.config(), ADMIN), (certified, CERTIFIED)):
             files.write("config", content)
             assert (await kube.request("POST", WHO, body=REVIEW))["status"]["userInfo"]["username"] == name
+
+
+@pytest.mark.parametrize("is_reading", [True, False])
+async def test_a_watch_goes_on_when_later_credentials_close_its_connection(files, is_reading):
+    def logged_in(name):
+        user = {"token": files.admin, "as": name, "as-groups": ["system:masters"]}
+        inline = {"certificate-authority": None, "certificate-authority-data": files.data("ca.crt")}
+        return from_text(json.dumps(files.config(user, inline)).encode(), "")
+
+    async with Kube(logged_in("first")) as kube, aclosing(watch_objects(kube, CONFIG_MAP, labels="x")) as changes:
+
+        async def next_of(wanted):
+            return await anext(obj async for event, obj in changes if event == wanted)
+
+        await next_of("LISTED")
+        for name in ("first", "second", "third", "fourth"):
+            added = asyncio.create_task(next_of("ADDED")) if is_reading else next_of("ADDED")
+            assert kube.credentials.switch_to(logged_in(name))
+            await kube.create(CONFIG_MAP, CONFIG_MAP.new(name, "default", labels={"x": ""}))
+            assert (await asyncio.wait_for(added, 60))["metadata"]["name"] == name
+        await kube.request("DELETE", path_of(CONFIG_MAP, "default"), params={"labelSelector": "x"})
 
 
 async def test_a_plugin_runs_again_only_on_expiry_or_a_401_and_its_failure_is_told(files, monkeypatch):
