@@ -74,7 +74,7 @@ services:
       SLIPWAY_WAIT_FOR_CLUSTER: "true"
       # For a namespace that was created with a shorter one.
       SLIPWAY_RETENTION: 90d
-      SLIPWAY_APIS: ${SLIPWAY_APIS:-kubeadm,node-rollout}
+      SLIPWAY_APIS: ${SLIPWAY_APIS:-kubeadm,node-rollout,reconfigure}
       SLIPWAY_AGENT_IMAGE: ${SLIPWAY_AGENT_IMAGE:-}
       SLIPWAY_PYTHON_IMAGE: ${SLIPWAY_PYTHON_IMAGE:-}
     volumes:

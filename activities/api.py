@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.rollout.contract import Contract
-from slipway_operator.activities.rollout.engine import LetsChildGoOn
+from slipway_operator.activities.rollout.engine import Parent
 from slipway_operator.activities.rollout.node.run import NodeRun
 from slipway_operator.core.kinds import CRD, DEPLOYMENT, Kind, Ref
 from slipway_operator.core.model import Json
@@ -127,7 +127,7 @@ class Served:
     related: Sequence[Related] = ()
     rollout: type[RolloutDriver] | None = None
     """For kinds that the shared rollout engine runs."""
-    lets_child_go_on: LetsChildGoOn | None = None
+    parent: Parent | None = None
     """For a kind that makes rollouts. The engine asks it before each step that leads to a change of a node."""
     steerable: bool = False
     """It is not a rollout, but it honours `slipway.dev/paused` and `slipway.dev/cancel`."""

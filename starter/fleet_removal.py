@@ -6,9 +6,9 @@ from contextlib import suppress
 from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.fleet.members import list_members, queue_suffix, reach, why_unreachable
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, Member, secret_name
-from slipway_operator.activities.fleet.plan import FLEET_UID_LABEL, KINDS
+from slipway_operator.activities.fleet.plan import FLEET_UID_LABEL
 from slipway_operator.activities.fleet.promotion import Promotion
-from slipway_operator.activities.fleet.recall import recall
+from slipway_operator.activities.fleet.recall import recall, rollouts_in
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import NODE, SECRET, Ref
 from slipway_operator.core.nodes import CORDONED_BY
@@ -97,9 +97,8 @@ async def _find(hub: Context, name: str, own_way: Context | None) -> Member:
 async def _unfinished(there: Context, member: Member) -> dict[Ref, Summary]:
     """What the hub was running there, or had asked the member's own worker for."""
     return {
-        Ref.to(kind, each): summary_of(each)
-        for kind in KINDS.values()
-        for each in await there.kube.list_if_served(kind, metadata_only=True)
+        ref: summary_of(each)
+        for ref, each in (await rollouts_in(there.kube)).items()
         if (
             not summary_of(each).finished
             if FLEET_UID_LABEL in labels_of(each)

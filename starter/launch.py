@@ -15,6 +15,7 @@ from slipway_operator.core.health_checks import HEALTH_CHECK
 from slipway_operator.core.kinds import NAMESPACE, Kind, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, annotations_of, finalizers_of, is_deleting
+from slipway_operator.core.plan import DIFFERENCES
 from slipway_operator.core.status import CONFIRMED_PLAN, PREFIX, summary_of
 from slipway_operator.core.text import first_line, some
 from slipway_operator.kube.errors import KubeError
@@ -26,6 +27,7 @@ from slipway_operator.starter.helm_releases import with_helm_warnings
 from slipway_operator.starter.manifests import Document
 from slipway_operator.starter.plans import fleet_warnings, plan_of, show_plans, with_companions
 from slipway_operator.starter.resources import Resource, connected
+from slipway_operator.starter.views.plan import section_lines
 from slipway_operator.starter.views.progress import follow_all
 from slipway_operator.starter.views.text import say, warn
 from slipway_operator.worker.connections import connect_temporal
@@ -33,6 +35,8 @@ from slipway_operator.worker.settings import Settings
 
 First = Callable[[], Awaitable[Resource]] | None
 """What to do to another resource once nothing more can refuse the work, just before it is written."""
+Follow = Callable[..., Awaitable[None]]
+"""`follow_all`, or something in its place that takes the resources and `attended`."""
 
 
 async def apply(scope: Scope, documents: Sequence[Document], flags: Mapping[str, str], how: Launch) -> None:
@@ -46,7 +50,14 @@ async def apply(scope: Scope, documents: Sequence[Document], flags: Mapping[str,
 
 
 async def launch(
-    context: Context, kind: Kind, stem: str, spec: Json, flags: Mapping[str, str], how: Launch, first: First = None
+    context: Context,
+    kind: Kind,
+    stem: str,
+    spec: Json,
+    flags: Mapping[str, str],
+    how: Launch,
+    first: First = None,
+    follow: Follow = follow_all,
 ) -> None:
     """Start a cluster-scoped resource that a command built, or go on with the one that it built the last time."""
     (draft,) = await drafts_of(context, [Document("", kind.new(how.name or stem) | {"spec": spec})], flags, None)
@@ -54,11 +65,17 @@ async def launch(
         await show_plans(context, [draft], how.output)
         return
     worker = await built_in_for(context, [kind])
-    await _start(context, worker, [await reruns.of_a_command(context, draft, is_named=bool(how.name))], how, first)
+    draft = await reruns.of_a_command(context, draft, is_named=bool(how.name))
+    await _start(context, worker, [draft], how, first, follow)
 
 
 async def _start(
-    context: Context, worker: BuiltInWorker | None, drafts: Sequence[Draft], how: Launch, first: First = None
+    context: Context,
+    worker: BuiltInWorker | None,
+    drafts: Sequence[Draft],
+    how: Launch,
+    first: First = None,
+    follow: Follow = follow_all,
 ) -> None:
     stored = {draft.ref: obj for draft in drafts if draft.served and (obj := await draft.stored(context.kube))}
     begun = {draft.ref for draft in drafts if await _has_begun(context, draft, stored.get(draft.ref))}
@@ -68,7 +85,7 @@ async def _start(
         planned = {draft.ref for draft in drafts if draft.ref in begun and draft.driver(context)}
         resources = (await _write(context, drafts, first, planned))[bool(first) :]
         if how.wait:
-            await follow_all(resources)
+            await follow(resources)
         elif len(resources) == 1:
             say(f"To follow it, run: slipway watch {resources[0].ref.argument}")
         return
@@ -86,7 +103,7 @@ async def _start(
 
     is_new = any(confirmed.get(ref) != plan for ref, plan in shown.items())
     async with worker.starting(write, is_new=is_new, yes=how.yes) as resources:
-        await follow_all(resources[bool(first) :], attended=True)
+        await follow(resources[bool(first) :], attended=True)
 
 
 async def _has_begun(context: Context, draft: Draft, obj: Json | None) -> bool:
@@ -168,6 +185,8 @@ async def _warn_of_plan(context: Context, draft: Draft, obj: Json) -> None:
     try:
         if plan := await plan_of(context, draft, obj):
             warnings = (await with_helm_warnings(context, plan)).warnings
+            if differences := section_lines(plan.detail.get(DIFFERENCES, {})):
+                say(*differences[1:], "")
         else:
             warnings = await fleet_warnings(context, obj) if draft.kind == FLEET_ROLLOUT else []
     except KubeError as error:

@@ -23,6 +23,7 @@ _JOBS = {
         "upgrade": ("start.upgrade", "Upgrade a kubeadm cluster."),
         "reboot": ("start.reboot", "Reboot nodes, one at a time unless told otherwise."),
         "renew-certs": ("start.renew_certs", "Renew the control planes' certificates."),
+        "reconfigure": ("reconfigure.reconfigure", "Change how the control plane, kubelets or kube-proxy are set up."),
         "apply": ("start.apply", "Check, plan and start the resources in a file."),
         "plan": ("start.plan", "Show what a file would do, and change nothing."),
     },

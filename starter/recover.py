@@ -158,8 +158,11 @@ async def _ask_records(upgrade: Resource, nodes: Mapping[str, Json]) -> tuple[di
     same = {name for name, node in plan.nodes.items() if dig(nodes.get(name), "metadata", "uid") == node.uid}
     before: dict[str, Version] = {}
     ahead = {(stage.name, node) for stage in plan.stages if not stage.non_disruptive for node in stage.nodes}
+    preparing = {stage.name: stage.preparing for stage in plan.stages}
     async for progress in upgrade.records():
-        if progress.node in same and (text := progress.data.get(KUBELET_BEFORE)):
+        # A node that was only prepared still runs that kubelet, and has no copy to put back.
+        went_on = progress.step > preparing[progress.stage] or (progress.holding and not progress.ahead)
+        if progress.node in same and went_on and (text := progress.data.get(KUBELET_BEFORE)):
             before[progress.node] = max(Version.parse(text), before.get(progress.node, Version(0, 0, 0)))
         if progress.over:
             ahead.discard((progress.stage, progress.node))

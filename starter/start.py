@@ -8,12 +8,15 @@ import re
 from typing import Annotated
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
 from slipway_operator.activities.kubeadm.models import OPERATION, KubeadmOptions
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, NodeRolloutSpec
+from slipway_operator.activities.rollout.visit.models import VisitOptions
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
-from slipway_operator.core.model import Json
+from slipway_operator.core.model import Json, advice_for
+from slipway_operator.core.packages import Wanted
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.versions import version_or_minor
@@ -48,6 +51,7 @@ _MODES = {
 
 ModeFlags = Annotated[str, FlagGroup(_MODES, _execution_mode)]
 UpgradeFlags = Annotated[dict[str, str], flags_for(KubeadmOptions, without=Policy.model_fields)]
+VisitFlags = Annotated[dict[str, str], flags_for(VisitOptions, without=Policy.model_fields)]
 
 
 def upgrade(
@@ -79,11 +83,12 @@ def renew_certs(
     *,
     how: LaunchFlags,
     mode: ModeFlags,
+    visit: VisitFlags,
     scope: ScopeFlags,
     policy: PolicyFlags,
 ) -> None:
     _launch_operation(
-        scope, "renew-certs", {"renewCertificates": {"commands": certificates or ["all"]}}, mode, policy, how
+        scope, "renew-certs", {"renewCertificates": {"commands": certificates or ["all"]}}, mode, visit | policy, how
     )
 
 
@@ -93,6 +98,10 @@ def reboot(
     selector: Annotated[
         str, typer.Option("--selector", "-l", metavar="SELECTOR", help="The nodes with these labels. Default: all.")
     ] = "",
+    packages: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PACKAGE,...", help="Update these first: all, security, NAME or NAME=VERSION."),
+    ] = None,
     drain: Annotated[bool, typer.Option(help="Drain each node first.")] = True,
     how: LaunchFlags,
     scope: ScopeFlags,
@@ -103,7 +112,12 @@ def reboot(
         nodes = LabelSelector.parse(selector)
     except ValueError as error:
         raise BadInput(f"--selector: {error}.") from None
-    spec = NodeRolloutSpec(node_selector=nodes, drain=drain, reboot="IfRequired" if if_required else "Always")
+    try:
+        wanted = TypeAdapter(Wanted).validate_python(",".join(packages or []))
+    except ValidationError as error:
+        raise BadInput(f"--packages: {advice_for(error.errors()[0])}") from None
+    when = "IfRequired" if if_required else "Always"
+    spec = NodeRolloutSpec(node_selector=nodes, drain=drain, packages=wanted, reboot=when)
     _launch(scope, NODE_ROLLOUT, "reboot", spec.wire(), policy, how)
 
 

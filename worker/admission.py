@@ -7,12 +7,15 @@ from slipway_operator.activities.fleet.plan import KINDS
 from slipway_operator.activities.kubeadm.models import OPERATION, KubeadmOptions
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT
+from slipway_operator.activities.reconfigure.models import RECONFIGURATION, ReconfigurationSpec
 from slipway_operator.activities.rollout.hooks.models import NODE_HOOK
+from slipway_operator.activities.rollout.visit.models import PACKAGES_OPTION, PINS_OPTION
 from slipway_operator.core.agent_pods import AGENT_ACCOUNT
 from slipway_operator.core.health_checks import HEALTH_CHECK
 from slipway_operator.core.kinds import SECRET, Kind
 from slipway_operator.core.model import Json
 from slipway_operator.core.node_task import NODE_TASK
+from slipway_operator.core.packages import ALL, SECURITY
 from slipway_operator.core.rbac import (
     ADMISSION_BINDING,
     ADMISSION_POLICY,
@@ -45,10 +48,22 @@ def _commands() -> list[Json]:
         ),
         (NODE_HOOK, "spec", _changed("?spec")),
     ]
+    # A flag or a volume of a static pod is as good as a command. So is the right to apply an edited ConfigMap.
+    asked = [field.alias for name, field in ReconfigurationSpec.model_fields.items() if name != "policy"]
+    guarded.append((RECONFIGURATION, "spec", " || ".join(_changed(f"?spec.?{field}") for field in asked)))
+    guarded += [(RECONFIGURATION, PREFIX + option, _sets(option)) for option in ("binary-dir", "kubeadm-patches")]
     for option in CHOOSES_PROGRAMS:
-        path = f"metadata.?annotations[?'{PREFIX}{option}']"
-        when = f"object.{path}.hasValue() && {_changed(path)}"
-        guarded += [(kind, PREFIX + option, when) for kind in (OPERATION, MAINTENANCE_POLICY)]
+        guarded += [(kind, PREFIX + option, _sets(option)) for kind in (OPERATION, MAINTENANCE_POLICY)]
+    names = _names_packages("object.?spec.?packages.orValue([])")
+    when = f"{names} && ({_changed('?spec.?packages')} || {_changed('?spec.?nodeSelector')})"
+    guarded += [(kind, "A name in spec.packages", when) for kind in (NODE_ROLLOUT, MAINTENANCE_POLICY)]
+    path = _annotation(PACKAGES_OPTION)
+    names = _names_packages(f"object.{path}.orValue('').split(',')")
+    when = f"{names} && ({_changed(path)} || {_changed(_annotation('selector'))})"
+    guarded += [(kind, f"A name in {PREFIX}{PACKAGES_OPTION}", when) for kind in (OPERATION, MAINTENANCE_POLICY)]
+    guarded += [
+        (kind, PREFIX + PINS_OPTION, _sets(PINS_OPTION)) for kind in (OPERATION, NODE_ROLLOUT, MAINTENANCE_POLICY)
+    ]
     checks = {
         f"request.kind.kind != '{kind.name}' || !({when}) || {allowed}": (
             f"{field} chooses what root does on nodes, which takes the verb {verb} on {right.qualified}. "
@@ -58,6 +73,18 @@ def _commands() -> list[Json]:
     }
     kinds = dict.fromkeys(kind for kind, _, _ in guarded)
     return _enforced(COMMANDS_POLICY, [_rule(kind, ["CREATE", "UPDATE"]) for kind in kinds], checks)
+
+
+def _annotation(option: str) -> str:
+    return f"metadata.?annotations[?'{PREFIX}{option}']"
+
+
+def _sets(option: str) -> str:
+    return f"object.{_annotation(option)}.hasValue() && {_changed(_annotation(option))}"
+
+
+def _names_packages(words: str) -> str:
+    return f"{words}.exists(word, !(word.trim() in ['', '{ALL}', '{SECURITY}']))"
 
 
 def _changed(path: str) -> str:
@@ -101,9 +128,13 @@ def _fleet_rollouts() -> list[Json]:
         )
         for kind in KINDS.values()
     }
-    steps = f"{template}.spec.?steps.orValue([]).size() > 0"
+    steps = f"{template}.kind == '{RECONFIGURATION.name}' || {template}.spec.?steps.orValue([]).size() > 0"
     programs = f"{list(CHOOSES_PROGRAMS)}.exists(name, {template}.?options[?name].hasValue())"
-    checks[f"!({steps} || {programs}) || {_may(RUN_COMMANDS.verbs[0], RUN_COMMANDS.kind)}"] = (
+    listed = _names_packages(f"{template}.spec.?packages.orValue([])")
+    annotated = _names_packages(f"string({template}.?options[?'{PACKAGES_OPTION}'].orValue('')).split(',')")
+    checks[
+        f"!({steps} || {programs} || {listed} || {annotated}) || {_may(RUN_COMMANDS.verbs[0], RUN_COMMANDS.kind)}"
+    ] = (
         f"spec.template chooses what root does on nodes, which takes the verb {RUN_COMMANDS.verbs[0]} on "
         f"{RUN_COMMANDS.kind.qualified}. Ask to be bound to the ClusterRole {COMMANDS_ROLE}."
     )

@@ -10,6 +10,7 @@ from slipway_operator.activities.fleet.models import Member
 from slipway_operator.activities.fleet.plan import KINDS
 from slipway_operator.activities.kubeadm import api as kubeadm
 from slipway_operator.activities.node_rollout import api as node_rollout
+from slipway_operator.activities.reconfigure import api as reconfigure
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import SECRET, SERVICE_ACCOUNT, Kind, Ref
 from slipway_operator.core.model import Json
@@ -21,7 +22,7 @@ from slipway_operator.worker import install
 from slipway_operator.worker.cluster_lease import CLAIM_PREFIX, CLAIMS, all_claims, vacated
 from slipway_operator.worker.install import Footprint
 
-MEMBER_APIS = (kubeadm.API, node_rollout.API)
+MEMBER_APIS = (kubeadm.API, node_rollout.API, reconfigure.API)
 DRIVERS = {served.kind: served.rollout for api in MEMBER_APIS for served in api.served if served.rollout}
 
 

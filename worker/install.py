@@ -139,12 +139,9 @@ def roles(name: str, account: str, namespace: str, grants: Sequence[Permission])
 
 
 def crds(apis: Sequence[Api] | None = None) -> list[Json]:
-    return [
-        crd(),
-        models.crd(),
-        health_checks.crd(),
-        *(crd for api in apis or all_apis() for crd in api.crds()),
-    ]
+    """Two APIs may share the kind of their records."""
+    of_apis = {name_of(crd): crd for api in apis or all_apis() for crd in api.crds()}
+    return [crd(), models.crd(), health_checks.crd(), *of_apis.values()]
 
 
 async def install_crds(kube: Kube, apis: Sequence[Api] | None = None) -> dict[str, str]:

@@ -11,6 +11,7 @@ from slipway_operator.activities.kubeadm import api as kubeadm
 from slipway_operator.activities.maintenance import api as maintenance
 from slipway_operator.activities.node_observability import api as node_observability
 from slipway_operator.activities.node_rollout import api as node_rollout
+from slipway_operator.activities.reconfigure import api as reconfigure
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.workflows.dataplane import DataPlaneWorkflow, NodeWorkflow, RoleWorkflow
 from slipway_operator.workflows.fleet import ClusterWorkflow, FleetWorkflow
@@ -36,6 +37,7 @@ def all_apis() -> tuple[Api, ...]:
     return (
         kubeadm.API,
         node_rollout.API,
+        reconfigure.API,
         maintenance.API,
         fleet.API,
         eks_anywhere.API,

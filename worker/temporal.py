@@ -22,9 +22,10 @@ from slipway_operator.activities.rollout.node_selection import ChoiceActivities
 from slipway_operator.activities.rollout.plan.freeze import PlanActivities
 from slipway_operator.activities.rollout.stage import WaveActivities
 from slipway_operator.activities.rollout.status import StatusActivities
+from slipway_operator.activities.rollout.visit.models import VisitOptions
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.objects import annotate
-from slipway_operator.core.policy import ControlAnnotations
+from slipway_operator.core.policy import ControlAnnotations, Options
 from slipway_operator.core.status import PREFIX
 from slipway_operator.worker.registry import served_by, workflows_of
 from slipway_operator.worker.settings import Settings
@@ -73,7 +74,7 @@ def build_workers(
     if MAIN_QUEUE in settings.queues:
         served = served_by(apis)
         _check_default_options(served, settings.default_options)
-        parents = {each.kind: each.lets_child_go_on for each in served if each.lets_child_go_on}
+        parents = {each.kind: each.parent for each in served if each.parent}
         engine = Engine(context, {each.kind: each.rollout(context) for each in served if each.rollout}, parents)
         holders = [
             RequestActivities(context, {each.kind: each.needs_work for each in served}),
@@ -100,6 +101,7 @@ def _check_default_options(served: Sequence[Served], defaults: Mapping[str, str]
     """A mistake would otherwise be written onto every resource."""
     models = [each.rollout.options_model for each in served if each.rollout]
     known = {name for model in models for name in model.names()} - ControlAnnotations.names()
+    known -= VisitOptions.names() - Options.names()  # No resource may update or reboot nodes without saying so.
     try:
         for name in sorted(defaults.keys() - known):
             raise BadInput(f"{name}: no rollout takes such a default.{did_you_mean(name, known)}")

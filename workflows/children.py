@@ -49,7 +49,7 @@ class NodeEnded:
     lost: bool = False
     """Its workflow was terminated."""
     seconds: float = 0
-    """How long it took, if it went from its first step to its last in one go."""
+    """How long it took, if it went through its place in the window in one go."""
 
 
 Event = ControlsChanged | StatusDue | BudgetsRelaxed | CancelAsked | NodeEnded | Note
@@ -103,7 +103,7 @@ class Children:
         """Each node's end arrives in the inbox."""
         at = state.at
         # Nodes that start at the same instant go through every step together, and slow one another down.
-        spread = not (self._nodes or at.stage.non_disruptive or at.outline.dry_run)
+        spread = not (self._nodes or state.preparing or at.stage.non_disruptive or at.outline.dry_run)
         gap = min(_BETWEEN_STARTS, _LONGEST_RAMP / len(nodes)) if spread else timedelta()
         for index, (node, decision) in enumerate(nodes.items()):
             self._nodes[node] = asyncio.create_task(
@@ -150,21 +150,23 @@ class Children:
         name = job.node_state.node
         attempt = job.node_state.attempt + bool(job.decision)
         answer = f"{job.decision.verb}, " if job.decision else ""
+        part = ["prepare"] if job.node_state.ahead else []
         began = workflow.time() + job.delay.total_seconds()
         try:
             node = await workflow.execute_child_workflow(
                 MaintainNode.run,
                 job,
-                id=child_workflow_id(job.owner, state.at.stage.name, name),
-                static_summary=name[:170] + (f" ({answer}attempt {attempt})" if attempt > 1 else ""),
+                id=child_workflow_id(job.owner, state.at.stage.name, name, *part),
+                static_summary=" ".join([*part, name[:160]]) + (f" ({answer}attempt {attempt})" if attempt > 1 else ""),
                 search_attributes=search.for_child(job.owner, name),
                 memo=workflow.memo(),
             )
-            whole = node.state == State.DONE and job.node_state.state == State.WAITING
+            whole = node.state == State.DONE and job.node_state.state in (State.WAITING, State.PREPARED) and not part
             ended = NodeEnded(node, seconds=workflow.time() - began if whole else 0)
         except (ChildWorkflowError, WorkflowAlreadyStartedError) as error:
             ended = self._after_failure(job.node_state, attempt, error)
-        if ended.node.state in (State.WAITING, State.PAUSED) and not (state.controls.paused or state.controls.stop):
+        held_back = (State.WAITING, State.PAUSED, *(() if part else (State.PREPARED,)))
+        if ended.node.state in held_back and not (state.controls.paused or state.controls.stop):
             # The node saw a pause that this stage has not heard of yet. Starting it again at once would spin.
             self._inbox.put(ControlsChanged())
             await workflow.sleep(timedelta(milliseconds=500), summary=f"Before {name} is tried again")

@@ -12,6 +12,7 @@ from slipway_operator.activities.rollout.payloads import (
     NodeJob,
     Note,
     StepEnd,
+    StepResult,
     UnlockCall,
 )
 from slipway_operator.core.progress import NodeState, Outcome, State
@@ -34,6 +35,7 @@ class MaintainNode:
     """It ends as soon as the node fails or is paused. Its record lets a later run go on from that step.
 
     There is no `finally`: a failed node keeps its cordon and its lock until a person decides.
+    A node that is prepared ahead of its place in the window has two runs, and no lock between them.
     """
 
     @workflow.init
@@ -45,11 +47,18 @@ class MaintainNode:
     async def run(self, job: NodeJob) -> NodeState:
         self._show()
         await self._lock()
-        while self._node.state == State.RUNNING and self._node.step < len(job.steps):
+        end = self._node.ahead or len(job.steps)
+        while self._node.state == State.RUNNING and self._node.step < end:
             self._show()
-            outcome = await self._perform()
-            is_last = self._node.step + 1 == len(job.steps) and outcome.result == "done" and not outcome.busy
-            await (self._unlock(outcome) if is_last and not self._may_wait_to_unlock() else self._record(outcome))
+            result = await self._perform()
+            outcome = result.outcome
+            is_last = self._node.step + 1 == end and outcome.result == "done" and not outcome.busy
+            if result.node_state:
+                self._node = result.node_state
+            elif is_last and not self._may_wait_to_unlock():
+                await self._unlock(outcome)
+            else:
+                await self._record(outcome)
         if self._node.state == State.RUNNING:
             await self._unlock()
         self._show()
@@ -69,19 +78,19 @@ class MaintainNode:
         )
         self._node = locked or await run_activity(NodeActivities.lock_node, call, summary) or self._node
 
-    async def _perform(self) -> Outcome:
+    async def _perform(self) -> StepResult:
         step = self._job.steps[self._node.step]
         traits = step_type(step.type)
         if self._job.dry_run:
-            return Outcome(result="dry run", output="Dry run: nothing was done.")
+            return StepResult(outcome=Outcome(result="dry run", output="Dry run: nothing was done."))
         try:
-            return await run_activity_named(traits.activity, self._call(), self._labelled(step.title), Outcome)
+            return await run_activity_named(traits.activity, self._call(), self._labelled(step.title), StepResult)
         except ActivityError as error:
             if is_cancelled_exception(error):
                 raise
             if outcome := detail_of(error, STEP_FAILED):
-                return Outcome.model_validate(outcome)
-            return Outcome.failure(cause_of(error)).but(busy=traits.runs_commands or None)
+                return StepResult(outcome=outcome)
+            return StepResult(outcome=Outcome.failure(cause_of(error)).but(busy=traits.runs_commands or None))
 
     async def _record(self, outcome: Outcome) -> None:
         summary = f"{self._labelled(self._job.steps[self._node.step].title)}: {outcome.result}"

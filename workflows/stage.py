@@ -24,7 +24,6 @@ from slipway_operator.activities.rollout.stage import WaveActivities
 from slipway_operator.activities.rollout.status import StatusActivities
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.plan import CANARY
-from slipway_operator.core.progress import Decision
 from slipway_operator.core.schedule import (
     AskWorkloads,
     Done,
@@ -121,8 +120,8 @@ class StageWorkflow:
         while True:
             await self._apply_events()
             match action := decide(state):
-                case StartNodes(nodes):
-                    await self._start(nodes)
+                case StartNodes():
+                    await self._start(action)
                 case AskWorkloads():
                     await self._ask_workloads(action)
                     continue
@@ -153,7 +152,7 @@ class StageWorkflow:
                         state.timed(seconds)
                         state.ended(node)
                         state.needs_review = state.needs_review or lost
-                        read_controls = read_controls or not node.over
+                        read_controls = read_controls or not node.is_released
                     case CancelAsked():
                         await self._cancel_resource()
                     case ControlsChanged():
@@ -202,20 +201,21 @@ class StageWorkflow:
             owner=job.owner,
             stage=job.stage,
             pending=ask.pending,
-            in_flight=list(state.in_flight),
+            in_flight=state.placed,
             room=ask.room,
+            line=ask.line,
             policy=state.controls.policy,
         )
         state.choice = await run_local_activity(ChoiceActivities.choose_nodes, call, "Choose by pods and budgets")
 
-    async def _start(self, nodes: dict[str, Decision | None]) -> None:
+    async def _start(self, start: StartNodes) -> None:
         state = self._state
         if state.at.stage.taints and state.at.wave_index == 0 and not state.begun:
             await run_activity(WaveActivities.taint_pending, _wave_call(state.at), "Taint the nodes still to come")
-        state.started(list(nodes))
+        state.started(start)
         following = decide(state)
         await self._status.show(state, following if isinstance(following, Wait) else Wait(), hurried=True)
-        self._children.start(state, nodes)
+        self._children.start(state, start.nodes)
         if isinstance(following, Wait):
             self._children.watch_budgets(state.at, following.budgets)
         else:

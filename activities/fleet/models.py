@@ -37,7 +37,7 @@ _ANNOTATIONS = {
 class FleetTemplate(Model):
     """The resource that each cluster gets."""
 
-    kind: Literal["Operation", "NodeRollout"]
+    kind: Literal["Operation", "NodeRollout", "Reconfiguration"]
     spec: Json
     options: dict[str, str | int | bool] = Field(
         default={}, description="Its slipway.dev/ annotations, without that prefix."
@@ -98,7 +98,7 @@ class ClusterStatus(Model):
     plan: str = Field(default="", description="What its check found to do.")
     releases: list[str] = Field(default=[], description="Those on its way, for an upgrade.")
     warnings: list[str] = []
-    resource: str = Field(default="", description="The name of the Operation or NodeRollout in the cluster.")
+    resource: str = Field(default="", description="The name of its rollout in the cluster.")
     uid: str = ""
     done: int = 0
     total: int = 0

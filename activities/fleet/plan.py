@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from slipway_operator.activities.fleet.models import MOST_CLUSTERS, ClusterStatus, FleetSpec, FleetTemplate, Member
 from slipway_operator.activities.kubeadm import models as kubeadm
 from slipway_operator.activities.kubeadm.models import KubeadmOptions
+from slipway_operator.activities.kubeadm.visits import refuse_visit_of_custom
 from slipway_operator.activities.node_rollout import models as node_rollout
+from slipway_operator.activities.reconfigure import models as reconfigure
+from slipway_operator.activities.rollout.visit.models import PINS_OPTION
 from slipway_operator.core import controls
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Kind, Ref
@@ -17,14 +20,18 @@ from slipway_operator.core.policy import ControlAnnotations
 from slipway_operator.core.status import PREFIX, ROUTINE, with_options
 from slipway_operator.core.text import some
 
-KINDS = {kind.name: kind for kind in (kubeadm.OPERATION, node_rollout.NODE_ROLLOUT)}
-RECORD_KINDS = {kubeadm.OPERATION: kubeadm.TASK, node_rollout.NODE_ROLLOUT: node_rollout.RECORD}
+RECORD_KINDS = {
+    kubeadm.OPERATION: kubeadm.TASK,
+    node_rollout.NODE_ROLLOUT: node_rollout.RECORD,
+    reconfigure.RECONFIGURATION: node_rollout.RECORD,
+}
+KINDS = {kind.name: kind for kind in RECORD_KINDS}
 FLEET_LABEL = "fleet.slipway.dev/rollout"
 FLEET_UID_LABEL = "fleet.slipway.dev/rollout-uid"
 HUB_LABEL = "fleet.slipway.dev/hub"
 """The hub's account. A member may have two hubs, and each knows only its own FleetRollouts."""
 _HANDED = "fleet.slipway.dev/options"
-_NOT_OPTIONS = ControlAnnotations.names() | {"taking-snapshot", "restored", "status", "progress"}
+_NOT_OPTIONS = ControlAnnotations.names() | {"taking-snapshot", "restored", "status", "progress", PINS_OPTION}
 _OWN_WINDOW = "each member keeps its own window. Remove this, and run: slipway fleet add NAME --window WINDOW"
 
 
@@ -51,11 +58,11 @@ def _check(template: FleetTemplate) -> None:
     resource = _as_resource(template)
     try:
         if template.kind == kubeadm.OPERATION.name:
-            kubeadm.spec_of(resource, exact=True)
-            KubeadmOptions.of(resource)
+            refuse_visit_of_custom(kubeadm.spec_of(resource, exact=True), KubeadmOptions.of(resource))
         else:
-            node_rollout.spec_of(resource, exact=True)
-            node_rollout.options_of(resource)
+            models = reconfigure if template.kind == reconfigure.RECONFIGURATION.name else node_rollout
+            models.spec_of(resource, exact=True)
+            models.options_of(resource)
     except BadInput as error:
         placed = re.sub(r"(?m)^spec\b", "spec.template.spec", str(error))
         raise BadInput(placed.replace(PREFIX, "spec.template.options.", 1)) from None
@@ -83,7 +90,9 @@ def resource_name(fleet: Ref, attempt: int, *, check: bool) -> str:
 def manifest_for(fleet: Ref, name: str, template: FleetTemplate, options: dict[str, str], *, check: bool) -> Json:
     labels = {FLEET_LABEL: fit(fleet.name, 63), FLEET_UID_LABEL: fleet.uid} | ({ROUTINE: "true"} if check else {})
     annotations = handing_on({}, options, paused=False)
-    return KINDS[template.kind].new(name, labels=labels, annotations=annotations) | {"spec": template.spec}
+    # Adopting edits disturbs no node, so no gate would hold it back.
+    held_back = {"checkOnly": True} if check and template.spec.get("adoptEdits") else {}
+    return KINDS[template.kind].new(name, labels=labels, annotations=annotations) | {"spec": template.spec | held_back}
 
 
 def hub_mark(member: Member) -> Json:
@@ -96,6 +105,12 @@ def handing_on(resource: Json, options: dict[str, str] | None, *, paused: bool) 
 
 def overrides_of(template: FleetTemplate) -> list[str]:
     return controls.overrides_of(_as_resource(template))
+
+
+def packages_of(template: FleetTemplate) -> list[str]:
+    resource = _as_resource(template)
+    is_rollout = template.kind == node_rollout.NODE_ROLLOUT.name
+    return (node_rollout.spec_of(resource) if is_rollout else KubeadmOptions.of(resource)).packages
 
 
 def _as_resource(template: FleetTemplate) -> Json:

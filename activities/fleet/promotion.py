@@ -256,8 +256,8 @@ def _is_wanted(promotion: Promotion, member: str, resource: Json) -> bool:
 def mirrored(promotion: Promotion, cluster: ClusterStatus, ref: Ref, resource: Json) -> ClusterStatus:
     """The entry as the member's resource stands. Its retries become one question, and so do its approvals."""
     summary = summary_of(resource)
-    # The resource's advice to retry or approve is for someone at the member. The hub gives its own.
-    own_advice = re.compile(rf"slipway (retry|approve) {re.escape(str(ref))}$")
+    # The resource's advice to retry, cancel or approve is for someone at the member. The hub gives its own.
+    own_advice = re.compile(rf"slipway (retry|cancel|approve) {re.escape(str(ref))}$")
     lines = [line for line in summary.message.splitlines() if not own_advice.search(line)]
     questions = [_relayed(promotion, cluster, resource, answer) for answer in ("retry", "approve")]
     unheard = "" if summary.workflow_id else f"a worker to take up {ref}"

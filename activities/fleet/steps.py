@@ -5,11 +5,11 @@ from functools import partial
 
 from temporalio import activity
 
-from slipway_operator.activities.admission import require_admission_policy
+from slipway_operator.activities.admission import admit_packages, require_admission_policy
 from slipway_operator.activities.context import Activities
 from slipway_operator.activities.fleet.members import list_members
 from slipway_operator.activities.fleet.models import FINALIZER
-from slipway_operator.activities.fleet.plan import choose_clusters
+from slipway_operator.activities.fleet.plan import choose_clusters, packages_of
 from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep, Promotion, validate
 from slipway_operator.activities.fleet.status import closing_summary, in_a_word, status_for, summary_in
 from slipway_operator.activities.requests import Publication, ResourceInput
@@ -58,7 +58,10 @@ class FleetActivities(Activities):
 
     async def _freeze(self, ref: Ref, fleet: Json) -> None:
         spec = validate(fleet)
-        await require_admission_policy(self.kube, FLEET_POLICY, ref.kind, "spec.template", "what the author may do")
+        question = "what the author may do"
+        kind = spec.template.kind
+        await require_admission_policy(self.kube, FLEET_POLICY, ref.kind, "spec.template", question, reading=kind)
+        await admit_packages(self.kube, ref.kind, "spec.template", packages_of(spec.template), policy=FLEET_POLICY)
         status = {"clusters": [each.wire() for each in choose_clusters(spec, await list_members(self.context))]}
 
         def change(current: Json) -> Json:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from slipway_operator.activities.admission import admit_packages
 from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.fleet import plan, releases, soak, tokens
 from slipway_operator.activities.fleet.members import Removed, reach, read_member, why_unreachable
@@ -27,6 +28,8 @@ from slipway_operator.activities.fleet.status import in_brief
 from slipway_operator.activities.kubeadm.discovery import read_control_plane
 from slipway_operator.activities.kubeadm.preflight import hops_of
 from slipway_operator.activities.rollout.plan.store import read_plan
+from slipway_operator.activities.rollout.visit.models import PINS_OPTION, pack_pins
+from slipway_operator.activities.rollout.visit.pins import PinStore
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NAMESPACE, Kind, Ref
@@ -34,6 +37,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, dig, is_deleting, labels_of, merged
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.policy import Options, window_state
+from slipway_operator.core.rbac import FLEET_POLICY
 from slipway_operator.core.soak import SoakClock
 from slipway_operator.core.status import Phase, summary_of, with_options
 from slipway_operator.core.text import format_duration
@@ -136,6 +140,9 @@ class Visit:
             resource = None
         if self._is_check and (stopping or me.plan):
             return await self._end_check(context, resource)
+        if promotion.spec and not stopping:  # An older admission policy lets packages be named after the start.
+            wanted = plan.packages_of(promotion.spec.template)
+            await admit_packages(self._hub.kube, promotion.ref.kind, "spec.template", wanted, policy=FLEET_POLICY)
         if resource is None:
             if stopping:
                 return moved(me, ClusterState.SKIPPED if me.leaving else ClusterState.CANCELLED)
@@ -146,7 +153,10 @@ class Visit:
         summary = summary_of(resource)
         seen = mirrored(promotion, me, ref, resource)
         succeeded = summary.finished and summary.phase == Phase.SUCCEEDED
-        if self._is_check and (succeeded or any(question.answer == "approve" for question in summary.questions)):
+        passed = succeeded or (self._is_check and any(question.answer == "approve" for question in summary.questions))
+        if passed:
+            await self._take_pins(context, ref)
+        if self._is_check and passed:
             return await self._pass_check(context, ref, seen)
         if succeeded:
             if self._pacing and not self._pacing.soak:
@@ -176,8 +186,21 @@ class Visit:
             spec, via = releases.pinned(source, promotion.status.releases, await _version_of(context))
             # This `via` stays out of the options that are handed on, or the next look would take it away again.
             manifest = merged(manifest | {"spec": spec}, with_options({"via": via}) if via else {})
+        if plan.packages_of(source) and (pins := await PinStore(self._hub, promotion.ref).read()):
+            manifest = merged(manifest, with_options({PINS_OPTION: pack_pins(pins)}))
         resource = await context.kube.ensure(self._kind, merged(manifest, plan.hub_mark(member)))
         return mirrored(promotion, me, Ref.to(self._kind, resource), resource)
+
+    async def _take_pins(self, context: Context, ref: Ref) -> None:
+        """The first check to pass chooses a system's versions. Each rollout adds those that only its nodes needed.
+
+        A later check adds nothing to that system, since it may have begun before there was anything to go by.
+        """
+        spec = self._promotion.spec
+        if (spec is None or plan.packages_of(spec.template)) and (theirs := await PinStore(context, ref).read()):
+            await PinStore(self._hub, self._promotion.ref).add(
+                lambda chosen: {name: each for name, each in theirs.items() if not (self._is_check and name in chosen)}
+            )
 
     async def _adopt_releases(self, source: FleetTemplate) -> ClusterStatus:
         """Earlier releases of Slipway chose none. The first stage's clusters say what they got, or else the check."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from slipway_operator.activities.kubeadm.addon_edits import AddonEdit, adopted_in, edits_in, patch_for
+from slipway_operator.activities.kubeadm.adopted import ADOPT, ADOPTED
 from slipway_operator.activities.kubeadm.cluster import image_version, upgrade_configuration
 from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.activities.kubeadm.rules import Defect, Trait, has, rules_of, suffers
@@ -17,7 +19,6 @@ KUBE_PROXY = "kube-proxy"
 WORKLOADS = {COREDNS: DEPLOYMENT, KUBE_PROXY: DAEMON_SET}
 _SECTIONS = {COREDNS: "dns", KUBE_PROXY: "proxy"}
 _PATCH_TARGETS = {COREDNS: "corednsdeployment", KUBE_PROXY: "kubeproxydaemonset"}
-_NOT_EDITS = ("image", "kubectl.kubernetes.io/restartedAt")
 
 
 @dataclass(frozen=True)
@@ -82,23 +83,43 @@ class Addon:
                     "if you run it by hand, do the same. Later patches are mended."
                 )
                 yield Finding(check="release", subject=str(hop), text=text, blocking=False)
-        target = _PATCH_TARGETS[self.name]
-        if self.is_managed and (edited := self._edited()) and not any(name.startswith(target) for name in patches):
-            text = (
-                f"kubeadm will reset {some(edited)} in the {WORKLOADS[self.name].name} kube-system/{self.name}. "
-                f"Put that in a patch named {target}.yaml in slipway.dev/kubeadm-patches (CoreDNS from v1.31, "
-                f"kube-proxy from v1.37), or list {self.phase} in skipPhases of slipway.dev/kubeadm-config."
-            )
-            yield Finding(check="hand-edits", subject=self.name, text=text)
+        kept = self.adopted if has(hops[0], Trait.PATCHES_COREDNS) else []
+        lost = [each for each in self._edits if each not in kept]
+        if lost and not any(name.startswith(_PATCH_TARGETS[self.name]) for name in patches):
+            is_curable = has(hops[0], Trait.PATCHES_COREDNS) and all(each in self.adoptable for each in lost)
+            yield self._losing(lost, f"To keep that, run: {ADOPT}" if is_curable else self._by_hand)
 
-    def _edited(self) -> set[str]:
-        """kubeadm replaces the whole pod template, and the API server knows who else has written into it."""
-        entries = dig(self.workload, "metadata", "managedFields", default=[])
-        templates = [dig(each, "fieldsV1", "f:spec", "f:template") for each in entries if each["manager"] != "kubeadm"]
-        found = set()
-        for template in filter(None, templates):
-            spec = dict(template.get("f:spec", {}))
-            containers = spec.pop("f:containers", {}).values()
-            for fields in (spec, *containers, *template.get("f:metadata", {}).values()):
-                found |= {key.removeprefix("f:") for key in fields if key.startswith("f:")}
-        return found - set(_NOT_EDITS)
+    def refuse_adoption(self) -> Iterator[Finding]:
+        if stuck := [each for each in self._edits if each not in self.adoptable]:
+            why = "a value there may be secret" if self.name == COREDNS else "kubeadm cannot patch it before v1.37"
+            yield self._losing(stuck, f"That cannot be adopted, since {why}. {self._by_hand}")
+
+    @property
+    def adoptable(self) -> list[AddonEdit]:
+        return [each for each in self._edits if self.name == COREDNS and not each.may_be_secret]
+
+    @property
+    def adopted(self) -> list[AddonEdit]:
+        return adopted_in(self.workload, self.name) if self.name == COREDNS and self.is_managed else []
+
+    @property
+    def adopted_patches(self) -> dict[str, str]:
+        containers = [each["name"] for each in dig(self.workload, "spec", "template", "spec", "containers", default=[])]
+        name = f"{_PATCH_TARGETS[self.name]}{ADOPTED}fields+strategic.yaml"
+        return {name: patch_for(self.adopted, containers)} if self.adopted else {}
+
+    @property
+    def _edits(self) -> list[AddonEdit]:
+        return edits_in(self.workload, self.name) if self.is_managed else []
+
+    @property
+    def _by_hand(self) -> str:
+        return (
+            f"Put it in a patch named {_PATCH_TARGETS[self.name]}.yaml in slipway.dev/kubeadm-patches (CoreDNS from "
+            f"v1.31, kube-proxy from v1.37), or list {self.phase} in skipPhases of slipway.dev/kubeadm-config."
+        )
+
+    def _losing(self, edits: Sequence[AddonEdit], fix: str) -> Finding:
+        where = f"the {WORKLOADS[self.name].name} kube-system/{self.name}"
+        text = f"kubeadm will reset {some({each.field for each in edits})} in {where}. {fix}"
+        return Finding(check="hand-edits", subject=self.name, text=text)

@@ -1,21 +1,23 @@
 """kubeadm Operations."""
 
+from slipway_operator.activities.admission import admission_grants
 from slipway_operator.activities.api import Api, Related, Served
 from slipway_operator.activities.kubeadm.driver import KubeadmDriver
 from slipway_operator.activities.kubeadm.findings import CSI_DRIVER
 from slipway_operator.activities.kubeadm.models import OPERATION, TASK, TASK_GROUP, crds, spec_of
+from slipway_operator.activities.kubeadm.visits import refuse_visit_of_custom
+from slipway_operator.activities.reconfigure.models import RECONFIGURATION
 from slipway_operator.activities.rollout.node.records import owner_of_record
 from slipway_operator.core.kinds import CONFIG_MAP, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
 from slipway_operator.core.progress import FAILED
-from slipway_operator.core.rbac import MANAGE, Grant, UrlGrant, status_of
+from slipway_operator.core.rbac import COMMANDS_POLICY, MANAGE, Grant, UrlGrant, status_of
 from slipway_operator.kube.client import Kube
 
 
 def _validate(operation: Json) -> None:
-    spec_of(operation, exact=True)
-    KubeadmDriver.options(operation)
+    refuse_visit_of_custom(spec_of(operation, exact=True), KubeadmDriver.options(operation))
 
 
 async def _operation_of(_: Kube, task: Json) -> list[Ref]:
@@ -44,6 +46,8 @@ API = Api(
         status_of(TASK),
         Grant(CONFIG_MAP, ("get",), names=("kubeadm-config", "kubelet-config", "coredns", "kube-proxy")),
         Grant(CSI_DRIVER, ("list",)),  # They say whose volumes SELinuxMount affects.
+        Grant(RECONFIGURATION, ("list",)),  # None may be under way.
         UrlGrant("/metrics"),  # It says which deprecated APIs are in use.
+        *admission_grants(COMMANDS_POLICY),
     ],
 )

@@ -1,5 +1,6 @@
 """Which versions a cluster runs, and which images a release needs under kubeadm's configuration."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
@@ -28,6 +29,21 @@ def mapping_in(text: str) -> Json:
     except yaml.YAMLError:
         return {}
     return config if isinstance(config, dict) else {}
+
+
+class _ForGo(yaml.SafeDumper):
+    """Go's parser takes more words for booleans and numbers than PyYAML does, so those are quoted too."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+_ForGo.add_implicit_resolver("!go", re.compile(r"(?:[yYnN]|[-+]?\.?\d[\d_.]*(?:[eE][-+]?\d+)?|0[oO]\d+)$"), None)
+
+
+def yaml_of(*documents: Json) -> str:
+    """For kubeadm or a kubelet to read."""
+    return yaml.dump_all(documents, Dumper=_ForGo)
 
 
 def cluster_configuration(kubeadm_config: Json | None) -> Json:

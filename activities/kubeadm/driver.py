@@ -3,6 +3,7 @@
 import uuid
 from dataclasses import replace
 
+from slipway_operator.activities.admission import admit_packages
 from slipway_operator.activities.api import RolloutDriver
 from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.kubeadm import preflight, status, worker_steps
@@ -34,6 +35,7 @@ from slipway_operator.activities.kubeadm.steps import LIVE_OPTIONS
 from slipway_operator.activities.kubeadm.upgrade import open_minors
 from slipway_operator.activities.rollout.engine import keep
 from slipway_operator.activities.rollout.node.run import NodeRun, now
+from slipway_operator.activities.rollout.visit.models import PACKAGES_OPTION
 from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, Ref
@@ -52,7 +54,7 @@ from slipway_operator.core.objects import (
 from slipway_operator.core.overview import Overview
 from slipway_operator.core.plan import Blueprint, Plan, Stage
 from slipway_operator.core.progress import NodeProgress, Outcome, Verb
-from slipway_operator.core.status import Event, summary_of
+from slipway_operator.core.status import PREFIX, Event, summary_of
 from slipway_operator.core.steps import ApiStep, OnNode
 from slipway_operator.core.text import count, some
 from slipway_operator.core.versions import Version
@@ -101,6 +103,10 @@ class KubeadmDriver(RolloutDriver):
         if spec_of(owner).execution_mode == "DryRun" and not plan.dry_run:
             return "spec.executionMode: it is too late for DryRun, since this operation has begun. Undo it, or cancel."
         return ""
+
+    async def admit(self, owner: Json) -> None:
+        options = self.options(owner)
+        await admit_packages(self.kube, OPERATION, PREFIX + PACKAGES_OPTION, options.packages, options.pins)
 
     async def plan(self, owner: Json) -> Blueprint:
         environment = await read_environment(self.context, self.options(owner))
@@ -202,6 +208,9 @@ class KubeadmDriver(RolloutDriver):
             return step  # A plan of 0.1.0 holds its own copy of the files.
         if isinstance(fitted, FromMirror) and fitted.release_url and options.package_repository:
             fitted = fitted.but(use_packages=True, package_repository=options.package_repository)
+        if isinstance(fitted, KubeadmUpgrade) and run.plan.nodes[run.node].control_plane:
+            for addon in await worker_steps.addons_of(self.context, run.owner_object):
+                fitted = fitted.but(patches=fitted.patches | addon.adopted_patches)
         if isinstance(fitted, Preflight):
             patches = {
                 release: chosen_tag(tag, options.etcd_tag)

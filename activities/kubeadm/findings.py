@@ -9,11 +9,24 @@ from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.nodes import is_control_plane, kubelet_version
 from slipway_operator.core.objects import dig, full_name, is_true, name_of
+from slipway_operator.core.packages import ALL
 from slipway_operator.core.text import some
 from slipway_operator.core.versions import Version
 
 CHECKS = (
-    *("addons", "backup", "budgets", "capacity", "certificates", "cgroups", "disk", "etcd", "etcd-version"),
+    *(
+        "addons",
+        "adopted-edits",
+        "backup",
+        "budgets",
+        "capacity",
+        "certificates",
+        "cgroups",
+        "configuration",
+        "disk",
+        "etcd",
+        "etcd-version",
+    ),
     *("hand-edits", "images", "install", "kubeadm", "kubelet-flags", "manifests", "readiness", "release"),
     *("removed-apis", "removed-settings", "runtime", "skew"),
 )
@@ -106,8 +119,8 @@ _NEEDS = (
 )
 
 
-def check_runtimes(nodes: Mapping[str, Json], hops: Sequence[Version]) -> list[Finding]:
-    """`nodes` has the nodeInfo of each, by its name."""
+def check_runtimes(nodes: Mapping[str, Json], hops: Sequence[Version], packages: Sequence[str] = ()) -> list[Finding]:
+    """`nodes` has the nodeInfo of each, by its name. `packages` are asked for, but not downloaded yet."""
     found = []
     for need in _NEEDS:
         old = []
@@ -117,10 +130,17 @@ def check_runtimes(nodes: Mapping[str, Json], hops: Sequence[Version]) -> list[F
                 old.append(f"{name} ({version})")
         if not old or hops[-1].minor < need.warns_from:
             continue
-        blocking = hops[-1].minor >= need.fails_from
+        may_be_cured = any(word == ALL or word.startswith(need.runtime) for word in packages)
+        blocking = hops[-1].minor >= need.fails_from and not may_be_cured
+        cure = (
+            "Preflight checks that the packages of this upgrade replace it"
+            if may_be_cured
+            else f"Upgrade it there {'first' if blocking else f'before v1.{need.fails_from}'}, "
+            "or in the kubelet's drain, by naming a package of that version with --packages"
+        )
         text = (
             f"{need.runtime} is older than {need.least} on {some(old)}, and kubelets from v1.{need.fails_from} "
-            f"do not support that. Upgrade it there {'first' if blocking else f'before v1.{need.fails_from}'}."
+            f"do not support that. {cure}."
         )
         found.append(Finding(check="runtime", subject=need.runtime, text=text, blocking=blocking))
     return found

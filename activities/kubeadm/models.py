@@ -11,11 +11,12 @@ from pydantic import AfterValidator, Field, model_validator
 from slipway_operator.activities.kubeadm.certificates import LEAVES
 from slipway_operator.activities.kubeadm.etcd import check_tags
 from slipway_operator.activities.kubeadm.findings import CHECKS
+from slipway_operator.activities.rollout.visit.models import VisitOptions
 from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.errors import did_you_mean
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json, Model, parse, stored_as
-from slipway_operator.core.policy import Flag, Options, Url
+from slipway_operator.core.policy import Flag, Url
 from slipway_operator.core.selectors import LabelSelector, SelectorText
 from slipway_operator.core.status import LeftOut, ObservedStatus
 from slipway_operator.core.text import Names
@@ -221,8 +222,8 @@ def _findings(names: list[str]) -> list[str]:
     return names
 
 
-class KubeadmOptions(Options):
-    PLANNED: ClassVar[frozenset[str]] = Options.PLANNED | {
+class KubeadmOptions(VisitOptions):
+    PLANNED: ClassVar[frozenset[str]] = VisitOptions.PLANNED | {
         "via",
         "release_url",
         "binary_dir",

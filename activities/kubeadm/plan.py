@@ -20,9 +20,11 @@ from slipway_operator.activities.kubeadm.steps import (
     KubeadmEnvironment,
     KubeadmStep,
     group_of,
+    prepared_ahead,
     stage_of,
 )
 from slipway_operator.activities.kubeadm.upgrade import UpgradePlanner, control_planes
+from slipway_operator.activities.kubeadm.visits import drain_for_visit, refuse_visit_of_custom, visiting
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import kubelet_version
@@ -38,13 +40,16 @@ def plan_operation(
 ) -> Blueprint:
     everyone = sorted(nodes, key=name_of)
     chosen = _selected(without_excluded(everyone, environment.options), environment.options)
+    refuse_visit_of_custom(spec, environment.options)
     if spec.upgrade:
         plan = UpgradePlanner(spec.upgrade, environment, everyone, chosen, control_plane).plan()
+        plan = visiting(plan, environment, chosen)
     elif spec.renew_certificates:
-        plan = _plan_renewal(spec.renew_certificates, environment, chosen)
+        masters = control_planes(chosen)
+        plan = visiting(_plan_renewal(spec.renew_certificates, environment, masters), environment, masters)
     else:
         plan = _plan_workflow(spec.custom or Custom(workflow=[]), environment, chosen)
-    _refuse_nodes_without_agents(plan.stages, chosen)
+    refuse_nodes_without_agents(plan.stages, chosen)
     involved = {node for stage in plan.stages for node in stage.nodes}
     planned = {
         name_of(node): PlannedNode.of(node, **{KUBELET_BEFORE: str(kubelet_version(node))})
@@ -66,7 +71,7 @@ def _selected(nodes: list[Json], options: KubeadmOptions) -> list[Json]:
     return matching
 
 
-def _refuse_nodes_without_agents(stages: Sequence[Stage], nodes: Sequence[Json]) -> None:
+def refuse_nodes_without_agents(stages: Sequence[Stage], nodes: Sequence[Json]) -> None:
     def runs_agents(node: Json) -> bool:
         labels = labels_of(node)
         return labels.get("kubernetes.io/os", "linux") == "linux" and labels.get("type") != "virtual-kubelet"
@@ -80,9 +85,9 @@ def _refuse_nodes_without_agents(stages: Sequence[Stage], nodes: Sequence[Json])
 
 
 def _plan_renewal(renewal: RenewCertificates, environment: KubeadmEnvironment, nodes: Sequence[Json]) -> Blueprint:
-    procedure = [steps.Renew(certificates=renewal.commands)]
+    procedure = [steps.Renew(certificates=renewal.commands), *drain_for_visit(environment.options)]
     group = group_of(procedure, CONTROL_PLANES, "All")
-    stage = stage_of("01-renew", control_planes(nodes), procedure, group, environment)
+    stage = stage_of("01-renew", nodes, procedure, group, environment)
     return Blueprint(goal="Renew certificates", nodes={}, stages=[stage])
 
 
@@ -135,7 +140,8 @@ def _plan_workflow(custom: Custom, environment: KubeadmEnvironment, nodes: Seque
         if matching:
             written = list(map(_parse, commands))
             procedure = _PURPOSES[purpose](written) if purpose else written
-            stages.append(stage_of(f"{index + 1:02}-custom", matching, procedure, group, environment))
+            stage = stage_of(f"{index + 1:02}-custom", matching, procedure, group, environment)
+            stages.append(prepared_ahead(stage) if purpose == ROLL_BACK else stage)
     return Blueprint(goal="Custom workflow", nodes={}, stages=stages, literal=purpose != ROLL_BACK)
 
 

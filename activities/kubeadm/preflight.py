@@ -29,12 +29,15 @@ from slipway_operator.activities.kubeadm.upgrade import (
     PREFLIGHT_STAGE,
     stage_named,
 )
+from slipway_operator.activities.reconfigure.rivals import findings_for_an_upgrade
 from slipway_operator.activities.rollout.node.guards import CONTROL_PLANES
 from slipway_operator.activities.rollout.node.records import Record, progress_of_all
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
 from slipway_operator.activities.rollout.node.tasks import run_on_node
 from slipway_operator.activities.rollout.plan.placement import needs_of, offered
 from slipway_operator.activities.rollout.plan.warnings import keeps_pods
+from slipway_operator.activities.rollout.visit.models import PENDING, PackageNote
+from slipway_operator.activities.rollout.visit.plan import download_stage, has_part
 from slipway_operator.core.controls import how_to_see_holder
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import BUDGET, CONFIG_MAP, NODE, POD
@@ -69,6 +72,9 @@ async def check_cluster(
     kube: Kube, environment: KubeadmEnvironment, plan: Blueprint, hops: Sequence[Version]
 ) -> list[Finding]:
     """`hops` are the releases still to come."""
+    # Until a plan has run its downloads, only the request says whether the container runtime will change.
+    asked_for = [] if isinstance(plan, Plan) else environment.options.packages
+    runtimes = await _downloaded_runtimes(kube, plan) if isinstance(plan, Plan) else {}
     capacity = Capacity()
     of_nodes = []
     node_infos = {}
@@ -76,15 +82,16 @@ async def check_cluster(
         of_nodes += findings.check_nodes([node], hops[0])
         capacity.add_node(node)
         if name_of(node) in plan.nodes:
-            node_infos[name_of(node)] = dig(node, "status", "nodeInfo", default={})
+            node_infos[name_of(node)] = dig(node, "status", "nodeInfo", default={}) | runtimes.get(name_of(node), {})
     found = [
         *await _check_apis(kube, hops[-1]),
         *removals.check_releases(hops, environment.cluster),
         *removals.check_settings(await _read_settings(kube, environment), hops, environment.images),
-        *findings.check_runtimes(node_infos, hops),
+        *findings.check_runtimes(node_infos, hops, asked_for),
         *await _check_selinux_mount(kube, node_infos, hops),
         *(each for addon in environment.addons for each in addon.check(hops, environment.patches)),
         *of_nodes,
+        *await findings_for_an_upgrade(kube),
         *await _check_etcd(kube, environment, plan, hops),
     ]
     if not any(stage.drains for stage in plan.stages) or await keeps_pods(kube, plan, environment.options):
@@ -92,6 +99,17 @@ async def check_cluster(
     async for pod in kube.each(POD, fields="status.phase=Running"):
         capacity.add_pod(pod)
     return found + findings.check_budgets(await kube.list(BUDGET)) + capacity.check(plan.nodes)
+
+
+async def _downloaded_runtimes(kube: Kube, plan: Plan) -> dict[str, Json]:
+    """What the nodeInfo of each node will say, once it has installed its packages. No kubelet is replaced before."""
+    if download_stage(plan) is None:
+        return {}
+    return {
+        progress.node: {"containerRuntimeVersion": note.runtime}
+        async for _, progress in progress_of_all(kube, TASK, plan.owner)
+        if (note := PackageNote.under(PENDING, progress.data)) and note.runtime
+    }
 
 
 class Capacity:
@@ -259,10 +277,11 @@ async def _action(run: NodeRun, shared: Preflight, environment: KubeadmEnvironme
     """The plan's action, with this node's own part and with what the cluster holds now."""
     node = run.plan.nodes[run.node]
     running = Version.parse(node.detail[KUBELET_BEFORE])
+    is_first = run.stage is next(stage for stage in run.plan.stages if not has_part(stage, "download"))
     titles = [
         each.title
         for stage in run.plan.stages
-        if run.stage is run.plan.stages[0] and any(run.node in wave.nodes for wave in stage.waves)
+        if is_first and not has_part(stage, "download") and any(run.node in wave.nodes for wave in stage.waves)
         for each in stage.steps
         if isinstance(each, OnNode) or (isinstance(each, ApiStep) and each.name == BackUpWithEtcd.name)
     ]

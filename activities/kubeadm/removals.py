@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from slipway_operator.activities.kubeadm.adopted import ADOPT, ADOPTED
 from slipway_operator.activities.kubeadm.cluster import Images, flags_of
 from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.activities.kubeadm.rules import MINORS, rules_of
@@ -27,6 +28,7 @@ _PATCH_TARGETS = {name: name for name in SECTIONS} | {
     "kubeletconfiguration": KUBELET,
     "kubeproxydaemonset": "kube-proxy",
 }
+_IN_ADOPTED = "the node's adopted patches"
 _SWITCH = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
 
 
@@ -88,7 +90,7 @@ def in_cluster_configuration(cluster: Json) -> Iterator[Setting]:
 def in_patches(patches: Mapping[str, str]) -> Iterator[Setting]:
     for name, text in sorted(patches.items()):
         component = next((each for target, each in _PATCH_TARGETS.items() if name.startswith(target)), "")
-        place = f"the kubeadm patch {name}"
+        place = _IN_ADOPTED if ADOPTED in name else f"the kubeadm patch {name}"
         if component == KUBELET:
             yield from in_file(component, place, text)
         elif component:
@@ -308,6 +310,8 @@ def check_settings(
         blocking = not is_etcd or hop == hops[0]
         text += " Remove or replace it" if is_etcd else " Remove it"
         text += " there." if blocking else f" there when the upgrade stops for it, before {hop}."
+        if _IN_ADOPTED in where:
+            text += f" Use slipway reconfigure --drop-edits, or edit the node's file and run {ADOPT}."
         subject = f"{node or setting.component}/{setting.name}"
         found.append(Finding(check="removed-settings", subject=subject, text=text, blocking=blocking))
     return found

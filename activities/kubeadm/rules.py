@@ -17,6 +17,8 @@ class Trait(Enum):
     """The last control plane upgrades the addons, instead of the one that runs `upgrade apply`."""
     V1BETA4 = auto()
     """kubeadm reads its v1beta4 configuration."""
+    PATCHES_COREDNS = auto()
+    """kubeadm applies patches to CoreDNS's Deployment."""
     PHASES = auto()
     """`kubeadm upgrade` can skip an addon, and run it alone."""
     VERIFIES_SYSTEM = auto()
@@ -54,7 +56,7 @@ MINORS = {
     28: Minor(begins=(Trait.LONG_SKEW, Trait.ADDONS_LAST)),
     29: Minor(begins=(Trait.KUBEADM_LONG_SKEW,)),
     31: Minor(
-        begins=(Trait.V1BETA4,),
+        begins=(Trait.V1BETA4, Trait.PATCHES_COREDNS),
         coredns=Version(1, 11, 1),
         removed_gates=("UpgradeAddonsBeforeControlPlane",),
     ),

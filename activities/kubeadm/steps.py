@@ -7,7 +7,7 @@ The names and arguments that it gives the engine are stored in plans, and count 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import ClassVar, Literal
 
 from slipway_operator.activities.kubeadm import actions, models
@@ -159,6 +159,11 @@ def stage_of(
     )
 
 
+def prepared_ahead(stage: Stage) -> Stage:
+    """For a stage whose steps leave a node in full service until its drain, or throughout if it has none."""
+    return stage.but(preparing=len(list(takewhile(lambda step: not step.cordons, stage.steps))))
+
+
 # Upstream's commands.
 
 
@@ -168,6 +173,11 @@ class DrainNode(KubeadmStep):
 
     def command(self) -> TaskCommand:
         return TaskCommand(kubectl_drain=models.OnNodes())
+
+
+class AwaitHealth(KubeadmStep):
+    def expand(self, environment: KubeadmEnvironment) -> list[Step]:
+        return [HealthGate()]
 
 
 class UncordonNode(KubeadmStep):

@@ -17,6 +17,7 @@ from slipway_operator.activities.kubeadm.steps import (
     KubeadmEnvironment,
     KubeadmStep,
     group_of,
+    prepared_ahead,
     stage_of,
 )
 from slipway_operator.core.errors import BadInput
@@ -215,7 +216,8 @@ class UpgradePlanner:
 
     def _stage(self, name: str, nodes: Sequence[Json], *procedure: KubeadmStep, node_filter: str = "All") -> Stage:
         role = CONTROL_PLANES if all(map(is_control_plane, nodes)) else WORKERS
-        return stage_of(name, nodes, procedure, group_of(procedure, role, node_filter), self._environment)
+        stage = stage_of(name, nodes, procedure, group_of(procedure, role, node_filter), self._environment)
+        return prepared_ahead(stage) if role is WORKERS else stage
 
     def _releases(self) -> list[Version]:
         """One for each minor. If the minor that the control plane has reached is unfinished, that comes first."""

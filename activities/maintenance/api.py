@@ -11,8 +11,9 @@ from slipway_operator.activities.kubeadm.rolled_back import MARK
 from slipway_operator.activities.maintenance.children import CHILD_KINDS, POLICY_LABEL
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, certificate_expiry, crd
 from slipway_operator.activities.maintenance.rollbacks import is_open_rollback
-from slipway_operator.activities.maintenance.steps import PolicyActivities, lets_child_go_on
+from slipway_operator.activities.maintenance.steps import PolicyActivities, lets_child_go_on, wants_reboots
 from slipway_operator.activities.node_rollout.models import RECORD
+from slipway_operator.activities.rollout.engine import Parent
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, Ref
 from slipway_operator.core.model import Json
@@ -84,7 +85,7 @@ API = Api(
                 Related(OPERATION, _awake_policies, _rollback),
                 Related(MAINTENANCE_POLICY, _awake_policies, fingerprint),
             ],
-            lets_child_go_on=lets_child_go_on,
+            parent=Parent(lets_child_go_on, wants_reboots),
             steerable=True,
             standing=True,
             gauges=[

@@ -1,30 +1,19 @@
 """What a policy does about its children, and about a pause or a cancel. These come before any new work."""
 
-from collections.abc import Mapping
 from datetime import datetime
 
-from slipway_operator.activities.kubeadm.certificates import LEAVES, Certificate
 from slipway_operator.activities.maintenance import troubles
 from slipway_operator.activities.maintenance.children import Child
 from slipway_operator.activities.maintenance.following import follow
-from slipway_operator.activities.maintenance.models import (
-    CertificateCheck,
-    Halt,
-    LastUpgrade,
-    Memory,
-    RebootCheck,
-    Visit,
-    Work,
-    memory_of,
-)
+from slipway_operator.activities.maintenance.models import Halt, Memory, Work, memory_of
+from slipway_operator.activities.maintenance.results import after_change, after_check
 from slipway_operator.activities.maintenance.rollbacks import noting_rollbacks
 from slipway_operator.activities.maintenance.situation import PolicyVerdict, Situation
-from slipway_operator.activities.node_rollout.actions import IN_VAIN, REQUIRED
-from slipway_operator.activities.node_rollout.status import doubts, reboots_in_vain
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import condition_of, dig, digest, replacing, timestamp, with_conditions
 from slipway_operator.core.status import READY, Event, Phase, Summary, kstatus_conditions
-from slipway_operator.core.text import first_line, format_duration
+from slipway_operator.core.text import first_line
+from slipway_operator.core.versions import Version
 
 
 def policy_status(policy: Json, verdict: PolicyVerdict, now: datetime) -> Json:
@@ -53,6 +42,16 @@ def is_ready(policy: Json) -> bool:
     return (ready.get("status"), ready.get("observedGeneration")) == ("True", policy["metadata"]["generation"])
 
 
+def heading_for(policy: Json) -> Version | None:
+    """The version that a policy is at work on, or checks before it begins. None if its upgrades are in any trouble."""
+    memory = memory_of(policy)
+    has_trouble = any(each.work == Work.UPGRADE for each in (*memory.troubles, *memory.obstacles))
+    is_running = dig(policy, "status", "phase") == Phase.RUNNING
+    is_at_it = condition_of(policy, READY).get("reason") in ("Upgrading", "Checking")
+    target = dig(policy, "status", "targetVersion")
+    return Version.parse(target) if target and is_running and is_at_it and not has_trouble else None
+
+
 def decide_from_children(at: Situation) -> PolicyVerdict | None:
     """None means that nothing is in hand and nothing holds the policy back."""
     if (verdict := _about_answers(at) or _about_children(at) or _held_back(at)) is None:
@@ -69,7 +68,8 @@ def _about_answers(at: Situation) -> PolicyVerdict | None:
 def _about_children(at: Situation) -> PolicyVerdict | None:
     memory = at.memory
     if child := at.in_hand:
-        memory = memory.but(started=max(memory.started, child.number), started_work=child.work)
+        started = max(memory.started, child.number)
+        memory = memory.but(started=started, started_work=child.work, started_extras=list(child.extras))
         if child.summary.finished and child.summary.phase != Phase.DELETING:
             return _conclude(at, child, memory.but(concluded=child.number))
         return follow(at, child, memory)
@@ -86,94 +86,29 @@ def _stopped(at: Situation, memory: Memory, reason: str, message: str) -> Memory
     """A person has stopped the rollout. That needs no note on a cancelled policy, which starts nothing anyway."""
     if at.controls.cancel:
         return memory
-    if memory.started_work:
-        return troubles.adding(memory, troubles.trouble(at, memory.started_work, reason, message))
-    token = f"{reason}@{digest([at.policy.uid, at.now], 8)}"
-    return memory.but(halt=Halt(reason=reason, message=message, generation=at.generation, token=token))
+    token = f"{reason}@{digest([at.policy.uid, memory.started, at.now], 8)}"
+    if not memory.started_work:
+        return memory.but(halt=Halt(reason=reason, message=message, generation=at.generation, token=token))
+    for work in (memory.started_work, *memory.started_extras):
+        stop = troubles.trouble(at, work, reason, message).but(token=token, is_extra=work != memory.started_work)
+        memory = troubles.adding(memory, stop)
+    return memory
 
 
 def _conclude(at: Situation, child: Child, memory: Memory) -> PolicyVerdict:
     has_succeeded = child.summary.phase == Phase.SUCCEEDED
     if not child.work.is_check:
-        memory = _after_change(at, child, memory, has_succeeded=has_succeeded)
+        memory = after_change(at, child, memory, has_succeeded=has_succeeded)
     elif has_succeeded or any(each.number == child.number for each in memory.troubles):
-        memory = _after_check(at, child, memory)
+        memory = after_check(at, child, memory)
     if not has_succeeded:
         if not child.ended:
             memory = _stopped(at, memory, troubles.CANCELLED, f"{child.ref} was cancelled.")
         return PolicyVerdict(action="conclude", reason="Cancelled", memory=memory)
     event = Event(reason="Finished", message=f"{child.ref}: {first_line(child.summary.message)}")
-    memory = troubles.got_through(memory, child)
+    memory = troubles.got_through(memory, child, *child.works)
     return PolicyVerdict(
         action="conclude", reason="Finished", memory=memory, events=[] if child.work.is_check else [event]
-    )
-
-
-def _after_change(at: Situation, child: Child, memory: Memory, *, has_succeeded: bool) -> Memory:
-    """A rollout that was cancelled may have done some nodes. Work that changes certificates has them read again."""
-    standing = at.standing
-    done = standing.changed - standing.pending - {*child.summary.left_out}
-    memory = troubles.visited(memory, Visit(work=child.work, time=at.now, version=child.version, nodes=sorted(done)))
-    if child.work == Work.REBOOT:
-        return _after_reboots(at, child, memory, has_succeeded=has_succeeded)
-    if (has_succeeded or standing.changed) and (check := memory.certificates):
-        # The check is kept, so that the metric of the expiry keeps its value.
-        memory = memory.but(certificates=check.but(generation=0, renewable_expiry=None))
-    if not has_succeeded:
-        return memory
-    if child.work == Work.RENEW:
-        return memory.but(just_renewed=True)
-    last = LastUpgrade(time=at.now, generation=child.generation, version=child.version, start_time=child.created)
-    return memory.but(last_upgrade=last)
-
-
-def _after_reboots(at: Situation, child: Child, memory: Memory, *, has_succeeded: bool) -> Memory:
-    reports = at.standing.reports
-    if (last := memory.reboots) is None:
-        return memory
-    if in_vain := {node for node, report in reports.items() if report.get(IN_VAIN)}:
-        message = " ".join(reboots_in_vain(reports))
-        memory = troubles.adding(memory, troubles.trouble(at, Work.REBOOT, troubles.STILL_REQUIRED, message, in_vain))
-    needless = {node for node, report in reports.items() if not report.get(REQUIRED)}
-    done = (at.standing.changed | needless) - at.standing.pending - {*child.summary.left_out} - in_vain
-    required = [node for node in last.required if node not in done]
-    return memory.but(reboots=last.but(required=required, tried=has_succeeded, doubts=[*last.doubts, *doubts(reports)]))
-
-
-def _after_check(at: Situation, child: Child, memory: Memory) -> Memory:
-    """A check that failed on some nodes still counts for those that answered."""
-    reports = {node: report for node, report in at.standing.reports.items() if report}
-    if child.work == Work.CHECK_REBOOTS:
-        # A node in trouble that could not be asked keeps its count of tries.
-        silent = {node for each in memory.troubles if each.work == Work.REBOOT for node in each.nodes} - reports.keys()
-        required = sorted(silent | {node for node, report in reports.items() if report.get(REQUIRED)})
-        return memory.but(
-            reboots=RebootCheck(time=at.now, generation=child.generation, required=required, doubts=doubts(reports))
-        )
-    if not reports and any(each.number == child.number for each in memory.troubles):
-        return memory
-    check = _certificates(child, reports, at.now)
-    margin = at.intent and at.intent.spec.renew_certificates_within
-    expiry = check.renewable_expiry
-    if memory.just_renewed and margin and expiry and expiry - margin <= at.now:
-        message = (
-            f"After a renewal, a certificate still expires on {expiry:%Y-%m-%d}, within {format_duration(margin)}. "
-            "Either a control plane was skipped, or spec.renewCertificatesWithin is longer than the certificates' life."
-        )
-        memory = troubles.adding(memory, troubles.trouble(at, Work.RENEW, troubles.STILL_EXPIRING, message))
-    return memory.but(just_renewed=False, certificates=check)
-
-
-def _certificates(child: Child, reports: Mapping[str, Json], now: datetime) -> CertificateCheck:
-    found = [Certificate.model_validate(each) for report in reports.values() for each in report.get("certificates", [])]
-    external = {each.name for each in found if each.name in LEAVES and each.external}
-    renewable = [each for each in found if each.name in LEAVES and each.name not in external]
-    return CertificateCheck(
-        time=now,
-        generation=child.generation,
-        expiry=min((each.expires for each in found), default=None),
-        renewable_expiry=min((each.expires for each in renewable), default=None),
-        renewable=sorted({each.name for each in renewable}) if external else [],
     )
 
 

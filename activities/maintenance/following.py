@@ -3,6 +3,7 @@
 To end one, the policy first says so on it, after which no node is changed. It cancels once those in hand are back.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from slipway_operator.activities.kubeadm.rolled_back import RollbackMark
@@ -55,6 +56,10 @@ def _why_to_end(at: Situation, child: Child) -> str:
 
 
 def _taken_back(at: Situation, intent: Intent, child: Child) -> str:
+    if child.packages not in ("", intent.goal(Work.PACKAGES)):
+        return "spec.packages has changed"
+    if Work.REBOOT in child.extras and not intent.goal(Work.REBOOT):
+        return "the policy no longer asks for reboots"
     goal = intent.goal(child.work)
     if not goal or (child.work == Work.UPGRADE and not f"{child.version}.".startswith(f"{goal}.")):
         return f"the policy no longer asks for {child.version or 'it'}"
@@ -71,8 +76,8 @@ def _is_outdated(at: Situation, child: Child) -> bool:
 
 def follow(at: Situation, child: Child, memory: Memory) -> PolicyVerdict:
     orders = Orders()
-    if child.summary.stage > 1:
-        memory = troubles.got_through(memory, child)
+    if child.summary.stage > max(1, at.standing.opening_stages):
+        memory = troubles.got_through(memory, child, *child.works)
     if not (child.controls.stop or at.controls.cancel):
         orders = Orders(ending=_why_to_end(at, child))
         if not (child.is_held_by_a_person or at.controls.paused):
@@ -88,20 +93,40 @@ def follow(at: Situation, child: Child, memory: Memory) -> PolicyVerdict:
 
 def _answer_setbacks(at: Situation, child: Child, orders: Orders, memory: Memory) -> tuple[Orders, Memory]:
     summary = child.summary
-    if summary.phase == Phase.FAILED and summary.settled and not at.standing.has_records and not orders.ending:
+    if summary.phase == Phase.FAILED and summary.settled and not at.standing.reports and not orders.ending:
+        if child.extras:  # Only a try without them can tell whether they are why it was refused.
+            return Orders(ending=_FAILED), _parting(memory, child.extras)
         refusal = Setback(" ".join(summary.message.split()), blocks_all=True)
         return Orders(ending=_FAILED), troubles.after_setback(at, memory, child, "", refusal, "")
     is_superseded = orders.ending not in ("", _FAILED)
     for question in child.open_failures:
         if setback := at.standing.setbacks.get(question.node):
-            if not (is_superseded and setback.blocks_all):
+            if not (is_superseded and (setback.blocks_all or setback.in_download)):
                 memory = troubles.after_setback(at, memory, child, question.node, setback, question.token)
-            goes_on = setback.skippable and (child.work.is_check or not setback.blocks_all)
-            if not goes_on or troubles.is_stalled(memory, child.work):
-                orders = orders.but(ending=orders.ending or _FAILED)
+            if not (orders.ending or _can_go_on(at, child, setback, memory)):
+                orders = orders.but(ending=_FAILED)
+                if setback.in_download and Work.PACKAGES in child.extras:
+                    memory = _parting(memory, [Work.PACKAGES])
             # Once it is ending no node is changed, so then even a canary may be skipped while others finish.
             orders = orders.but(skip=[*orders.skip, question.token])
     return orders, memory
+
+
+def _can_go_on(at: Situation, child: Child, setback: Setback, memory: Memory) -> bool:
+    if not setback.skippable or any(troubles.is_stalled(memory, child, work) for work in child.works):
+        return False
+    standing = at.standing
+    if child.work == Work.CHECK_PACKAGES:
+        # With a mirror that is down, asking each of thousands of nodes would hold up all other work.
+        return len(standing.left_out) + len(standing.setbacks) < max(troubles.MOST_NODES, len(standing.finished))
+    if child.work == Work.PACKAGES and setback.in_download:
+        failed = {node for each in memory.troubles if each.number == child.number for node in each.nodes}
+        return bool(standing.pending - failed)
+    return child.work.is_check or not setback.blocks_all
+
+
+def _parting(memory: Memory, works: Sequence[Work]) -> Memory:
+    return memory.but(apart=sorted({*memory.apart, *works}))
 
 
 def _shown(at: Situation, child: Child, orders: Orders) -> PolicyVerdict:
@@ -134,6 +159,8 @@ def _shown(at: Situation, child: Child, orders: Orders) -> PolicyVerdict:
         lines.append(f"To go on, run: slipway approve {child.ref}")
     elif child.work.is_check and at.was_ready and phase == Phase.RUNNING and not (child.ending or orders.skip):
         return PolicyVerdict(action="follow", reason=reason)
+    if Work.PACKAGES in child.works and at.memory.packages and at.memory.packages.required:
+        lines.append(at.memory.packages.in_words)
     message = "\n".join([*filter(None, [at.problem]), *lines, f"See: slipway status {child.ref}"])
     summary = Summary(phase=phase, message=message, done=theirs.done, total=theirs.total)
     is_moving = theirs.phase == Phase.RUNNING and not child.controls.stop

@@ -1,6 +1,6 @@
 """MaintenancePolicy: what people ask for, how that is understood, and what the policy remembers in its status."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -15,10 +15,11 @@ from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json, Model, parse
 from slipway_operator.core.objects import dig, digest, labels_of, name_of
+from slipway_operator.core.packages import Wanted
 from slipway_operator.core.policy import ControlAnnotations, Policy
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.status import PREFIX, ObservedStatus, user_annotations, with_options
-from slipway_operator.core.text import Duration
+from slipway_operator.core.text import Duration, count
 from slipway_operator.core.versions import VersionOrMinor, suffix_of
 
 MAINTENANCE_POLICY = Kind(
@@ -27,7 +28,9 @@ MAINTENANCE_POLICY = Kind(
 _SHORTEST_INTERVAL = timedelta(seconds=5)
 ROLLOUT_OPTIONS = frozenset(name.replace("_", "-") for name in Policy.model_fields)
 _FOR_CHECKS = frozenset({"exclude-selector", "agent-timeout", "command-timeout"})
-_OF_ONE_OPERATION = ("purpose", "taking-snapshot", "restored", "selector", "control-plane-only")
+_OF_ONE_OPERATION = ("purpose", "taking-snapshot", "restored", "selector", "control-plane-only", "package-pins")
+_FIELDS = {"packages": "spec.packages", "reboot": "spec.reboot: IfRequired"}
+MOST_LISTED = 200
 
 
 def _interval(interval: timedelta) -> timedelta:
@@ -54,6 +57,9 @@ class PolicySpec(Model):
     kubernetes_version: Annotated[VersionOrMinor, AfterValidator(_release)] | None = Field(
         default=None, description="Such as v1.34.3, or v1.34 to follow its patches."
     )
+    packages: Wanted = Field(
+        default=[], description="The system's packages to keep up to date: all, security, NAME or NAME=VERSION."
+    )
     reboot: Literal["Never", "IfRequired"] = "Never"
     renew_certificates_within: Annotated[Duration, AfterValidator(_margin)] | None = Field(
         default=None, description="Renew the control planes' certificates this long before they expire, such as 30d."
@@ -68,13 +74,19 @@ class PolicySpec(Model):
 class Work(StrEnum):
     UPGRADE = "upgrade"
     RENEW = "renew"
+    PACKAGES = "packages"
     REBOOT = "reboot"
     CHECK_CERTIFICATES = "check-certs"
+    CHECK_PACKAGES = "check-packages"
     CHECK_REBOOTS = "check-reboots"
 
     @property
     def is_check(self) -> bool:
-        return self in (Work.CHECK_CERTIFICATES, Work.CHECK_REBOOTS)
+        return self in (Work.CHECK_CERTIFICATES, Work.CHECK_PACKAGES, Work.CHECK_REBOOTS)
+
+
+EXTRAS = (Work.PACKAGES, Work.REBOOT)
+"""The work that a rollout takes along, and does in the drains that it makes anyway."""
 
 
 class Occasion(Model):
@@ -89,10 +101,34 @@ class LastUpgrade(Occasion):
     start_time: datetime
 
 
-class RebootCheck(Occasion):
-    required: list[str] = Field(default=[], description="The nodes that need a reboot.")
-    tried: bool = Field(default=False, description="A rollout has left them out since.")
+class NodeCheck(Occasion):
+    """Which nodes need some work, by the last check and the rollouts since."""
+
+    required: list[str] = Field(default=[], description=f"The first {MOST_LISTED} nodes that need it, by name.")
+    more: int = Field(default=0, description="How many further nodes need it, at most.")
+    tried: bool = Field(default=False, description="A rollout has left some out since.")
     doubts: list[str] = Field(default=[], description="Which nodes could not tell, and why.")
+
+    def may_require(self, node: str) -> bool:
+        """A node that comes after the last one listed finds out in the rollout, which spares it if it can."""
+        return node in self.required or bool(self.more and self.required and node > self.required[-1])
+
+    def listing(self, nodes: Collection[str]) -> Self:
+        return self.but(required=sorted(nodes)[:MOST_LISTED], more=max(0, len(nodes) - MOST_LISTED))
+
+    @property
+    def names(self) -> str:
+        others = len(self.required[5:]) + self.more
+        return ", ".join(self.required[:5]) + (f" and {count(others, 'other node')}" if others else "")
+
+
+class PackageCheck(NodeCheck):
+    updates: str = Field(default="", description="Some of the packages that have updates.")
+    kept_back: str = Field(default="", description="Some whose updates are left out, as when they are held.")
+
+    @property
+    def in_words(self) -> str:
+        return f"Package updates are pending on {self.names}: {self.updates}."
 
 
 class CertificateCheck(Occasion):
@@ -122,14 +158,15 @@ class Trouble(Model):
     number: int = Field(default=0, description="Of the rollout or check that failed.")
     request: str = Field(default="", description="A digest of what the work goes by. An edit to that ends the trouble.")
     token: str = ""
+    is_extra: bool = Field(default=False, description="The work was only taken along by a rollout that was stopped.")
 
 
 class Visit(Model):
-    """The nodes that one rollout changed."""
+    """Some of the nodes that one rollout changed."""
 
     work: Work
     time: datetime
-    version: str = ""
+    version: str = Field(default="", description="Of Kubernetes, or a digest of the packages' versions.")
     nodes: list[str] = []
 
 
@@ -144,17 +181,28 @@ class Memory(Model):
 
     started: int = Field(default=0, description="The number of the last rollout or check that was started.")
     started_work: Work | None = None
+    started_extras: list[Work] = []
     concluded: int = Field(default=0, description="The number of the last one whose result was taken in.")
     last_upgrade: LastUpgrade | None = None
-    reboots: RebootCheck | None = None
+    packages: PackageCheck | None = None
+    reboots: NodeCheck | None = None
     certificates: CertificateCheck | None = None
     just_renewed: bool = False
     halt: Halt | None = None
     troubles: list[Trouble] = []
     obstacles: list[Trouble] = Field(default=[], description="Those that the last look at the cluster found.")
+    apart: list[Work] = Field(default=[], description="It has got in a rollout's way, so the next goes without it.")
     visits: list[Visit] = Field(default=[], description="By these it tells that work keeps coming back.")
     rollbacks: list[SeenRollback] = []
     named_version: str = Field(default="", description="spec.kubernetesVersion, as it was last seen.")
+
+    def check_for(self, work: Work) -> NodeCheck | None:
+        return self.packages if work == Work.PACKAGES else self.reboots
+
+    def revising(self, work: Work, **changes: object) -> Self:
+        """With changes to what the last check found of packages or of reboots, if there has been one."""
+        check = self.check_for(work)
+        return self.but(**{"packages" if work == Work.PACKAGES else "reboots": check and check.but(**changes)})
 
 
 class PolicyStatus(ObservedStatus, Memory):
@@ -166,8 +214,10 @@ class PolicyStatus(ObservedStatus, Memory):
 
 def spec_of(policy: Json, *, exact: bool = False) -> PolicySpec:
     spec = parse(PolicySpec, policy.get("spec", {}), at="spec", exact=exact)
-    if not (spec.kubernetes_version or spec.renew_certificates_within) and spec.reboot == "Never":
-        raise BadInput("spec: there is nothing to keep up. Set kubernetesVersion, reboot or renewCertificatesWithin.")
+    if not (spec.kubernetes_version or spec.packages or spec.renew_certificates_within) and spec.reboot == "Never":
+        raise BadInput(
+            "spec: there is nothing to keep up. Set kubernetesVersion, packages, reboot or renewCertificatesWithin."
+        )
     return spec
 
 
@@ -204,8 +254,10 @@ class Intent:
     @classmethod
     def of(cls, policy: Json, defaults: Mapping[str, str], *, exact: bool = False) -> Self:
         """The worker's defaults count, since a window or an exclusion among them binds the policy's rollouts."""
-        spec = spec_of(policy, exact=exact)
         annotated = user_annotations(policy)
+        for name in sorted(annotated.keys() & _FIELDS):
+            raise BadInput(f"{PREFIX}{name}: a policy has a field for this. Remove it, and set {_FIELDS[name]}.")
+        spec = spec_of(policy, exact=exact)
         for name in annotated.keys() & _OF_ONE_OPERATION:
             raise BadInput(f"{PREFIX}{name}: this belongs to a single Operation. Remove it.")
         typed = spec.policy.model_dump(mode="json", by_alias=False, exclude_unset=True, exclude_none=True)
@@ -219,6 +271,8 @@ class Intent:
         """The field of the spec that asks for the work. Empty if it is switched off."""
         if work == Work.UPGRADE:
             return self.spec.kubernetes_version or ""
+        if work in (Work.PACKAGES, Work.CHECK_PACKAGES):
+            return ",".join(self.spec.packages)
         if work in (Work.REBOOT, Work.CHECK_REBOOTS):
             return "" if self.spec.reboot == "Never" else self.spec.reboot
         return str(self.spec.renew_certificates_within or "")

@@ -4,13 +4,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
+from typing import NamedTuple
 
 from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.maintenance import troubles
 from slipway_operator.activities.maintenance.children import Drafts
-from slipway_operator.activities.maintenance.models import Intent, Occasion, Trouble, Work
+from slipway_operator.activities.maintenance.models import (
+    EXTRAS,
+    Intent,
+    NodeCheck,
+    Occasion,
+    PackageCheck,
+    Trouble,
+    Work,
+)
 from slipway_operator.activities.maintenance.rollbacks import held_by_rollbacks
-from slipway_operator.activities.maintenance.situation import DOING, PolicyVerdict, Situation
+from slipway_operator.activities.maintenance.situation import DOING, PolicyVerdict, Situation, joined_at
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import is_control_plane, kubelet_version
@@ -22,6 +31,7 @@ from slipway_operator.core.text import count, some
 from slipway_operator.core.versions import Version, is_minor
 
 _FIELD = "spec.kubernetesVersion"
+_NEEDS = {Work.PACKAGES: "package updates", Work.REBOOT: "a reboot"}
 _CHANGING = [doing for work, doing in DOING.items() if not work.is_check]
 
 
@@ -35,6 +45,8 @@ class Survey:
     rivals: Mapping[str, Intent] = field(default_factory=dict)
     refusals: Mapping[Work, str] = field(default_factory=dict)
     """Why some kinds of work cannot be started."""
+    headings: Mapping[str, Version | None] = field(default_factory=dict)
+    """The version that each of the rivals is on its way to."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +110,19 @@ def decide_from_cluster(at: Situation, intent: Intent, survey: Survey) -> Policy
     return troubles.with_troubles(at, verdict, is_idle=verdict.reason not in ("Refused", *_CHANGING))
 
 
+class _Offer(NamedTuple):
+    place: tuple[int, float]
+    work: Work
+    why: str
+    draft: Callable[[], Json]
+
+
 class _Agenda:
-    """In order: the version, since an upgrade renews certificates too, then the certificates, then reboots."""
+    """In order: the version, since an upgrade renews certificates too, then certificates, packages and reboots.
+
+    Every rollout that drains takes the packages and the reboots along, whether or not a check has found any due. So a
+    node is drained once, whichever comes first. A renewal drains no node, and goes alone.
+    """
 
     def __init__(self, at: Situation, intent: Intent, survey: Survey) -> None:
         self._at = at
@@ -108,11 +131,14 @@ class _Agenda:
         self._options = intent.options
         self._survey = survey
         self._own = _claim(intent, survey)
+        self._not_ready = _names(self._own) - _names(_reachable(self._own))
         self._memory = at.memory.but(obstacles=[])
         number = at.memory.started + 1
         self._drafts = Drafts(at.policy, at.generation, at.controls.fingerprint, number, intent, survey.nodes)
         self._target = ""
-        self._due: list[tuple[tuple[int, float], Work, str, Json]] = []
+        self._due: list[_Offer] = []
+        self._later: set[str] = set()
+        """The nodes whose upgrade is about to begin, and will take their packages and reboots along."""
         self._owed: list[str] = []
         """What is known to be wrong, or not known yet."""
         self._doubts: list[str] = []
@@ -120,11 +146,12 @@ class _Agenda:
         self._wake_at = [at.now + intent.spec.check_interval]
 
     def next(self) -> PolicyVerdict:
-        duties = {
+        wanting = {work: self._wanting(work) for work in EXTRAS if self._intent.goal(work)}
+        duties: dict[Work, Callable[[], None]] = {
             Work.UPGRADE: self._consider_version,
             Work.RENEW: self._consider_certificates,
-            Work.REBOOT: self._consider_reboots,
         }
+        duties |= {work: partial(self._consider_nodes, work, nodes) for work, nodes in wanting.items()}
         for work, consider in duties.items():
             try:
                 consider()
@@ -132,40 +159,65 @@ class _Agenda:
                 self._obstacle(work, "Refused", str(error))
         is_open, changes_at = window_state(self._options.window, self._options.time_zone, self._at.now)
         if self._due and is_open:
-            verdict = self._start(*min(self._due, key=lambda each: each[0])[1:])
+            verdict = self._start(min(self._due, key=lambda each: (each.place, each.work.is_check)))
         elif self._due:
             verdict = self._sleep(changes_at or min(self._wake_at), closed=True)
         else:
+            self._memory = self._memory.but(apart=[])
             verdict = self._sleep(min(self._wake_at), closed=False)
         return verdict.but(target=self._target, memory=self._memory)
 
     def _offer(self, work: Work, why: str, draft: Callable[[], Json], last: Occasion | None = None) -> None:
-        """New work goes first. Checks and second tries go by how long they have waited, so that none starves."""
+        """A new upgrade or renewal goes first. All else goes by how long it has waited, so that none starves."""
         ours = [each for each in self._memory.troubles if each.work == work]
         if refusal := self._survey.refusals.get(work):
             self._obstacle(work, "Refused", refusal)
         elif not any(self._holds(each) for each in ours if not each.nodes):
             place = (last.generation, last.time.timestamp()) if last else (0 if work.is_check else -1, 0)
             tried = [(self._at.generation, each.time.timestamp()) for each in ours if each.time]
-            self._due.append((max([place, *tried]), work, why, draft()))
+            self._due.append(_Offer(max([place, *tried]), work, why, draft))
 
     def _holds(self, trouble: Trouble) -> bool:
         return trouble.time is None or not self._has_passed(trouble.time)
 
     def _held(self, work: Work, due: Sequence[Json], version: str = "") -> set[str]:
         """Those of the nodes that are due which are in trouble, and are not to be tried now."""
-        joined = {name_of(node): _joined(node) for node in due}
+        joined = {name_of(node): joined_at(node) for node in due}
         memory = troubles.still_due(self._memory, work, joined)
         self._memory = troubles.without_repeats(self._at, memory, work, version, joined)
+        return self._in_trouble(work)
+
+    def _in_trouble(self, work: Work) -> set[str]:
         ours = [each for each in self._memory.troubles if each.work == work]
         return {node for each in ours if each.nodes and self._holds(each) for node in each.nodes}
 
     def _lacks_canaries(self, work: Work, due: Sequence[Json], held: set[str]) -> bool:
         """The other nodes do not go untried because those that were to go first are in trouble."""
-        canaries = {name_of(node) for node in due} & {*self._options.canary_nodes}
+        canaries = _names(due) & {*self._options.canary_nodes}
         if lacks := bool(canaries) and canaries <= held:
             self._obstacle(work, troubles.WAITING, f"The canary {some(canaries)} must go first.")
         return lacks
+
+    def _extras(self, work: Work, due: set[str], leaders: set[str]) -> tuple[list[Work], set[str]]:
+        """What a rollout for the nodes that are due takes along, and which nodes it leaves out because of that.
+
+        Those get a rollout of their own afterwards. The `leaders` cannot be left out, and nor can the canaries.
+        """
+        extras: list[Work] = []
+        left_out: set[str] = set()
+        canaries = _names(self._own) & {*self._options.canary_nodes}
+        absent = self._not_ready | self._later | {*(self._at.rolling_back if work == Work.UPGRADE else ())}
+        for extra in EXTRAS:
+            if extra == work or not self._intent.goal(extra) or extra in (*self._survey.refusals, *self._memory.apart):
+                continue
+            holding = [each for each in self._memory.troubles if each.work == extra and self._holds(each)]
+            # A node whose download has failed may come, since another failure costs it only its packages.
+            unfit = absent | {node for each in holding if not troubles.is_harmless(each) for node in each.nodes}
+            first = leaders | (canaries if extra == Work.PACKAGES else canaries & due)
+            if all(each.nodes for each in holding) and not unfit & first and due - left_out - unfit:
+                extras.append(extra)
+                left_out |= unfit
+        return extras, left_out
 
     def _obstacle(self, work: Work, reason: str, message: str) -> None:
         found = troubles.trouble(self._at, work, reason, message).but(token="")
@@ -175,11 +227,13 @@ class _Agenda:
     def _is_well(self) -> bool:
         return not (self._owed or self._memory.troubles or self._memory.obstacles)
 
-    def _start(self, work: Work, why: str, manifest: Json) -> PolicyVerdict:
+    def _start(self, offer: _Offer) -> PolicyVerdict:
+        work = offer.work
+        manifest = offer.draft()
         ref = f"{manifest['kind'].lower()}/{name_of(manifest)}"
         summary = Summary(phase=Phase.RUNNING, message=f"{DOING[work]} with {ref}.")
         is_routine = work.is_check and self._at.was_ready and self._is_well
-        events = [] if work.is_check else [Event(reason="Started", message=f"{ref}: {why}")]
+        events = [] if work.is_check else [Event(reason="Started", message=f"{ref}: {offer.why}")]
         return PolicyVerdict(
             action="start",
             reason=DOING[work],
@@ -230,16 +284,28 @@ class _Agenda:
         free = [node for node in gap.behind if name_of(node) not in held]
         if gap.blockers:
             message = f"The control plane {some(gap.blockers)} must go first, and is not this policy's."
+            blockers = [node for node in survey.nodes if name_of(node) in gap.blockers]
+            ahead = [survey.rivals[name] for name, to in survey.headings.items() if to and to >= gap.target]
+            if all(any(rival.claims(node) for rival in ahead) for node in blockers):
+                self._later = _names(free)
+                message += " That is under way, so packages and reboots wait for the upgrade too."
             self._obstacle(Work.UPGRADE, troubles.WAITING, message)
         elif free and (first := held & gap.old_pods):
             self._obstacle(Work.UPGRADE, troubles.WAITING, f"The control plane {some(first)} must go first.")
         elif free and not self._lacks_canaries(Work.UPGRADE, gap.behind, held):
             # A node that the last upgrade left out is tried again at the next check, and not at once.
             last = self._memory.last_upgrade
-            tried = last and last.version == self._target and max(map(_joined, free)) < last.start_time
+            tried = last and last.version == self._target and max(map(joined_at, free)) < last.start_time
             if not tried or self._is_stale(last):
-                draft = partial(self._drafts.upgrade, gap.target, gap.running, held)
-                self._offer(Work.UPGRADE, why, draft, last if tried else None)
+                self._offer(Work.UPGRADE, why, partial(self._upgrade, gap, free, held), last if tried else None)
+
+    def _upgrade(self, gap: Gap, free: Sequence[Json], held: set[str]) -> Json:
+        """A worker that is several minors behind cannot be left for later, since kubeadm must cross each with it."""
+        far = [node for node in free if (kubelet_version(node) or gap.target).minor < gap.target.minor - 1]
+        leaders = _names([*filter(is_control_plane, free), *far])
+        extras, left_out = self._extras(Work.UPGRADE, _names(free), leaders)
+        is_partial = bool(left_out & _names(free))
+        return self._drafts.upgrade(gap.target, gap.running, held | left_out, extras, is_partial=is_partial)
 
     def _consider_certificates(self) -> None:
         margin = self._spec.renew_certificates_within
@@ -262,31 +328,60 @@ class _Agenda:
             self._held(Work.RENEW, [])
             self._facts.append(f"certificates valid until {last.expiry:%Y-%m-%d}" if last.expiry else "no certificates")
 
-    def _consider_reboots(self) -> None:
-        last = self._memory.reboots
-        required = set(last.required if last else ())
-        wanting = [node for node in self._own if name_of(node) in required]
-        if self._spec.reboot == "Never":
-            return
-        held = self._held(Work.REBOOT, wanting)
+    def _wanting(self, work: Work) -> list[Json]:
+        """The nodes that may need packages, or a reboot. One in trouble does until a check or a rollout says not."""
+        last = self._memory.check_for(work)
+        troubled = {node for each in self._memory.troubles if each.work == work for node in each.nodes}
+        nodes = [node for node in self._own if name_of(node) in troubled or (last and last.may_require(name_of(node)))]
+        self._held(work, nodes)
+        return nodes
+
+    def _consider_nodes(self, work: Work, wanting: Sequence[Json]) -> None:
+        """Packages, or reboots."""
         if not self._own:
             return
+        last = self._memory.check_for(work)
+        check = Work.CHECK_PACKAGES if work == Work.PACKAGES else Work.CHECK_REBOOTS
         reachable = _reachable(self._own)
         if self._is_stale(last) and reachable:
-            self._offer(Work.CHECK_REBOOTS, "", partial(self._drafts.reboot_check, reachable), last)
-        self._doubts = last.doubts if last else []
+            self._offer(check, "", partial(self._drafts.node_check, check, reachable), last)
         if last is None:
-            self._owed.append("The nodes are yet to be asked whether they need a reboot.")
-        elif wanting:
-            why = f"A reboot is required on {some(map(name_of, wanting))}."
-            self._owed.append(why)
-            free = [node for node in wanting if name_of(node) not in held]
-            if free and not self._lacks_canaries(Work.REBOOT, wanting, held) and not last.tried:
-                self._offer(Work.REBOOT, why, partial(self._drafts.reboot, free))
-        else:
-            silent = {name_of(node) for node in self._own} - {name_of(node) for node in reachable}
-            fact = "no other node requires a reboot" if self._doubts else "no reboot required"
-            self._facts.append(fact + (f" (not Ready, so not asked: {some(silent)})" if silent else ""))
+            self._owed.append(f"The nodes are yet to be asked whether they need {_NEEDS[work]}.")
+            return
+        self._doubts += last.doubts
+        if not wanting:
+            silent = f" (not Ready, so not asked: {some(self._not_ready)})" if self._not_ready else ""
+            self._facts.append(self._all_clear(work) + silent)
+            return
+        why = _found(last) if last.required else f"Another try on {some(_names(wanting))}."
+        self._owed += [why] if last.required else []
+        held = self._in_trouble(work) | self._not_ready
+        free = _names(wanting) - held - self._later
+        # A canary gets packages first even if it had none pending, since more may have come out since the check.
+        among = self._own if work == Work.PACKAGES else wanting
+        is_current = work == Work.REBOOT or last.generation == self._at.generation
+        if free and not self._lacks_canaries(work, among, held | self._later) and is_current and not last.tried:
+            self._offer(work, why, partial(self._visit, work, free, held), last.but(generation=self._at.generation))
+
+    def _visit(self, work: Work, free: set[str], held: set[str]) -> Json:
+        extras, left_out = self._extras(work, free, set())
+        canaries = {*self._options.canary_nodes} - held if Work.PACKAGES in (work, *extras) else set()
+        names = (free | canaries) - left_out - self._later
+        return self._drafts.visit(work, extras, [node for node in self._own if name_of(node) in names])
+
+    def _all_clear(self, work: Work) -> str:
+        if work == Work.REBOOT:
+            return "no other node requires a reboot" if self._doubts else "no reboot required"
+        packages = self._memory.packages
+        reboots = self._memory.reboots
+        notes = [f"kept back: {packages.kept_back}"] if packages and packages.kept_back else []
+        if reboots and reboots.required and not self._intent.goal(Work.REBOOT):
+            notes.append(f"spec.reboot is Never, so reboot {reboots.names} yourself")
+        return "no package updates pending" + "".join(f" ({note})" for note in notes)
+
+
+def _found(check: NodeCheck) -> str:
+    return check.in_words if isinstance(check, PackageCheck) else f"A reboot is required on {check.names}."
 
 
 def _claim(intent: Intent, survey: Survey) -> list[Json]:
@@ -306,5 +401,5 @@ def _reachable(nodes: Sequence[Json]) -> list[Json]:
     return [node for node in nodes if is_true(node, "Ready")]
 
 
-def _joined(node: Json) -> datetime:
-    return datetime.fromisoformat(node["metadata"]["creationTimestamp"])
+def _names(nodes: Sequence[Json]) -> set[str]:
+    return set(map(name_of, nodes))

@@ -16,8 +16,10 @@ from slipway_operator.core.status import Event, Summary
 DOING = {
     Work.UPGRADE: "Upgrading",
     Work.RENEW: "Renewing",
+    Work.PACKAGES: "Updating",
     Work.REBOOT: "Rebooting",
     Work.CHECK_CERTIFICATES: "Checking",
+    Work.CHECK_PACKAGES: "Checking",
     Work.CHECK_REBOOTS: "Checking",
 }
 
@@ -37,7 +39,7 @@ class Situation:
     standing: Standing = field(default_factory=Standing)
     """Of the child in hand."""
     nodes: Sequence[Json] = ()
-    """All of the cluster's, with only their names, labels and marks."""
+    """All of the cluster's, with only their names, ages, labels and marks."""
     rolling_back: Collection[str] = ()
     """The nodes of the rollbacks that have not ended."""
     controls: Controls = field(default_factory=Controls)
@@ -56,6 +58,10 @@ class Situation:
         history.sort(key=lambda each: -each.number)
         kept = history[: self.intent.spec.history_limit] if self.intent else history
         return [each.ref for each in over if each not in kept]
+
+
+def joined_at(node: Json) -> datetime:
+    return datetime.fromisoformat(node["metadata"]["creationTimestamp"])
 
 
 class PolicyVerdict(Model):

@@ -7,7 +7,7 @@ from functools import partial
 
 from temporalio import activity
 
-from slipway_operator.activities.admission import require_admission_policy
+from slipway_operator.activities.admission import admit_packages, require_admission_policy
 from slipway_operator.activities.context import Activities, Context, NotYet
 from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.kubeadm.discovery import latest_patches, read_control_plane, read_mirror
@@ -20,39 +20,44 @@ from slipway_operator.activities.maintenance.children import (
     Child,
     Orders,
     kind_for,
+    label_for,
     live_options,
     steering,
 )
 from slipway_operator.activities.maintenance.following import may_change, needs_records
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, Work, memory_of
 from slipway_operator.activities.maintenance.plan import Survey, decide_from_cluster
-from slipway_operator.activities.maintenance.rollbacks import nodes_rolling_back
+from slipway_operator.activities.maintenance.rollbacks import is_open_rollback, nodes_rolling_back
 from slipway_operator.activities.maintenance.situation import PolicyVerdict, Situation
 from slipway_operator.activities.maintenance.standing import Standing
-from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, RECORD
+from slipway_operator.activities.node_rollout.models import RECORD
 from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.activities.rollout.plan.store import DamagedPlan, read_plan
+from slipway_operator.activities.rollout.visit.models import INSTALL_FAILED
 from slipway_operator.activities.status import publish
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.nodes import essentials
-from slipway_operator.core.objects import annotations_of, is_controlled_by, is_deleting, labels_of, merged, name_of
+from slipway_operator.core.objects import annotations_of, dig, is_controlled_by, is_deleting, labels_of, merged, name_of
 from slipway_operator.core.rbac import CHOOSES_PROGRAMS, COMMANDS_POLICY
 from slipway_operator.core.status import PREFIX, fingerprint, summary_of
 from slipway_operator.core.versions import Version, is_minor
+from slipway_operator.kube.client import Kube
 
 
 async def read_situation(context: Context, policy: Json) -> Situation:
     ref = Ref.to(MAINTENANCE_POLICY, policy)
     kube = context.kube
-    operations = await kube.list_if_served(OPERATION)
-    rollouts = await kube.list(NODE_ROLLOUT, labels=POLICY_LABEL) if await kube.serves(NODE_ROLLOUT) else []
-    # The nodes are read after the Operations, so that a rollback which ends meanwhile is seen by its mark.
+    served = [kind for kind in CHILD_KINDS if await kube.serves(kind)]
+    labelled = [obj for kind in served for obj in await kube.list(kind, labels=f"{POLICY_LABEL}={label_for(ref)}")]
+    ours = [obj for obj in labelled if is_controlled_by(obj, ref.uid)]
+    upgrades = OPERATION in served and dig(policy, "spec", "kubernetesVersion")
+    rollbacks = await _open_rollbacks(kube) if upgrades else []
+    # The nodes are read after the rollbacks, so that one which ends meanwhile is seen by its mark.
     nodes = [_with_mark(node, {}) async for node in kube.each(NODE, metadata_only=True)]
-    ours = [obj for obj in (*operations, *rollouts) if is_controlled_by(obj, ref.uid)]
     situation = Situation(
         policy=ref,
         generation=policy["metadata"]["generation"],
@@ -61,7 +66,7 @@ async def read_situation(context: Context, policy: Json) -> Situation:
         memory=memory_of(policy),
         children=[child for child in map(Child.of, ours) if child],
         nodes=nodes,
-        rolling_back=nodes_rolling_back(operations, nodes),
+        rolling_back=nodes_rolling_back(rollbacks, nodes),
         controls=Controls.of(policy),
         was_ready=decisions.is_ready(policy) and summary_of(policy).observed == fingerprint(policy),
     )
@@ -74,17 +79,29 @@ async def read_situation(context: Context, policy: Json) -> Situation:
     plan = None
     with suppress(DamagedPlan):
         plan = await read_plan(context, child.ref)
-    situation = replace(situation, standing=Standing.of(ref, plan))
+    situation = replace(situation, standing=Standing.of(plan))
     if not needs_records(situation, child):
         return situation
     found = progress_of_all(kube, TASK if child.ref.kind == OPERATION else RECORD, child.ref)
-    records = [(int(position.partition(".")[0]), each.but(log=[], evicted=[])) async for position, each in found]
-    return replace(situation, standing=Standing.of(ref, plan, records))
+    records = [
+        # Only the cause of a failed installation is read from a log.
+        (int(position.partition(".")[0]), each.but(log=each.log if INSTALL_FAILED in each.data else [], evicted=[]))
+        async for position, each in found
+    ]
+    return replace(situation, standing=Standing.of(plan, records))
+
+
+async def _open_rollbacks(kube: Kube) -> list[Json]:
+    """Only an annotation marks a rollback. No policy makes one, so theirs are not even listed."""
+    others = kube.each(OPERATION, labels=f"!{POLICY_LABEL}", metadata_only=True)
+    refs = [Ref.to(OPERATION, each) async for each in others if is_open_rollback(each)]
+    return [found for ref in refs if (found := await kube.read(ref))]
 
 
 def _with_mark(node: Json, kept: Json) -> Json:
     marks = {key: value for key, value in annotations_of(node).items() if key == MARK}
-    return merged(kept, {"metadata": {"name": name_of(node), "labels": labels_of(node), "annotations": marks}})
+    metadata = {key: node["metadata"][key] for key in ("name", "creationTimestamp")}
+    return merged(kept, {"metadata": metadata | {"labels": labels_of(node), "annotations": marks}})
 
 
 async def lets_child_go_on(context: Context, ref: Ref, child: Json, node: Json) -> bool:
@@ -98,13 +115,20 @@ async def lets_child_go_on(context: Context, ref: Ref, child: Json, node: Json) 
         return False
 
 
+async def wants_reboots(context: Context, ref: Ref) -> bool:
+    """By the field alone, since a mistake elsewhere in the policy takes no reboot back."""
+    return bool(dig(await context.kube.read(ref) or {}, "spec", "reboot") == "IfRequired")
+
+
 async def read_survey(context: Context, ref: Ref, intent: Intent) -> Survey:
     kube = context.kube
     rivals = {}
+    headings = {}
     for other in await kube.list(MAINTENANCE_POLICY):
         if name_of(other) != ref.name and not is_deleting(other):
             with suppress(BadInput):  # One that is invalid starts nothing.
                 rivals[name_of(other)] = Intent.of(other, context.default_options)
+                headings[name_of(other)] = decisions.heading_for(other)
     nodes = [_with_mark(node, essentials(node)) async for node in kube.each(NODE)]
     refusals = {}
     latest = None
@@ -115,7 +139,7 @@ async def read_survey(context: Context, ref: Ref, intent: Intent) -> Survey:
         except BadInput as error:
             refusals[work] = str(error)
     plane = await read_control_plane(kube) if intent.goal(Work.UPGRADE) else ControlPlane({}, None)
-    return Survey(nodes, plane, latest, rivals, refusals)
+    return Survey(nodes, plane, latest, rivals, refusals, headings)
 
 
 async def _admit(context: Context, work: Work, intent: Intent) -> None:
@@ -127,6 +151,8 @@ async def _admit(context: Context, work: Work, intent: Intent) -> None:
     if chosen := intent.options_for(work).keys() & CHOOSES_PROGRAMS:
         field = PREFIX + min(chosen)
         await require_admission_policy(context.kube, COMMANDS_POLICY, MAINTENANCE_POLICY, field, "who may set this")
+    if work in (Work.PACKAGES, Work.CHECK_PACKAGES):
+        await admit_packages(context.kube, MAINTENANCE_POLICY, "spec.packages", intent.spec.packages)
 
 
 async def _latest_patch(context: Context, intent: Intent) -> Version | None:

@@ -19,15 +19,20 @@ from slipway_operator.core.text import some
 TRIES = 3
 CANCELLED, DELETED, FAILED = "RolloutCancelled", "RolloutDeleted", "RolloutFailed"
 ROLLED_BACK, STILL_REQUIRED, STILL_EXPIRING, WAITING = "RolledBack", "StillRequired", "StillExpiring", "Waiting"
-_MOST_NODES = 20
+STILL_PENDING, NOT_INSTALLED = "StillPending", "InstallFailed"
+MOST_NODES = 20
 _MOST_SHOWN = 8
-_MOST_VISITS = 20
+_SAMPLE = 2 * MOST_NODES
+"""So many of a rollout's nodes are remembered. That is enough to stall work which keeps coming back on more."""
+_MOST_REMEMBERED = 200
 _LATELY = timedelta(days=4)
 _HEADING = {
     Work.UPGRADE: "Upgrade",
     Work.RENEW: "Renewal",
+    Work.PACKAGES: "Packages",
     Work.REBOOT: "Reboot",
     Work.CHECK_CERTIFICATES: "Certificate check",
+    Work.CHECK_PACKAGES: "Package check",
     Work.CHECK_REBOOTS: "Reboot check",
 }
 
@@ -40,7 +45,7 @@ def trouble(at: Situation, work: Work, reason: str, message: str, nodes: Collect
         message=message,
         nodes=sorted(nodes),
         request=at.intent.request(work) if at.intent else "",
-        token=f"{reason}@{digest([at.policy.uid, work, at.memory.concluded, at.now], 8)}",
+        token=f"{reason}@{digest([at.policy.uid, work, sorted(nodes), at.memory.concluded, at.now], 8)}",
     )
 
 
@@ -54,27 +59,51 @@ def after_setback(at: Situation, memory: Memory, child: Child, node: str, setbac
     nodes = [] if setback.blocks_all else [node]
     reason = "DrainFailed" if setback.in_drain else FAILED
     token = f"{reason}@{digest([child.ref.uid, failure], 8)}"
-    before = next((each for each in memory.troubles if (each.work, each.nodes) == (child.work, nodes)), None)
-    if token in at.controls.retry or (before and before.token == token):
+    if token in at.controls.retry:
         return memory
-    tries = (before.tries if before else 0) + setback.began
-    new = trouble(at, child.work, reason, setback.cause, nodes)
-    new = new.but(token=token, tries=tries, time=at.now if tries < TRIES else None, number=child.number)
-    # A failure from before an edit says nothing of how the work would go now.
-    memory = adding(memory, new if child.seen == at.controls.fingerprint else new.but(request=""))
-    if len([each for each in memory.troubles if each.work == child.work]) >= _MOST_NODES:
-        memory = adding(memory, trouble(at, child.work, FAILED, f"It has failed on {_MOST_NODES} nodes, or more."))
+    for work in works_set_back(child, setback):
+        ours = [each for each in memory.troubles if each.work == work]
+        before = next((each for each in ours if each.nodes == nodes), None)
+        if (before and before.token == token) or (setback.in_download and is_stalled(memory, child, work)):
+            continue
+        tries = (before.tries if before else 0) + setback.began
+        new = trouble(at, work, reason, setback.cause, nodes)
+        new = new.but(token=token, tries=tries, time=at.now if tries < TRIES else None, number=child.number)
+        # A failure from before an edit says nothing of how the work would go now.
+        new = new if child.seen == at.controls.fingerprint else new.but(request="")
+        memory = adding(memory, new)
+        if len(ours) + (before is None) < MOST_NODES:
+            continue
+        message = f"It has failed on {MOST_NODES} nodes, or more."
+        if setback.in_download:  # The mirror is at fault, and mending that should be enough.
+            memory = memory.but(troubles=[t for t in memory.troubles if not (t.work == work and is_harmless(t))])
+            memory = adding(memory, new.but(nodes=[], tries=0, time=at.now, message=f"{message} {setback.cause}"))
+        else:
+            memory = adding(memory, trouble(at, work, FAILED, message))
     return memory
 
 
-def got_through(memory: Memory, child: Child) -> Memory:
+def works_set_back(child: Child, setback: Setback) -> list[Work]:
+    return [Work.PACKAGES] if setback.in_download else child.works if setback.in_visit else [child.work]
+
+
+def is_harmless(each: Trouble) -> bool:
+    """The node was never taken in hand, so another try costs it nothing."""
+    return bool(each.nodes and each.time and not each.tries)
+
+
+def got_through(memory: Memory, child: Child, *works: Work) -> Memory:
     """Forgets what blocked the same work before, now that the child has got past it."""
-    past = [t for t in memory.troubles if t.work == child.work and t.time and not t.nodes and t.number != child.number]
+    past = [t for t in memory.troubles if t.work in works and t.time and not t.nodes and t.number != child.number]
     return memory.but(troubles=[each for each in memory.troubles if each not in past])
 
 
-def is_stalled(memory: Memory, work: Work) -> bool:
-    return any(each.work == work and not (each.nodes or each.time) for each in memory.troubles)
+def is_stalled(memory: Memory, child: Child, work: Work) -> bool:
+    """Whether the child must give up the work on all its nodes."""
+    return any(
+        each.work == work and not each.nodes and (not each.time or (each.number == child.number and not work.is_check))
+        for each in memory.troubles
+    )
 
 
 def released(at: Situation, memory: Memory) -> Memory:
@@ -85,11 +114,17 @@ def released(at: Situation, memory: Memory) -> Memory:
         works = [work for work in Work if intent.goal(work) and halt.generation == at.generation]
         each_work = [trouble(at, work, halt.reason, halt.message).but(token=halt.token) for work in works]
         memory = memory.but(halt=None, troubles=[*memory.troubles, *each_work])
+    if not intent.goal(Work.PACKAGES):
+        memory = memory.but(packages=None)
     over = [t for t in memory.troubles if t.token in at.controls.retry or t.request != intent.request(t.work)]
     for each in over:
         memory = due_again(memory, each.work)
-        if each.reason == STILL_REQUIRED and (check := memory.reboots):  # The next check says if the cause is gone.
+        # For these two, the next check says whether the cause is gone.
+        if each.reason == STILL_REQUIRED and (check := memory.reboots):
             memory = memory.but(reboots=check.but(required=sorted({*check.required} - {*each.nodes})))
+        if each.reason == STILL_PENDING:
+            visits = [visit for visit in memory.visits if visit.work != Work.PACKAGES]
+            memory = due_again(memory.but(visits=visits), Work.CHECK_PACKAGES)
     return memory.but(
         troubles=[each for each in memory.troubles if each not in over],
         obstacles=[t for t in memory.obstacles if t.request == intent.request(t.work)],
@@ -101,10 +136,12 @@ def due_again(memory: Memory, work: Work) -> Memory:
     match work:
         case Work.UPGRADE:
             return memory.but(last_upgrade=memory.last_upgrade and memory.last_upgrade.but(generation=0))
-        case Work.REBOOT:
-            return memory.but(reboots=memory.reboots and memory.reboots.but(tried=False))
+        case Work.PACKAGES | Work.REBOOT:
+            return memory.revising(work, tried=False)
+        case Work.CHECK_PACKAGES:
+            return memory.revising(Work.PACKAGES, generation=0)
         case Work.CHECK_REBOOTS:
-            return memory.but(reboots=memory.reboots and memory.reboots.but(generation=0))
+            return memory.revising(Work.REBOOT, generation=0)
         case Work.CHECK_CERTIFICATES:
             return memory.but(certificates=memory.certificates and memory.certificates.but(generation=0))
     return memory
@@ -122,13 +159,24 @@ def still_due(memory: Memory, work: Work, due: Collection[str]) -> Memory:
     return memory.but(troubles=kept)
 
 
-def visited(memory: Memory, visit: Visit) -> Memory:
-    def counts(old: Visit) -> bool:
-        return old.version == visit.version and bool(old.version or old.time > visit.time - _LATELY)
+def visited(memory: Memory, work: Work, now: datetime, versions: Mapping[str, str]) -> Memory:
+    """Remembers which version the work has just given each node. Nodes that it has come back to go first."""
 
-    same = [each for each in memory.visits if each.work == visit.work and each.nodes and counts(each)]
-    others = [each for each in memory.visits if each.work != visit.work]
-    return memory.but(visits=[*others, *same[-_MOST_VISITS:], visit]) if visit.nodes else memory
+    def counts(old: Visit) -> bool:
+        is_same = old.version in versions.values() and bool(old.version or old.time > now - _LATELY)
+        return work == Work.PACKAGES or is_same
+
+    if not versions:
+        return memory
+    visits = [each for each in memory.visits if each.work == work and each.nodes and counts(each)]
+    known = {node for each in visits for node in each.nodes}
+    sample = sorted(versions, key=lambda node: (node not in known, node))[:_SAMPLE]
+    for version in sorted({versions[node] for node in sample}):
+        nodes = sorted(node for node in sample if versions[node] == version)
+        visits.append(Visit(work=work, time=now, version=version, nodes=nodes))
+    while sum(len(each.nodes) for each in visits) > _MOST_REMEMBERED:
+        del visits[0]
+    return memory.but(visits=[*(each for each in memory.visits if each.work != work), *visits])
 
 
 def without_repeats(at: Situation, memory: Memory, work: Work, version: str, due: Mapping[str, datetime]) -> Memory:
@@ -150,17 +198,21 @@ def without_repeats(at: Situation, memory: Memory, work: Work, version: str, due
     left = [
         each.but(nodes=[n for n in each.nodes if n not in nodes]) if each in visits else each for each in memory.visits
     ]
-    return adding(memory.but(visits=left), trouble(at, work, "Repeating", message, nodes))
+    stalled = nodes if len(nodes) < MOST_NODES else ()
+    return adding(memory.but(visits=left), trouble(at, work, "Repeating", message, stalled))
 
 
 def with_troubles(at: Situation, verdict: PolicyVerdict, *, is_idle: bool) -> PolicyVerdict:
     """The verdict, showing every trouble. They decide the phase when the policy sleeps, or only checks."""
     memory = verdict.memory or at.memory
-    # A halt of an earlier release becomes one trouble for each kind of work, all with its token.
-    distinct = {each.token or (each.work, each.message): each for each in (*memory.troubles, *memory.obstacles)}
-    troubles = sorted(distinct.values(), key=lambda each: not _is_serious(each))
+    # One cause that holds back several kinds of work is a trouble of each, and all have the same token.
+    causes: dict[object, list[Trouble]] = {}
+    for each in (*memory.troubles, *memory.obstacles):
+        causes.setdefault(each.token or (each.work, each.message), []).append(each)
+    groups = sorted(causes.values(), key=lambda group: not _is_serious(group[0]))
+    troubles = [group[0] for group in groups]
     questions = _questions(troubles)
-    lines = [_line(at, each, questions) for each in troubles]
+    lines = [f"{_heading(group)}: {_line(at, group[0], questions)}" for group in groups]
     known = {(each.token, each.message) for each in (*at.memory.troubles, *at.memory.obstacles)}
     news = [
         Event(reason=each.reason, message=line, warning=True)
@@ -192,6 +244,10 @@ def _questions(troubles: Sequence[Trouble]) -> list[Question]:
     return [Question(answer="retry", token=t.token, node=t.nodes[0] if len(t.nodes) == 1 else "") for t in asking]
 
 
+def _heading(group: Sequence[Trouble]) -> str:
+    return ", ".join(_HEADING[each.work] for each in group).capitalize()
+
+
 def _line(at: Situation, each: Trouble, questions: Sequence[Question]) -> str:
     retry = f"slipway retry {at.policy}"
     if each.reason == ROLLED_BACK:
@@ -206,4 +262,4 @@ def _line(at: Situation, each: Trouble, questions: Sequence[Question]) -> str:
             way_out = f"{tried}It is tried again at a later check, or when you run: {retry}"
         else:
             way_out = f"{tried}It is not tried again until you edit the policy, or run: {retry}"
-    return f"{_HEADING[each.work]}: {each.message} {way_out}".strip()
+    return f"{each.message} {way_out}".strip()

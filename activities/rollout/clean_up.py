@@ -22,6 +22,7 @@ from slipway_operator.core.objects import name_of
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.progress import State
 from slipway_operator.core.status import fingerprint
+from slipway_operator.core.steps import OnNode
 from slipway_operator.core.text import some
 
 _MOST_NAMED = 10
@@ -105,6 +106,18 @@ class CleanUp:
         unwell = [f"Warning: {each}" for each in found if each]
         more = len(unwell) - _MOST_NAMED
         return [*unwell[:_MOST_NAMED], *([f"Warning: {more} more are less healthy than before."] if more > 0 else [])]
+
+    async def left_prepared(self) -> list[str]:
+        """Sentences on the nodes that a stop has left with commands of their preparation, and with no others."""
+        alike: dict[str, list[str]] = {}
+        with suppress(ValidationError):
+            async for position, progress in progress_of_all(self._engine.kube, self._driver.record_kind, self._owner):
+                stage = self._plan and self._plan.stage(int(position.partition(".")[0]))
+                if stage and progress.step <= stage.preparing and not progress.over:
+                    taken = sorted({*range(progress.step), *progress.done_ahead} - {*progress.skipped})
+                    commands = [step.title for at in taken if isinstance(step := stage.steps[at], OnNode)]
+                    alike.setdefault(", ".join(commands), []).append(progress.node)
+        return [f"Left prepared, and in service: {some(names, 20)} ({done})." for done, names in alike.items() if done]
 
     async def _withdraw_unclaimed(self) -> list[Json]:
         """Returns the tasks that run."""

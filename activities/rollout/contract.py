@@ -1,5 +1,6 @@
 """What an API supplies so that the shared engine can run its rollouts."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -36,7 +37,7 @@ class Contract(ABC, Generic[Run]):
     def __init__(self, context: Context) -> None:
         self.context = context
         self.kube = context.kube
-        self.last_written: dict[Ref, Json] = {}
+        self.last_written: dict[Ref, asyncio.Task[Json | None]] = {}
         """The records of nodes in hand, for `Record`'s own use."""
 
     @classmethod
@@ -100,6 +101,10 @@ class Contract(ABC, Generic[Run]):
     async def show(self, owner: Json, plan: Plan | None, overview: Overview) -> None:
         """Write the resource's own status. There is no plan before planning, after a refusal, or during deletion."""
 
+    async def review(self, plan: Plan, overview: Overview) -> list[str]:
+        """What a person who is asked for an approval should know, beyond the plan."""
+        return []
+
     async def adjust(self, run: Run, step: OnNode) -> OnNode:
         """The step as this attempt's task gets it. A person may have corrected an option since the plan was frozen."""
         return step
@@ -121,6 +126,10 @@ class Contract(ABC, Generic[Run]):
 
     async def complete(self, owner: Json, plan: Plan) -> list[str]:
         """Called when every node is done, before success is shown. Returns remarks for the closing message."""
+        return []
+
+    async def break_off(self, owner: Ref, plan: Plan | None) -> list[str]:
+        """In the place of `complete`, when it is cancelled or deleted before its end. Its plan may have been lost."""
         return []
 
     async def settle(self, owner: Ref, cluster: Cluster) -> None:

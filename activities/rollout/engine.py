@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from temporalio import activity
 
@@ -37,10 +37,17 @@ from slipway_operator.kube.waits import Subject
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
-LetsChildGoOn = Callable[[Context, Ref, Json, Json], Awaitable[bool]]
-"""Given a resource, a rollout that it made and a Node, says whether the rollout may go on to change that node."""
 _CACHED_PLANS = 64
 _TRIES_WHEN_STOPPED = 2
+
+
+class Parent(NamedTuple):
+    """What the engine asks of a kind that makes rollouts. Each function is given the resource that made one."""
+
+    lets_child_go_on: Callable[[Context, Ref, Json, Json], Awaitable[bool]]
+    """Whether that rollout may go on to change that Node."""
+    wants_reboots: Callable[[Context, Ref], Awaitable[bool]]
+    """Asked of a node that has been changed already, and so cannot be held."""
 
 
 def keep(cache: dict[Key, Value], key: Key, value: Value, *, most: int = 128) -> Value:
@@ -101,9 +108,7 @@ def controls_of(owner: Ref) -> Subject:
 
 
 class Engine:
-    def __init__(
-        self, context: Context, drivers: Mapping[Kind, AnyDriver], parents: Mapping[Kind, LetsChildGoOn]
-    ) -> None:
+    def __init__(self, context: Context, drivers: Mapping[Kind, AnyDriver], parents: Mapping[Kind, Parent]) -> None:
         self.parents = parents
         self.context = context
         self.kube = context.kube

@@ -18,15 +18,18 @@ from slipway_operator.activities.rollout.payloads import CleanUpCall, FinishCall
 from slipway_operator.activities.rollout.plan.store import plan_ref
 from slipway_operator.activities.rollout.remote import clean_up_in
 from slipway_operator.activities.rollout.status import StatusActivities, going_on_from
+from slipway_operator.activities.rollout.visit import report
+from slipway_operator.activities.rollout.visit.plan import download_stage, has_part
 from slipway_operator.core.controls import how_to_override, overrides_of
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import dig
+from slipway_operator.core.objects import dig, labels_of
 from slipway_operator.core.overview import EDITED, Overview
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.progress import State
-from slipway_operator.core.status import Event, Phase, Summary, summary_of
+from slipway_operator.core.status import ROUTINE, Event, Phase, Summary, summary_of
 from slipway_operator.core.text import printable, some
+from slipway_operator.kube import events
 
 _MOST_LEFT_OUT = 200
 _OUT_OF_REACH = "Its cluster was given up on, so its cordons, locks and pods may still be there."
@@ -117,11 +120,17 @@ class EndActivities:
             not_undone = await hooks.undo(call.cluster, succeeded=succeeded)
             await hooks.remove_jobs()
             await clean_up.remove_everything(plan.left_cordoned() if plan and succeeded else set())
+            remarks.extend([] if succeeded else await clean_up.left_prepared())
             remarks.extend(await clean_up.left_unwell())
 
         if not await clean_up_in(self._context, call.cluster, ref, owner, release):
             remarks.append(_OUT_OF_REACH)
         remarks += await driver.complete(owner, plan) if owner and plan and succeeded else []
+        if owner and not (succeeded or summary_of(owner).finished):
+            remarks += await driver.break_off(ref, plan)
+        if owner and plan and not plan.dry_run and call.ending != "deleted":
+            with suppress(ValidationError):
+                remarks += await self._visit_remarks(owner, plan, succeeded=succeeded)
         if not_undone:
             remarks.append(
                 f"These hooks ran their `before`, and nothing has undone it: {some(map(str, not_undone), 20)}."
@@ -134,6 +143,21 @@ class EndActivities:
         if call.ending == "deleted" and owner is None:
             await self._kube.delete(plan_ref(self._context.namespace, ref))
         return remarks
+
+    async def _visit_remarks(self, owner: Json, plan: Plan, *, succeeded: bool) -> list[str]:
+        if not any(has_part(stage, "report", "install", "reboot") for stage in plan.stages):
+            return []
+        reports: dict[str, Json] = {}
+        async for _, progress in progress_of_all(self._kube, self._engine.driver(plan.owner).record_kind, plan.owner):
+            reports.setdefault(progress.node, {}).update({k: v for k, v in progress.data.items() if k in report.TOLD})
+        warnings = report.reboot_warnings(reports)
+        if warnings and ROUTINE not in labels_of(owner):  # A policy warns for its own checks.
+            event = Event(reason="RebootWarning", message="\n".join(warnings), warning=True)
+            await events.record(self._kube, plan.owner, event)
+        downloads = download_stage(plan) if succeeded else None
+        rebooted = succeeded and any(has_part(stage, "reboot") for stage in plan.stages)
+        packages = report.package_remarks(reports, downloads.nodes if downloads else [], rebooted=rebooted)
+        return [printable(line) for line in (*packages, *(f"Warning: {each}" for each in warnings))]
 
     @activity.defn(name="stop-agents")
     async def stop_agents(self, call: CleanUpCall) -> None:

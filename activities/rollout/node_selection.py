@@ -58,7 +58,7 @@ class ChoiceActivities:
     async def choose_nodes(self, call: ChoiceCall) -> Choice:
         plan = await self._engine.plan_to_work_by(call.owner)
         if plan is None:
-            return Choice(nodes=call.pending[: call.room])
+            return choose(call.pending, [], call.room, dict.fromkeys(call.pending, Load()), {}, call.line)
         cluster = await self._engine.context.cluster(plan.cluster)
         key = call.owner.uid, call.stage
         survey = self._surveys.get(key) or keep(self._surveys, key, _Survey(), most=16)
@@ -66,13 +66,14 @@ class ChoiceActivities:
         survey.keep_only(everyone)
         loads = survey.loads
         budgets = dict(await _budgets(cluster))
-        seen = {node for node in everyone if node not in loads or (node in call.in_flight and loads[node].needs)}
+        seen = {node for node in everyone if node not in loads}
         survey.note(await _read_loads(cluster, seen, call.policy, budgets))
+        draining = {node for node in call.in_flight if loads[node].needs and call.room}
         checked: set[str] = set()
         while True:
-            choice = choose(call.pending, call.in_flight, call.room, loads, budgets)
+            choice = choose(call.pending, call.in_flight, call.room, loads, budgets, call.line)
             # A budget must not be counted on from old pods. Where there is none, the pods only set the order.
-            doubtful = set(choice.nodes) if budgets else survey.outdated(choice.nodes)
+            doubtful = draining | (set(choice.nodes) if budgets else survey.outdated(choice.nodes))
             doubtful |= survey.outdated(call.pending) if choice.reluctant else set()
             survey.note(await _read_loads(cluster, doubtful - seen, call.policy, budgets))
             # An eviction lowers its budget before it touches its pod. Read in this order, none is missed.

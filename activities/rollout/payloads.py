@@ -10,6 +10,7 @@ from slipway_operator.core.overview import Overview
 from slipway_operator.core.plan import Outline, StepOutline
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import Decision, NodeState, Outcome
+from slipway_operator.core.workloads import Line
 
 NOTE = "note"
 STEP_FAILED = "StepFailed"
@@ -89,6 +90,7 @@ class ChoiceCall(ResourceInput):
     pending: list[str]
     in_flight: list[str]
     room: int
+    line: Line | None = None
     policy: Policy
 
 
@@ -122,6 +124,12 @@ class NodeJob(LockCall):
     control_plane: bool = False
     lock_is_likely_free: bool = False
     """A local activity then tries for the lock first, which saves a round trip."""
+
+
+class StepResult(Model):
+    outcome: Outcome
+    node_state: NodeState | None = None
+    """Where the node now stands, if the step's activity has put its end on the record."""
 
 
 class StepEnd(NodeCall):

@@ -30,7 +30,11 @@ class StatusActivities:
         owner = await self._kube.read(ref)
         if owner is None:
             return
-        await driver.show(owner, await self._engine.plan(ref), call.overview)
+        plan = await self._engine.plan(ref)
+        await driver.show(owner, plan, call.overview)
+        if plan and any(question.answer == "approve" for question in summary.questions):
+            first, *rest = summary.message.split("\n")
+            summary = summary.but(message="\n".join([first, *await driver.review(plan, call.overview), *rest]))
         lets_go = summary.finished and (summary.phase == Phase.DELETING or not driver.keeps_finalizer)
 
         def finalizer(current: Json) -> Json:

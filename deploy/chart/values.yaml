@@ -9,7 +9,9 @@ imagePullSecrets: []
 apis:
   kubeadm: true
   node-rollout: true
-  # It works through the two above.
+  # It may edit kubeadm's three ConfigMaps and kube-proxy's DaemonSet.
+  reconfigure: true
+  # It works through kubeadm and node-rollout.
   maintenance-policy: false
   # It makes this cluster the hub of a fleet.
   fleet: false

@@ -16,7 +16,7 @@ spec:
           ref: registry.example.com/charts/slipway:0.3.0
       values:
         image: registry.example.com/slipway:0.3.0
-        apis: {gardener: true, kubeadm: false, node-rollout: false}
+        apis: {gardener: true, kubeadm: false, node-rollout: false, reconfigure: false}
         installCrds: false
         temporal:
           address: temporal.example.com:7233

@@ -33,6 +33,7 @@ data:
     end
     return {status = health, message = message or phase}
   resource.customizations.health.slipway.dev_NodeRollout: *health
+  resource.customizations.health.slipway.dev_Reconfiguration: *health
   resource.customizations.health.slipway.dev_FleetRollout: *health
   resource.customizations.health.operator.kubeadm.x-k8s.io_Operation: *health
   resource.customizations.health.anywhere.eks.amazonaws.com_ControlPlaneUpgrade: *health
@@ -46,6 +47,7 @@ data:
   # The rule needs Lua's string library.
   resource.customizations.useOpenLibs.slipway.dev_MaintenancePolicy: "true"
   resource.customizations.useOpenLibs.slipway.dev_NodeRollout: "true"
+  resource.customizations.useOpenLibs.slipway.dev_Reconfiguration: "true"
   resource.customizations.useOpenLibs.slipway.dev_FleetRollout: "true"
   resource.customizations.useOpenLibs.operator.kubeadm.x-k8s.io_Operation: "true"
   resource.customizations.useOpenLibs.anywhere.eks.amazonaws.com_ControlPlaneUpgrade: "true"

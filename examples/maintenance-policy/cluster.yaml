@@ -1,10 +1,12 @@
-# Follows v1.34's patches, reboots the nodes that ask for it, and renews certificates, on weekend nights.
+# On weekend nights: follows v1.34's patches, installs security updates, reboots the nodes that ask for it, and renews
+# certificates. A node is drained once for all that is due.
 apiVersion: slipway.dev/v1alpha1
 kind: MaintenancePolicy
 metadata:
   name: cluster
 spec:
   kubernetesVersion: v1.34
+  packages: [security]
   reboot: IfRequired
   renewCertificatesWithin: 30d
   checkInterval: 1h

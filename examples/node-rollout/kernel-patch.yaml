@@ -7,11 +7,7 @@ spec:
   nodeSelector:
     matchExpressions:
       - {key: node-role.kubernetes.io/control-plane, operator: DoesNotExist}
-  steps:
-    - name: refresh the package lists
-      command: [apt-get, update]
-    - name: install the kernel
-      command: [apt-get, install, --yes, --only-upgrade, linux-generic]
+  packages: [linux-image-amd64]  # On Ubuntu it is linux-generic, and on Red Hat's family kernel.
   reboot: IfRequired
   policy:
     canary: 1

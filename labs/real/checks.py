@@ -1,31 +1,30 @@
 """A check is a function in CHECKS. It believes the nodes, etcd and the API servers, not Slipway's report."""
 
-import ssl
 import time
 from collections.abc import Callable
 
-from cryptography import x509
-
 from labs.driver.commands import expect, say
-from labs.driver.slipway import slipway
 from labs.real.cluster import Cluster
 from labs.real.etcd import PATCH, etcd_revert, expect_snapshot, external_quorum
-from labs.real.events import most_down_at_once
-from labs.real.hosts import Host
 from labs.real.layout import API_PORT, ETCD_PORT, TARGET
-from labs.real.preflight import findings, preflight
+from labs.real.preflight import edits_in_force, findings, preflight
+from labs.real.reconfigure import agent_hangs, in_force, leader_crashes, reconfigure
 from labs.real.recovery import recovery
-from labs.real.writer import Writer
+from labs.real.writer import while_writing
 from slipway_operator.lab.errors import LabError
 
 
 def upgrade(cluster: Cluster, *flags: str) -> None:
     """One Operation takes the cluster to the newest release, while a client keeps writing."""
     hops, members, began = len(cluster.layout.releases) - 1, cluster.etcd_members(), time.time()
-    _while_writing(cluster, *cluster.upgrade_command("upgrade"), *flags, "--wait")
+    configured = in_force(cluster)
+    edits = edits_in_force(cluster)
+    while_writing(cluster, *cluster.upgrade_command("upgrade"), *flags, "--wait")
 
+    expect("adopted edits", edits_in_force(cluster), edits)
     nowhere_to_move = {"capacity/cpu", "capacity/memory"} if len(cluster.layout.workers) == 1 else set()
     expect("findings on a stock cluster", findings(cluster, "upgrade") - nowhere_to_move, set())
+    expect("what a reconfiguration set", in_force(cluster), configured)
     expect("the API servers' versions", cluster.api_server_versions(), {TARGET})
     nodes = cluster.get("nodes")["items"]
     expect("the kubelets' versions", {node["status"]["nodeInfo"]["kubeletVersion"] for node in nodes}, {TARGET})
@@ -80,34 +79,22 @@ def drain_once(cluster: Cluster) -> None:
 def renew_certs(cluster: Cluster) -> None:
     """Every API server and etcd member presents a new certificate, and every static pod has restarted once."""
     before, began = _serials(cluster), time.time()
-    _while_writing(cluster, "renew-certs", "--wait")
+    while_writing(cluster, "renew-certs", "--wait")
     expect("servers that still present the old certificate", _serials(cluster) & before, set())
     for host in cluster.control_planes:
         restarted = sorted(event.subject for event in host.events(began) if event.what == "container stopping")
         expect(f"restarted on {host.name}", cluster.static_pods & set(restarted), cluster.static_pods)
 
 
-def _while_writing(cluster: Cluster, *arguments: str) -> None:
-    began = time.time()
-    with Writer(cluster) as writer:
-        slipway(cluster, *arguments)
-    expect(f"writes lost, of {len(writer.acknowledged)} acknowledged", writer.lost(), [])
-    say(f"The longest time without an acknowledged write was {writer.longest_gap():.1f} s")
-    down = most_down_at_once((host.events(began) for host in cluster.control_planes), ("etcd", "kube-apiserver"))
-    expect("the most control planes whose etcd or API server was down at once", down, 1)
-
-
 def _serials(cluster: Cluster) -> set[int]:
     ports = (API_PORT,) if cluster.layout.external_etcd else (API_PORT, ETCD_PORT)
-    return {_presented(host, port).serial_number for host in cluster.control_planes for port in ports}
-
-
-def _presented(host: Host, port: int) -> x509.Certificate:
-    # TLS 1.3 shows the server's certificate before etcd misses the client's.
-    return x509.load_pem_x509_certificate(ssl.get_server_certificate((host.address, port), timeout=60).encode())
+    return {host.presented(port).serial_number for host in cluster.control_planes for port in ports}
 
 
 CHECKS: dict[str, Callable[[Cluster], None]] = {
+    "reconfigure": reconfigure,
+    "agent-hangs": agent_hangs,
+    "leader-crashes": leader_crashes,
     "preflight": preflight,
     "recovery": recovery,
     "etcd-revert": etcd_revert,
@@ -116,5 +103,5 @@ CHECKS: dict[str, Callable[[Cluster], None]] = {
     "drain-once": drain_once,
     "renew-certs": renew_certs,
 }
-USUAL = ["preflight", "recovery", "upgrade", "renew-certs"]
+USUAL = ["reconfigure", "preflight", "recovery", "upgrade", "renew-certs"]
 USUAL_WITH_EXTERNAL_ETCD = ["external-quorum", "upgrade", "renew-certs"]

@@ -4,10 +4,13 @@ import json
 import os
 import shlex
 import shutil
+import ssl
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from cryptography import x509
 
 from labs.driver import commands
 from labs.driver.commands import T, run
@@ -114,6 +117,10 @@ class Host:
             self.write(f"/usr/bin/{program}", stand_in, 0o755)
         release = self.layout.releases[self.layout.first_version]
         self.run("install", *(release / name for name in RELEASED), "/usr/bin")
+
+    def presented(self, port: int) -> x509.Certificate:
+        # TLS 1.3 shows the server's certificate before etcd misses the client's.
+        return x509.load_pem_x509_certificate(ssl.get_server_certificate((self.address, port), timeout=60).encode())
 
     def events(self, since: float = 0) -> list[Event]:
         file = self.logs / events.FILE

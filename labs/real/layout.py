@@ -24,6 +24,7 @@ LOGS = HOME / "state/logs"
 CONTROL_SOCKET = "/run/lab/control.sock"
 CRI_SOCKET = "/run/containerd/containerd.sock"
 ETCD_PROGRAM, ETCD_ENVIRONMENT = "/usr/local/bin/etcd", "/etc/etcd.env"
+KUBELET_CONFIG_IN_USE = "/run/lab/kubelet-config.yaml"
 BROKEN_IMAGES = "/run/lab/broken-images"
 """While this file lists an image, no container of it can be created."""
 

@@ -8,7 +8,10 @@ from contextlib import suppress
 from secrets import token_hex
 from typing import Self
 
+from labs.driver.commands import expect, say
+from labs.driver.slipway import slipway
 from labs.real.cluster import Cluster
+from labs.real.events import most_down_at_once
 from slipway_operator.core.kinds import CONFIG_MAP
 from slipway_operator.core.objects import name_of
 from slipway_operator.kube.client import Kube
@@ -56,3 +59,14 @@ class Writer:
                     await kube.create(CONFIG_MAP, CONFIG_MAP.new(name, "default"))
                     self.acknowledged[name] = time.time()
                 await asyncio.sleep(_PAUSE)
+
+
+def while_writing(cluster: Cluster, *arguments: str, exits: int = 0) -> None:
+    """Runs `slipway`, which must lose no write and take down one control plane at a time."""
+    began = time.time()
+    with Writer(cluster) as writer:
+        slipway(cluster, *arguments, exits=exits)
+    expect(f"writes lost, of {len(writer.acknowledged)} acknowledged", writer.lost(), [])
+    say(f"The longest time without an acknowledged write was {writer.longest_gap():.1f} s")
+    down = most_down_at_once((host.events(began) for host in cluster.control_planes), ("etcd", "kube-apiserver"))
+    expect("the most control planes whose etcd or API server was down at once", down, 1)

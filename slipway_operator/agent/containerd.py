@@ -109,16 +109,16 @@ def has_handler(dump: Json, name: str, settings: Json) -> bool:
 def side_effects(before: Json, after: Json, handler: str) -> list[str]:
     """The keys outside the handler's own table that differ between two dumps."""
     own = (*_runtimes_path(after), handler)
-    old = dict(_flattened(before))
-    new = dict(_flattened(after))
+    old = dict(flattened(before))
+    new = dict(flattened(after))
     differing = (path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
     return sorted(".".join(path) for path in differing if path[: len(own)] != own)
 
 
-def _flattened(table: Mapping[str, Any], at: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
+def flattened(table: Mapping[str, Any], at: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
     for key, value in table.items():
         if isinstance(value, dict):
-            yield from _flattened(value, (*at, key))
+            yield from flattened(value, (*at, key))
         else:
             yield (*at, key), value
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from slipway_operator.activities.kubeadm.cluster import flags_of, image_version
+from slipway_operator.activities.kubeadm.cluster import image_version
 from slipway_operator.agent import static_pods
 from slipway_operator.agent.host import Host
 from slipway_operator.agent.work import ActionFailed
@@ -49,7 +49,7 @@ class Etcd:
         if not host.path(MANIFEST).exists():
             return cls.external(host)
         pod = static_pods.read(host, MANIFEST)
-        flags = _flags(pod)
+        flags = static_pods.last_flags(pod)
         if not (url := flags.get("--advertise-client-urls", "").partition(",")[0]):
             raise ActionFailed(f"{MANIFEST} has no --advertise-client-urls=")
         names = ("ca.crt", "healthcheck-client.crt", "healthcheck-client.key")
@@ -60,7 +60,7 @@ class Etcd:
     @classmethod
     def external(cls, host: Host) -> Self | None:
         """Reads the API server's manifest, since Kubespray sets files there that the ClusterConfiguration omits."""
-        flags = _flags(static_pods.read(host, static_pods.manifest_of("kube-apiserver")))
+        flags = static_pods.last_flags(static_pods.read(host, static_pods.manifest_of("kube-apiserver")))
         urls = [url.strip().rstrip("/") for url in flags.get("--etcd-servers", "").split(",") if url.strip()]
         credentials = ClientFiles(*(flags.get(f"--etcd-{name}file", "") for name in ("ca", "cert", "key")))
         return cls(host, urls, credentials) if urls else None
@@ -178,7 +178,3 @@ class Etcd:
         except OSError as error:
             raise ActionFailed(f"cannot load etcd's credentials, {', '.join(self.credentials)}: {error}") from None
         return context
-
-
-def _flags(pod: Json) -> dict[str, str]:
-    return {name: values[-1] for name, values in flags_of(pod).items()} if pod else {}

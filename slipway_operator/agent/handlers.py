@@ -8,11 +8,14 @@ from typing import Any
 
 from slipway_operator.activities.gardener.actions import InstallGVisor
 from slipway_operator.activities.kubeadm import actions as kubeadm
-from slipway_operator.activities.node_rollout.actions import CheckReboot, Reboot
+from slipway_operator.activities.reconfigure.actions import ApplyConfiguration, CheckConfiguration
+from slipway_operator.activities.reconfigure.edits import AdoptEdits, FindEdits
+from slipway_operator.activities.rollout.visit.actions import CheckReboot, Reboot
 from slipway_operator.agent import journal
 from slipway_operator.agent.host import Host, log
 from slipway_operator.agent.journal import DamagedJournal
 from slipway_operator.agent.work import ActionFailed, Tell, Work
+from slipway_operator.core import packages
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.etcd import CheckEtcd
 from slipway_operator.core.model import Json, parse
@@ -26,7 +29,13 @@ _HANDLERS: dict[type[Action], str] = {
     CheckReboot: "reboot.check_reboot",
     Reboot: "reboot.reboot",
     InstallGVisor: "gvisor.install",
+    packages.CheckPackages: "fetch_packages.check_packages",
+    packages.FetchPackages: "fetch_packages.fetch_packages",
+    packages.InstallPackages: "install_packages.install_packages",
+    packages.RestoreRuntime: "install_packages.restore_runtime",
     CheckEtcd: "etcd.check_etcd",
+    CheckConfiguration: "reconfigure.check_configuration",
+    ApplyConfiguration: "reconfigure.apply_configuration",
     kubeadm.UpgradeEtcd: "etcd.upgrade_etcd",
     kubeadm.Preflight: "preflight.preflight",
     kubeadm.BackUp: "backup.back_up",
@@ -39,6 +48,8 @@ _HANDLERS: dict[type[Action], str] = {
     kubeadm.RenewCertificate: "certificates.renew_certificates",
     kubeadm.ReadCertificates: "certificates.read_certificates",
     kubeadm.Rehearse: "commands.rehearse",
+    FindEdits: "adoption.find_edits",
+    AdoptEdits: "adoption.adopt_edits",
 }
 """Each is a module in `actions` and a function in it. An agent compiles only the modules that its tasks need."""
 ACTIONS = {action.name: action for action in _HANDLERS}

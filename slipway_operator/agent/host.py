@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -52,6 +52,17 @@ class Host:
         """The path if it exists, or else the closest folder above it that does."""
         path = self.path(on_host)
         return next(each for each in (path, *path.parents) if each.exists())
+
+    def short_of_room(self, needs: Mapping[str, int]) -> list[tuple[list[str], int, int]]:
+        """For each disk that lacks the bytes that these folders need: its folders, their need, and what is free."""
+        disks: dict[int, list[str]] = {}
+        for folder in filter(needs.get, needs):
+            disks.setdefault(self.nearest(folder).stat().st_dev, []).append(folder)
+        found = [
+            (folders, sum(needs[folder] for folder in folders), shutil.disk_usage(self.nearest(folders[0])).free)
+            for folders in disks.values()
+        ]
+        return [(folders, needed, free) for folders, needed, free in found if needed > free]
 
     def read(self, on_host: str) -> bytes | None:
         file = self.path(on_host)

@@ -4,18 +4,20 @@ import asyncio
 import json
 import re
 import shlex
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 
 import yaml
 
+from slipway_operator.activities.kubeadm.cluster import mapping_in
+from slipway_operator.agent import services
 from slipway_operator.agent.host import STATE, Host
 from slipway_operator.agent.work import ActionFailed, Tell, Work
+from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
-from slipway_operator.core.text import count
 from slipway_operator.core.versions import Version
 from slipway_operator.kube.in_pod import UNREACHABLE, exchange, in_thread
 
@@ -23,14 +25,21 @@ CONFIG = "/var/lib/kubelet/config.yaml"
 KUBECONFIG = "/etc/kubernetes/kubelet.conf"
 KUBEADM_FLAGS = "/var/lib/kubelet/kubeadm-flags.env"
 REWRITTEN_BY_KUBEADM = (CONFIG, KUBEADM_FLAGS)
-_CRASH_LOOP = 3
-_LONGEST_PROBATION = 30.0
 _UNIT_FOLDERS = tuple(f"{root}/systemd/system" for root in ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc"))
 """A file in a later folder hides one of the same name in an earlier folder."""
 _USUAL_FILES = (KUBEADM_FLAGS, "/etc/default/kubelet", "/etc/sysconfig/kubelet")
 _ASSIGNMENT = re.compile(
     r"""^[ \t]*(\w+)=[ \t]*(?:"((?:\\.|[^"\\])*)"|'([^']*)'|((?:\\.|[^\n\\])*))""", re.MULTILINE | re.DOTALL
 )
+
+_CHECKPOINTS = {
+    "/var/lib/kubelet/cpu_manager_state": (
+        *("cpuManagerPolicy", "cpuManagerPolicyOptions", "reservedSystemCPUs"),
+        *("kubeReserved.cpu", "systemReserved.cpu"),
+    ),
+    "/var/lib/kubelet/memory_manager_state": ("memoryManagerPolicy", "reservedMemory"),
+}
+"""A kubelet does not start on a checkpoint that was written under other values of these. The first is the policy."""
 
 _Sourced = tuple[str, str]
 """A file, and a text that is in it."""
@@ -129,6 +138,16 @@ def api_server_address(host: Host) -> str:
     return server if isinstance(server, str) and server.startswith("https://") else ""
 
 
+def stale_checkpoints(before: Json, after: Json) -> list[str]:
+    """The files that must go when a kubelet moves from one configuration to the other."""
+    return [
+        file
+        for file, fields in _CHECKPOINTS.items()
+        if any(str(each.get(fields[0])).lower() == "static" for each in (before, after))
+        and any(dig(before, *field.split(".")) != dig(after, *field.split(".")) for field in fields)
+    ]
+
+
 @dataclass(frozen=True)
 class Kept:
     """A kubelet's binaries, with the files that `kubeadm upgrade` rewrites for its successor."""
@@ -159,6 +178,9 @@ class Kept:
             self.host.write(f"{self.folder}/kept-by", owner_uid.encode())
 
     def put_back(self) -> None:
+        configs = (mapping_in(read_optional(self.host, file)) for file in (CONFIG, self.copy_of(CONFIG)))
+        for checkpoint in stale_checkpoints(*configs):
+            self.host.path(checkpoint).unlink(missing_ok=True)
         for file in self._files:
             self.host.copy(self.copy_of(file), file)
         self.forget_rewriting()
@@ -211,54 +233,26 @@ async def keep(work: Work, binary_dir: str) -> Kept | None:
 
 
 async def restart(work: Work, name: str) -> None:
-    async def is_active() -> bool:
-        """An outcome is unknown only after a reboot, which has reloaded and restarted everything."""
-        return (await work.host.execute(["systemctl", "is-active", "kubelet"])).exit_code == 0
-
-    await work.run(f"daemon-reload-{name}", ["systemctl", "daemon-reload"], took_effect=is_active)
-    await work.run(f"restart-{name}", ["systemctl", "restart", "kubelet"], took_effect=is_active)
+    await services.restart(work, "kubelet", name)
 
 
-async def comes_up(host: Host, patience: float, tell: Tell = lambda _: None) -> bool:
-    """Whether the kubelet starts. This asks only systemd and the kubelet, since the API server may be down.
-
-    A kubelet can answer and then die, so it must stay well for twice as long as it took to get there.
-    """
+async def comes_up(host: Host, patience: float, tell: Tell = lambda _: None, *, probation: float = 0) -> bool:
+    """Whether the kubelet starts. This asks only systemd and the kubelet, since the API server may be down."""
     url = _health_url(host)
-    began = time.monotonic()
-    first_restarts = None
-    well_since = None
-    waited = 0.0
-    told = -1
-    while True:
-        state = await host.unit_state("kubelet", "ActiveState,NRestarts")
-        restarts = int(state.get("NRestarts") or 0)
-        first_restarts = restarts if first_restarts is None else first_restarts
-        if state.get("ActiveState") == "failed" or restarts - first_restarts >= _CRASH_LOOP:
-            return False
-        if (crashes := restarts - first_restarts) != told:
-            told = crashes
-            crashed = f"; it has crashed {count(crashes, 'time')}{await _last_error(host)}" if crashes else ""
-            tell(f"the kubelet to come up{crashed}")
-        if state.get("ActiveState") == "active" and (not url or await _answers(url)):
-            well_since = waited if well_since is None else well_since
-            if waited - well_since >= min(2 * well_since if url else _LONGEST_PROBATION, _LONGEST_PROBATION):
-                return True
-        elif waited >= patience:
-            return False
-        else:
-            well_since = None
-        await asyncio.sleep(0.25)
-        waited = time.monotonic() - began
+    answers = partial(_answers, url) if url else None
+    return await services.comes_up(host, "kubelet", answers, patience, tell, probation)
 
 
 async def last_log_lines(host: Host) -> str:
-    return (await host.execute(["journalctl", "--unit=kubelet", "--lines=10", "--no-pager", "--output=cat"])).output
+    return await services.last_log_lines(host, "kubelet")
 
 
-async def _last_error(host: Host) -> str:
-    errors = [line for line in (await last_log_lines(host)).splitlines() if "err=" in line]
-    return f" ({errors[-1].partition('err=')[2][:300]})" if errors else ""
+def runtime_endpoint(host: Host) -> str:
+    """The socket at which the kubelet finds its container runtime."""
+    flags = " ".join(word for words in flags_by_file(host).values() for word in words)
+    in_file = re.findall(r"""containerRuntimeEndpoint"?:[ \t]*["']?([^\s"',]+)""", read_optional(host, CONFIG))
+    given = re.findall(r"--container-runtime-endpoint[= ](\S+)", flags)
+    return str(["unix:///run/containerd/containerd.sock", *in_file, *given][-1])
 
 
 def _health_url(host: Host) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from slipway_operator.activities.kubeadm.certificates import MANIFESTS
-from slipway_operator.activities.kubeadm.cluster import mapping_in
+from slipway_operator.activities.kubeadm.cluster import flags_of, mapping_in
 from slipway_operator.agent.host import Host
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
@@ -72,6 +72,11 @@ def read(host: Host, file: str) -> Json:
     path = host.path(file)
     pod = mapping_in(path.read_text(encoding="utf-8", errors="replace")) if path.is_file() else {}
     return pod if dig(pod, "metadata", "name") and dig(pod, "spec", "containers") else {}
+
+
+def last_flags(pod: Json) -> dict[str, str]:
+    """The value that each flag ends up with."""
+    return {name: values[-1] for name, values in flags_of(pod).items()} if pod else {}
 
 
 def read_all(host: Host) -> dict[str, Json]:

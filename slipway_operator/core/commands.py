@@ -82,10 +82,11 @@ def hook_steps(
     only_on: Collection[str] | None = None,
     *,
     undo: Sequence[HookCommand] | None = None,
+    drained: bool = False,
 ) -> list[Step]:
-    """A hook's `before`, given with the `undo` that takes it back, or else its `after`."""
+    """A hook's `before` or `whileDrained`, given with the `undo` that takes it back, or else its `after`."""
     if undo is not None:
-        opens = HookMark(name=name, undo=[command.wire() for command in undo])
+        opens = HookMark(name=name, undo=[command.wire() for command in undo], drained=drained)
         return [command.marked(opens, only_on) for command in commands]
     return [command.marked(HookMark(name=name, closes=command is commands[-1]), only_on) for command in commands]
 

@@ -17,7 +17,7 @@ def essentials(node: Json) -> Json:
     """What planning needs of a Node. Thousands of whole ones, with their image lists, would fill the worker."""
     metadata = {key: node["metadata"].get(key) for key in ("name", "uid", "labels", "creationTimestamp")}
     ready = [{"type": "Ready", "status": condition_of(node, "Ready").get("status")}]
-    info = {key: dig(node, "status", "nodeInfo", key) for key in ("kubeletVersion", "architecture")}
+    info = {key: dig(node, "status", "nodeInfo", key) for key in ("kubeletVersion", "architecture", "osImage")}
     return {"metadata": metadata, "spec": node.get("spec", {}), "status": {"nodeInfo": info, "conditions": ready}}
 
 

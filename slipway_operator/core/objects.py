@@ -89,6 +89,13 @@ def merged(first: Json, second: Json) -> Json:
     return first | second | {key: merged(first[key], second[key]) for key in both}
 
 
+def patched(obj: object, patch: Json) -> Json:
+    """What a merge patch makes of the object."""
+    old = obj if isinstance(obj, dict) else {}
+    new = {key: patched(old.get(key), value) if isinstance(value, dict) else value for key, value in patch.items()}
+    return {key: value for key, value in (old | new).items() if value is not None or key not in patch}
+
+
 def replacing(old: object, new: Json) -> Json:
     """The merge patch that turns `old` into exactly `new`."""
     if not isinstance(old, dict):

@@ -45,10 +45,9 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
     # A budget gets its room back from the nodes in flight, so whatever holds one of those is the cause.
     cause = "" if wait.budgets and first_note else wait.reason
     tally = f"{done} of {count(at.stage.size, 'node')} done in {at.stage.name}"
-    if state.in_flight:
-        tally += f"; working on {some(state.in_flight)}."
-    else:
-        tally += "; no other was started." if wait.halted else "."
+    in_hand = {"working on": state.placed, "preparing": state.preparing, "prepared and in service:": state.prepared}
+    tally += "".join(f"; {what} {some(nodes)}" for what, nodes in in_hand.items() if nodes)
+    tally += "; no other was started." if wait.halted and not state.in_flight else "."
     failures = [failed[0].message, *(first_line(node.message) for node in failed[1:4])] if failed else []
     warnings = {"InvalidOptions": controls.problem, "PlanEdited": EDITED if controls.edited else ""}
     lines = [*failures, tally] if wait.halted else [tally, *failures]
@@ -64,7 +63,7 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
     events += [Event(reason="ApprovalNeeded", message=wait.reason)] if _asks_approval(wait) else []
     summary = Summary(
         phase=_phase(state, wait),
-        waiting_for=cause or first_note[:300] or some(state.in_flight),
+        waiting_for=cause or first_note[:300] or some(state.placed or state.in_flight),
         message="\n".join(lines),
         done=done + sum(earlier.size for earlier in at.outline.stages[: at.stage_index]),
         total=at.outline.size,
@@ -126,11 +125,11 @@ def milestone(before: Overview | None, now: Overview) -> str:
 
 
 def _seconds_left(state: WaveState) -> int:
-    """Stages that disturb nothing are left out, since they take all their nodes side by side."""
+    """Stages that need no window are left out, since they take all their nodes side by side."""
     at = state.at.lead
     rounds = 0.0
     for stage_index, stage in enumerate(at.outline.stages):
-        for wave_index, wave in enumerate(() if stage.non_disruptive else stage.waves):
+        for wave_index, wave in enumerate(stage.waves if stage.needs_window else ()):
             width = WaveRef(at.owner, at.outline, stage_index, wave_index).width(state.controls.policy)
             if (stage_index, wave_index) > (at.stage_index, at.wave_index):
                 rounds += ceil(wave.size / width)
@@ -149,6 +148,8 @@ def _advice(state: WaveState, wait: Wait) -> list[str]:
     if state.failed and (hook := state.at.stage.hook):
         override = how_to_override(state.at.owner, state.controls.policy.override, "hook", hook.name)
         lines.append(f"Or, to go on without this hook, run: {override}")
+    if state.failed:
+        lines.append(f"Or, to give up, run: slipway cancel {name}")
     if _asks_approval(wait):
         lines.append(f"To go on, run: slipway approve {name}")
     if state.controls.paused:

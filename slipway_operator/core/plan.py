@@ -1,6 +1,6 @@
 """A plan: stages that run in order, each a list of steps for waves of nodes. Workflows carry only its outline."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Annotated, Literal, Self
@@ -14,7 +14,7 @@ from slipway_operator.core.nodes import is_control_plane
 from slipway_operator.core.objects import digest, labels_of, name_of
 from slipway_operator.core.policy import Policy, share
 from slipway_operator.core.selectors import LabelSelector
-from slipway_operator.core.steps import OnNode, Step
+from slipway_operator.core.steps import ApiStep, AwaitHealthChecks, Drain, HealthGate, KeepPods, OnNode, Step
 from slipway_operator.core.text import some
 
 MOST_NODES = 10_000
@@ -22,6 +22,8 @@ MOST_WAVES = 300
 MOST_STEPS = 100
 CONTROL_PLANES = "control-planes"
 CANARY = "canary"
+DIFFERENCES = "differences"
+"""The key of a plan's detail that holds, by heading, the lines that a command shows even when it shows no plan."""
 PER_STEP = "commands"
 """The key of a stage's detail under which an API may keep a list with one entry for each step."""
 
@@ -61,12 +63,22 @@ class Stage(Model):
     waves: list[Wave]
     non_disruptive: Annotated[bool, stored_as("harmless")] = False
     """Its steps cannot disturb a node, so it takes no lock, asks no approval and runs on many nodes at once."""
+    preparing: int = 0
+    """How many of its opening steps leave the node in full service, so that they need no place in the window."""
+    cluster_wide: bool = False
+    """It changes objects of the cluster, and not its one node, so no hook runs around it."""
     detail: Json = {}
     hook: HookSide | None = None
 
     @property
     def nodes(self) -> list[str]:
         return [node for wave in self.waves for node in wave.nodes]
+
+    @property
+    def ahead(self) -> int:
+        """How many steps a node may take with no place in the window. That is all, if the rest only judge it."""
+        only_judged = all(isinstance(step, HealthGate | AwaitHealthChecks) for step in self.steps[self.preparing :])
+        return len(self.steps) if self.preparing and only_judged else self.preparing
 
     @property
     def drains(self) -> bool:
@@ -85,19 +97,27 @@ class Stage(Model):
     def leaves_drained(self) -> bool:
         return bool(self.ends_cordoned)
 
-    @property
-    def decisive_step(self) -> int:
-        """The last command that is not a hook's. Those before it prepare the node, and those after bring it back."""
+    def decisive_step(self, skipped: Collection[int] = ()) -> int:
+        """The command from which on a node counts as changed: its first in the drain, or else the stage's last.
+
+        Hooks do not count, and nor do the steps that the node has passed over.
+        """
         commands = [index for index, step in enumerate(self.steps) if isinstance(step, OnNode) and not step.hook]
-        return commands[-1] if commands else len(self.steps) - 1
+        drain = next((index for index, step in enumerate(self.steps) if isinstance(step, Drain | KeepPods)), None)
+        in_drain = (index for index in commands if drain is not None and index > drain and index not in skipped)
+        return next(in_drain, commands[-1] if commands else len(self.steps) - 1)
 
     def inserting(self, index: int, steps: Sequence[Step]) -> Self:
-        """In the API's own list, the new steps count as part of the one that they stand next to."""
+        """In the API's own list, the new steps count as part of the one that they stand next to.
+
+        They may take the node out of service, as a hook does, so its preparation ends before them.
+        """
         detail = dict(self.detail)
         if entries := detail.get(PER_STEP):
             neighbour = entries[min(index, len(entries) - 1)]
             detail[PER_STEP] = [*entries[:index], *[neighbour] * len(steps), *entries[index:]]
-        return self.but(steps=[*self.steps[:index], *steps, *self.steps[index:]], detail=detail)
+        preparing = min(self.preparing, index) if steps else self.preparing
+        return self.but(steps=[*self.steps[:index], *steps, *self.steps[index:]], preparing=preparing, detail=detail)
 
 
 class Blueprint(Model):
@@ -175,10 +195,11 @@ class Plan(Blueprint):
         busy = (
             nodes_for(step, stage.nodes) for stage in self.stages for step in stage.steps if isinstance(step, OnNode)
         )
+        asked = (stage.nodes for stage in self.stages for s in stage.steps if isinstance(s, ApiStep) and s.asks_agent)
         hosts = [
             hook.node for hook in self.once if not all(each.job for each in (*hook.before, *hook.after, *hook.undo))
         ]
-        return frozenset(() if self.dry_run else (node for nodes in (hosts, *busy) for node in nodes))
+        return frozenset(() if self.dry_run else (node for nodes in (hosts, *busy, *asked) for node in nodes))
 
     def taints(self, stage: Stage) -> bool:
         """Whether the stage's nodes that are still to come get the soft taint. A stage of one node needs none."""
@@ -257,6 +278,7 @@ class StageOutline(Model):
     steps: list[StepOutline]
     waves: list[WaveOutline]
     non_disruptive: bool = False
+    ahead: int = 0
     taints: bool = False
     by_workloads: bool = False
     """It drains, so pods and budgets decide the order of its nodes."""
@@ -265,6 +287,10 @@ class StageOutline(Model):
     @property
     def size(self) -> int:
         return sum(wave.size for wave in self.waves)
+
+    @property
+    def needs_window(self) -> bool:
+        return not (self.non_disruptive or 0 < self.ahead == len(self.steps))
 
 
 class Outline(Model):
@@ -286,6 +312,7 @@ class Outline(Model):
                 steps=[StepOutline(type=step.type, title=step.title) for step in stage.steps],
                 waves=[WaveOutline(name=w.name, size=len(w.nodes), serial=w.serial) for w in stage.waves],
                 non_disruptive=stage.non_disruptive,
+                ahead=0 if plan.dry_run else stage.ahead,
                 taints=plan.taints(stage),
                 by_workloads=stage.drains and not plan.dry_run,
                 hook=stage.hook,

@@ -24,6 +24,8 @@ Verb = Literal["retry", "skip", "skip-node"]
 class State(StrEnum):
     WAITING = "waiting"
     RUNNING = "running"
+    PREPARED = "prepared"
+    """It has taken the steps that need no place in the window, and waits for one in service and with no lock."""
     PAUSED = "paused"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -34,6 +36,7 @@ class State(StrEnum):
 _PHASES = {
     State.WAITING: Phase.PENDING,
     State.RUNNING: Phase.RUNNING,
+    State.PREPARED: Phase.RUNNING,
     State.PAUSED: Phase.PAUSED,
     State.FAILED: Phase.FAILED,
     State.CANCELLED: Phase.CANCELLED,
@@ -54,6 +57,8 @@ class Outcome(Model):
     output: str = ""
     data: Json = {}
     """Small facts for later steps, merged into the node's progress."""
+    spares: list[int] | None = None
+    """The later steps that this node does not need. None leaves them as they are."""
     evicted: list[str] = []
     busy: bool | None = None
     """The node's `busy` from now on. None leaves it as it is."""
@@ -105,10 +110,19 @@ class NodeState(Model):
     """A command was begun whose end nobody has seen. Only the node's journal can say that it is over."""
     skipped: list[int] = []
     """The steps that were passed over."""
+    spared: list[int] = []
+    """The steps that a check has found needless here. They are passed over when their turn comes."""
+    ahead: int = 0
+    """While it is being prepared: the step before which it stops, since it has no place in the window."""
+    prepared_at: datetime | None = None
 
     @property
     def over(self) -> bool:
         return self.state in (State.DONE, State.SKIPPED)
+
+    @property
+    def is_released(self) -> bool:
+        return self.over or self.state == State.PREPARED
 
     def failed(self, message: str, now: datetime) -> Self:
         return self.but(state=State.FAILED, message=message, failed_at=now)
@@ -119,10 +133,16 @@ class NodeProgress(NodeState):
     titles: list[str]
     waiting_for: str = ""
     deadline: datetime | None = None
+    held_by_parent: bool = False
+    """It waits for the resource that made its rollout, and has not begun the step in hand."""
     holding: bool = False
     """It was admitted, and has the node's lock until it is released."""
     leaving: bool = False
     """It is being released without its remaining steps."""
+    prepared_on: str = ""
+    """A digest of the Node's boot and versions when its preparation began."""
+    done_ahead: list[int] = []
+    """The preparing steps that it leaves out when it goes through its checks again."""
     waived: bool = False
     """A person accepted this canary although it did not last its soak."""
     soaked_seconds: int = 0
@@ -138,8 +158,18 @@ class NodeProgress(NodeState):
     log: list[LogEntry] = []
 
     @property
+    def end(self) -> int:
+        """The step at which its lock is given back."""
+        return self.ahead or len(self.titles)
+
+    @property
     def title(self) -> str:
-        return self.titles[self.step] if self.step < len(self.titles) else "release"
+        return self.titles[self.step] if self.step < self.end else "release"
+
+    @property
+    def is_only_prepared(self) -> bool:
+        """Whether steps are left when its lock is given back."""
+        return bool(self.ahead) and self.step < len(self.titles)
 
     @property
     def was_needless(self) -> bool:
@@ -159,8 +189,13 @@ class NodeProgress(NodeState):
             before=self.before or before,
         )
 
-    def waiting(self, reason: str, deadline: datetime | None = None) -> Self:
-        return self.but(waiting_for=reason, deadline=deadline)
+    def rewound(self, checks: int) -> Self:
+        """A prepared node, back at the checks that open its stage. Nothing else that it did is repeated."""
+        behind = [at for at in range(self.step) if at not in self.spared and (at >= checks or at in self.skipped)]
+        return self.but(step=0, done_ahead=behind, skipped=[at for at in self.skipped if at in behind])._skipping(0)
+
+    def waiting(self, reason: str, deadline: datetime | None = None, *, held: bool = False) -> Self:
+        return self.but(waiting_for=reason, deadline=deadline, held_by_parent=held)
 
     def after(self, outcome: Outcome, now: datetime) -> Self:
         logged = (
@@ -170,6 +205,7 @@ class NodeProgress(NodeState):
                 data=self.data | outcome.data,
                 evicted=sorted({*self.evicted, *outcome.evicted})[:_MOST_EVICTED],
                 busy=self.busy if outcome.busy is None else outcome.busy,
+                spared=self.spared if outcome.spares is None else outcome.spares,
             )
         )
         match outcome.result:
@@ -180,7 +216,7 @@ class NodeProgress(NodeState):
             case "stopped":
                 return logged.but(state=State.PAUSED)
             case "done" | "dry run":
-                return logged.but(step=self.step + 1, since=now)
+                return logged.but(step=self.step + 1, since=now)._skipping(self.step + 1)
             case "skipped":
                 return logged._skipping(self.step + 1).but(since=now)
             case "needless" | "gone":
@@ -201,18 +237,22 @@ class NodeProgress(NodeState):
         if self.finished_at:
             return skipped.but(waived=True)
         # A node that failed before its first step or after its last has no step to skip, so it is left out.
-        if decision.verb == "skip-node" or not self.holding or self.step == len(self.titles):
+        if decision.verb == "skip-node" or not self.holding or self.step >= self.end:
             return skipped._skipping(len(self.titles)).but(leaving=True, message="skipped on request")
         return skipped._skipping(self.step + 1)
 
     def released(self, now: datetime) -> Self:
+        unlocked = self.waiting("").but(holding=False, busy=False, ahead=0)
+        if self.is_only_prepared:
+            return unlocked.waiting("its turn").but(state=State.PREPARED, prepared_at=now)
         state = State.SKIPPED if self.leaving else State.DONE
-        return self.waiting("").but(
-            state=state, holding=False, busy=False, finished_at=now, baseline=None, soaked_seconds=0, soaked_runs={}
-        )
+        return unlocked.but(state=state, finished_at=now, baseline=None, soaked_seconds=0, soaked_runs={})
 
     def _skipping(self, until: int) -> Self:
-        return self.but(step=until, skipped=[*self.skipped, *range(self.step, until)])
+        while until in self.spared or until in self.done_ahead:
+            until += 1
+        passed = [at for at in range(self.step, until) if at not in self.done_ahead]
+        return self.but(step=until, skipped=[*self.skipped, *passed])
 
     def _logged(self, result: str, now: datetime, outcome: Outcome) -> Self:
         entry = LogEntry(

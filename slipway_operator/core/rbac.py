@@ -70,6 +70,8 @@ CHOOSES_PROGRAMS = ("release-url", "release-ca", "binary-dir", "backup-copy-dir"
 FLEET_POLICY = "slipway-fleet-rollouts"
 
 
-def covers(policy: Json, kind: Kind) -> bool:
-    """Whether an admission policy guards the kind. One that an earlier release installed may not."""
-    return any(kind.plural in rule["resources"] for rule in policy["spec"]["matchConstraints"]["resourceRules"])
+def covers(policy: Json, kind: Kind, field: str = "") -> bool:
+    """Whether an admission policy guards the kind, and the field if given. An earlier release's may not."""
+    spec = policy["spec"]
+    guards_kind = any(kind.plural in rule["resources"] for rule in spec["matchConstraints"]["resourceRules"])
+    return guards_kind and any(field in each["expression"] for each in spec.get("validations", []))

@@ -1,5 +1,6 @@
 """The scheduler: a pure decision, from where a wave's nodes stand and what people have asked, on what happens next."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
@@ -11,7 +12,7 @@ from slipway_operator.core.policy import WIDEST, Policy, share
 from slipway_operator.core.progress import Decision, NodeState, State, Verb
 from slipway_operator.core.status import Question
 from slipway_operator.core.text import some
-from slipway_operator.core.workloads import Choice
+from slipway_operator.core.workloads import Choice, Line
 
 _NON_DISRUPTIVE_WIDTH = 20
 _PACE_SAMPLES = 20
@@ -66,6 +67,10 @@ class WaveRef:
         """Whether pods and budgets order the nodes. Control planes, canaries and gated nodes keep the plan's order."""
         return self.stage.by_workloads and not self.wave.serial and "node" not in policy.gates
 
+    def looks_ahead(self, policy: Policy) -> bool:
+        """Whether nodes are prepared before they have a place. Control planes, canaries and gated nodes never are."""
+        return self.stage.ahead > 0 and not self.wave.serial and "node" not in policy.gates
+
     def failures_allowed(self, policy: Policy) -> int:
         return 0 if self.wave.serial or self.stage.non_disruptive else share(policy.failure_budget, self.stage.size)
 
@@ -96,13 +101,30 @@ class WaveState:
     def failed(self) -> list[NodeState]:
         return [node for node in self.nodes.values() if node.state == State.FAILED and node.node not in self.in_flight]
 
+    @property
+    def placed(self) -> list[str]:
+        """The nodes in flight that have a place in the window."""
+        return [name for name in self.in_flight if not self.nodes[name].ahead]
+
+    @property
+    def preparing(self) -> list[str]:
+        return [name for name in self.in_flight if self.nodes[name].ahead]
+
+    @property
+    def prepared(self) -> list[str]:
+        """Those that wait for a place."""
+        return [name for name, n in self.nodes.items() if n.state == State.PREPARED and name not in self.in_flight]
+
     def can_spare_agents(self, wait: "Wait") -> bool:
         """Privileged pods do not wait out a failure or a closed window, unless a command may still be running."""
         long_wait = wait.halted or not self.controls.window_open
         return long_wait and not self.in_flight and not any(node.busy for node in self.failed)
 
-    def started(self, nodes: list[str]) -> None:
-        self.in_flight |= dict.fromkeys(nodes, "")
+    def started(self, start: "StartNodes") -> None:
+        for name in start.nodes:
+            self.in_flight[name] = ""
+            if _is_fresh(node := self.nodes[name]):
+                self.nodes[name] = node.but(ahead=self.at.stage.ahead if name in start.ahead else 0)
         self.begun = True
 
     def timed(self, seconds: float) -> None:
@@ -122,14 +144,17 @@ class WaveState:
 class StartNodes:
     nodes: dict[str, Decision | None]
     """Each with the answer to its failure, if it has failed."""
+    ahead: Collection[str] = ()
+    """Those of them that begin with no place in the window, and stop once they are prepared."""
 
 
 @dataclass(frozen=True)
 class AskWorkloads:
-    """Find out which of these nodes can be drained now."""
+    """Find out which of these nodes can be drained now, and which are to be prepared."""
 
     pending: list[str]
     room: int
+    line: Line | None = None
 
 
 @dataclass(frozen=True)
@@ -175,7 +200,7 @@ def decide(state: WaveState) -> Action:
         return NextPage()
 
     failed = state.failed
-    fresh = [name for name, node in state.nodes.items() if _is_fresh(node) and name not in state.in_flight]
+    to_come = [name for name, node in state.nodes.items() if _is_to_come(node) and name not in state.in_flight]
     # A failed node is still down, so it takes up room wherever nodes that are down are counted.
     room = state.at.width(controls.policy) - (len(failed) if controls.policy.max_unavailable else 0)
     questions = [
@@ -184,15 +209,15 @@ def decide(state: WaveState) -> Action:
         if not _answer(state, node)
     ]
     over_budget = len(failed) > state.at.failures_allowed(controls.policy)
-    if over_budget or (failed and idle and (room <= 0 or not (fresh or state.more))):
+    if over_budget or (failed and idle and (room <= 0 or not (to_come or state.more))):
         return Wait("retry, skip or cancel" if questions else "resume", questions, halted=True)
     if controls.paused:
         return Wait("resume", questions)
-    if idle and not fresh:
+    if idle and not to_come:
         return NextPage()
-    if not fresh or state.needs_review or state.history_full:
+    if not to_come or state.needs_review or state.history_full:
         return Wait("", questions)
-    return _admit(state, fresh, max(0, room - len(state.in_flight)), questions)
+    return _held_back(state, questions) or _admit(state, to_come, max(0, room), questions)
 
 
 def failure_token(owner: Ref, stage: str, node: NodeState) -> str:
@@ -205,7 +230,7 @@ def _resumable(state: WaveState) -> dict[str, Decision | None]:
     """Nodes that have begun go on whatever the room, the gates and the maintenance window say."""
     nodes: dict[str, Decision | None] = {}
     for name, node in state.nodes.items():
-        if name in state.in_flight or _is_fresh(node):
+        if name in state.in_flight or _is_to_come(node):
             continue
         if node.state != State.FAILED:
             nodes[name] = None
@@ -214,10 +239,10 @@ def _resumable(state: WaveState) -> dict[str, Decision | None]:
     return nodes
 
 
-def _admit(state: WaveState, fresh: list[str], room: int, questions: list[Question]) -> Action:
+def _held_back(state: WaveState, questions: list[Question]) -> Wait | None:
+    """What keeps any node from being prepared, and any that is prepared from going on."""
     at = state.at.lead
     controls = state.controls
-    candidates = fresh[:room]
     gate = at.approval(at.wave.name)
     if controls.problem:
         return Wait("valid options", questions)
@@ -227,8 +252,25 @@ def _admit(state: WaveState, fresh: list[str], room: int, questions: list[Questi
     if not controls.window_open and not at.stage.non_disruptive:
         opens = f", which opens {when:%a %Y-%m-%d %H:%M} UTC" if (when := controls.window_changes_at) else ""
         return Wait(f"the maintenance window{opens}", questions)
-    if room and state.at.goes_by_workloads(controls.policy) and len(fresh) + len(state.in_flight) > 1:
-        return _as_chosen(state.choice, fresh, room, questions)
+    return None
+
+
+def _admit(state: WaveState, to_come: list[str], width: int, questions: list[Question]) -> Action:
+    at = state.at.lead
+    controls = state.controls
+    room = max(0, width - len(state.placed))
+    line = _line(state, width)
+    is_wanted = room or (line and len(line.nodes) < line.most)
+    if is_wanted and state.at.goes_by_workloads(controls.policy) and len(to_come) + len(state.in_flight) > 1:
+        if state.choice is None:
+            return AskWorkloads(list(dict.fromkeys([*(line.nodes if line else ()), *to_come])), room, line)
+        return _as_chosen(state.choice, to_come, room, questions)
+    if line:
+        going = line.prepared[:room]
+        following = [name for name in to_come if name not in line.prepared]
+        choice = Choice(nodes=going, prepare=following[: max(0, line.most - len(line.nodes) + len(going))])
+        return _as_chosen(choice, to_come, room, questions)
+    candidates = to_come[:room]
     each = "node" in controls.policy.gates and not at.stage.non_disruptive
     if allowed := [node for node in candidates if not each or at.approval(node) in controls.approve]:
         return StartNodes(dict.fromkeys(allowed))
@@ -236,17 +278,34 @@ def _admit(state: WaveState, fresh: list[str], room: int, questions: list[Questi
     return Wait(f"approval of {candidates[0]} in {at.stage.name}" if candidates else "", [*questions, *gates])
 
 
-def _as_chosen(choice: Choice | None, fresh: list[str], room: int, questions: list[Question]) -> Action:
-    if choice is None:
-        return AskWorkloads(fresh, room)
-    if chosen := [node for node in choice.nodes if node in fresh][:room]:
-        return StartNodes(dict.fromkeys(chosen))
+def _line(state: WaveState, width: int) -> Line | None:
+    """One window's worth of nodes is kept prepared, so that a stop leaves no more than that half done.
+
+    A stage that needs no window widens as its nodes succeed, so that a fault which all would meet reaches few.
+    """
+    at = state.at
+    if not at.looks_ahead(state.controls.policy):
+        return None
+    most = max(width, min(state.done + 1, _NON_DISRUPTIVE_WIDTH)) if width and not at.stage.needs_window else width
+    return Line(prepared=state.prepared, preparing=state.preparing, most=most)
+
+
+def _as_chosen(choice: Choice, to_come: list[str], room: int, questions: list[Question]) -> Action:
+    going = [node for node in choice.nodes if node in to_come][:room]
+    ahead = [node for node in choice.prepare if node in to_come]
+    if going or ahead:
+        return StartNodes(dict.fromkeys([*going, *ahead]), ahead)
     reason = f"PodDisruptionBudget {some(choice.short, 3)} to allow another node's drain" if choice.short else ""
     return Wait(reason, questions, budgets=choice.short)
 
 
 def _is_fresh(node: NodeState) -> bool:
     return node.state == State.WAITING and node.attempt == 1
+
+
+def _is_to_come(node: NodeState) -> bool:
+    """It has no place in the window and no lock, so whatever holds new nodes back holds it too."""
+    return _is_fresh(node) or node.state == State.PREPARED
 
 
 def _token(state: WaveState, node: NodeState) -> str:

@@ -23,7 +23,9 @@ class HookMark(Model):
 
     name: str
     undo: list[Json] | None = None
-    """On each of its `before` steps: the commands that take them back."""
+    """On each of its `before` and `whileDrained` steps: the commands that take them back."""
+    drained: bool = False
+    """On each of its `whileDrained` steps."""
     closes: bool = False
     """On the last of its `after` steps."""
 
@@ -110,7 +112,7 @@ class AwaitHealthChecks(StepType):
 
 
 class ApiStep(StepType):
-    """Something that only one API does. Its driver performs it in the worker."""
+    """Something that the worker performs: a check of a visit's, or else what only one API's driver does."""
 
     activity: ClassVar[str] = "api-step"
     runs_commands: ClassVar[bool] = True
@@ -119,6 +121,7 @@ class ApiStep(StepType):
     title: str
     name: str
     arguments: Json = {}
+    asks_agent: bool = False
 
 
 _AnyStep = Drain | KeepPods | OnNode | RunJob | HealthGate | Uncordon | AwaitHealthChecks | ApiStep

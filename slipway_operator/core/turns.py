@@ -25,6 +25,8 @@ class Claim(Model):
     """The HealthChecks that guard the node, each with the time that its target takes to notice a fault."""
     holding: bool = False
     """The node has its lock already, and is going on after a pause or a failure."""
+    preparing: bool = False
+    """Its steps leave the node in service. It needs the node's lock, but no turn, and takes up no room."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -43,6 +45,10 @@ class Standing(StrEnum):
 class Hold(NamedTuple):
     claim: Claim
     standing: Standing = Standing.WORKING
+
+    @property
+    def has_its_turn(self) -> bool:
+        return self.standing in (Standing.WORKING, Standing.PAUSED) and not self.claim.preparing
 
 
 @dataclass(frozen=True)
@@ -68,13 +74,13 @@ class Obstacle(NamedTuple):
 
 def obstacle_to(claim: Claim, scene: Scene, *, needs_turn: bool = True) -> Obstacle | None:
     """None: the node may begin. A node that only has to be brought back needs its locks, and no turn."""
-    if not needs_turn:
+    if claim.preparing or not needs_turn:
         return _lock_in_the_way(claim, scene)
     return _in_the_way(claim, scene) or _ahead_in_the_queue(claim, scene)
 
 
 def _in_the_way(claim: Claim, scene: Scene) -> Obstacle | None:
-    if lock := _lock_in_the_way(claim, scene):
+    if (lock := _lock_in_the_way(claim, scene)) or claim.preparing:
         return lock
     # Work on a node that is out makes nothing worse, and finishing it is what frees the others.
     is_out = claim.node in scene.out
@@ -84,8 +90,7 @@ def _in_the_way(claim: Claim, scene: Scene) -> Obstacle | None:
     counted = [
         hold
         for hold in scene.holds
-        if hold.claim.node != claim.node
-        and (hold.standing in (Standing.WORKING, Standing.PAUSED) or hold.claim.node in scene.out)
+        if hold.claim.node != claim.node and (hold.has_its_turn or hold.claim.node in scene.out)
     ]
     return _check_in_the_way(claim, counted, scene) or (None if is_out else _no_room(claim, counted, scene))
 
@@ -127,7 +132,7 @@ def _no_room(claim: Claim, counted: list[Hold], scene: Scene) -> Obstacle | None
             or not (_is_own(hold, claim) or (has_parked and hold.standing == Standing.PARKED))
         ]
     others = [hold.claim for hold in counted if hold.standing == Standing.WORKING and not _is_own(hold, claim)]
-    limit = min(each.limit or 1 for each in (claim, *others))
+    limit = min(each.limit or 1 for each in (claim, *others) if not each.preparing)
     full = len({hold.claim.node for hold in counted} | down) >= limit
     return Obstacle("room", counted, limit=limit, down=down) if full else None
 

@@ -89,8 +89,23 @@ class Load(NamedTuple):
         )
 
 
+class Line(Model):
+    """The nodes that are ahead of their place in the window, in a wave that prepares its nodes."""
+
+    prepared: list[str] = []
+    preparing: list[str] = []
+    most: int
+    """How many there should be."""
+
+    @property
+    def nodes(self) -> list[str]:
+        return [*self.prepared, *self.preparing]
+
+
 class Choice(Model):
     nodes: list[str] = []
+    prepare: list[str] = []
+    """Those to prepare, since they are likely to go next."""
     short: dict[str, int] = {}
     """If room is left: the budgets that keep other nodes from taking it, each with what it allows now."""
     reluctant: bool = False
@@ -103,8 +118,12 @@ def choose(
     room: int,
     loads: Mapping[str, Load],
     budgets: Mapping[str, Budget],
+    line: Line | None = None,
 ) -> Choice:
-    """Up to `room` of the pending nodes. With none in flight there is always one, so no node waits for ever."""
+    """Up to `room` of the pending nodes. With none in flight there is always one, so no node waits for ever.
+
+    With a `line`, whose nodes are among the pending ones, a node that is not prepared is chosen for that first.
+    """
 
     def needs(node: str) -> dict[str, int]:
         return {name: count for name, count in loads[node].needs.items() if name in budgets}
@@ -112,36 +131,64 @@ def choose(
     def goes_last(node: str) -> bool:
         return loads[node].protected or any(budgets[name].capacity == 0 for name in needs(node))
 
-    claimed = _total(map(needs, in_flight))
     left = _total(map(needs, pending))
 
     def chain(node: str) -> float:
         """How many evictions must still follow one another, in the node's tightest budget."""
         return max([1.0, *(left[name] / max(1, budgets[name].capacity) for name in needs(node))])
 
-    def is_short(name: str, need: int) -> bool:
-        """A node that needs more than a budget ever allows at once may have it to itself."""
-        budget = budgets[name]
-        alone = not claimed[name] and (budget.allowed > 0 or budget.awaits_a_cordon)
-        return not alone and claimed[name] + need > budget.allowed
+    def among(nodes: Collection[str]) -> dict[str, dict[str, int]]:
+        return {node: needs(node) for node in ranked if node in nodes}
 
     side_by_side = room + len(in_flight) > 1
     willing = [node for node in pending if not goes_last(node)]
     ranked = sorted(willing or pending, key=lambda node: (loads[node].jobs, -chain(node) * side_by_side))
-    chosen: list[str] = []
-    short: set[str] = set()
-    for node in ranked:
-        if len(chosen) == room:
-            return Choice(nodes=chosen, reluctant=not willing)
-        if lacking := {name for name, need in needs(node).items() if is_short(name, need)}:
-            short |= lacking
-        else:
-            chosen.append(node)
-            claimed.update(needs(node))
+    ready = set(line.prepared if line else pending)
+    now = _Allowance(budgets, _total(map(needs, in_flight)))
+    chosen = now.grant(among(ready), room)
+    chosen += now.grant(among({*pending} - ready), room - len(chosen))
+    short = {name: budgets[name].allowed for name in sorted(now.short)} if len(chosen) < room else {}
     # Its drain then says what it waits for, has a deadline, and lets a budget relax that waits for a cordon.
     forced = [] if chosen or in_flight else ranked[:1]
-    waited_for = {name: budgets[name].allowed for name in sorted(short)}
-    return Choice(nodes=chosen or forced, short=waited_for, reluctant=bool(forced) or not willing)
+    chosen += forced
+    choice = Choice(nodes=[n for n in chosen if n in ready], short=short, reluctant=bool(forced) or not willing)
+    if line is None:
+        return choice
+    # By the time that the next nodes go, those in flight have given their disruptions back.
+    waiting = {*line.nodes, *chosen} - {*choice.nodes}
+    restored = {name: budget._replace(allowed=budget.capacity) for name, budget in budgets.items()}
+    others = among({*pending} - waiting - ready)
+    following = _Allowance(restored, _total(map(needs, waiting))).grant(others, line.most - len(waiting))
+    return choice.but(prepare=[node for node in (*chosen, *following) if node not in line.nodes])
+
+
+class _Allowance:
+    """Hands out the disruptions that budgets have left beyond those that are claimed."""
+
+    def __init__(self, budgets: Mapping[str, Budget], claimed: Counter[str]) -> None:
+        self._budgets = budgets
+        self._claimed = claimed
+        self.short: set[str] = set()
+        """The budgets for want of which a node was passed over."""
+
+    def grant(self, needs: Mapping[str, Mapping[str, int]], most: int) -> list[str]:
+        """The first nodes whose needs can be met."""
+        granted: list[str] = []
+        for node, its_needs in needs.items():
+            if len(granted) >= most:
+                break
+            if lacking := {name for name, need in its_needs.items() if self._is_short(name, need)}:
+                self.short |= lacking
+            else:
+                granted.append(node)
+                self._claimed.update(its_needs)
+        return granted
+
+    def _is_short(self, name: str, need: int) -> bool:
+        """A node that needs more than a budget ever allows at once may have it to itself."""
+        budget = self._budgets[name]
+        alone = not self._claimed[name] and (budget.allowed > 0 or budget.awaits_a_cordon)
+        return not alone and self._claimed[name] + need > budget.allowed
 
 
 def _total(needs: Iterable[Mapping[str, int]]) -> Counter[str]:

@@ -1,7 +1,7 @@
 """A rollout's plan, and a FleetRollout's, as a person reviews them."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from slipway_operator.activities.fleet import releases
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetStage
@@ -9,8 +9,9 @@ from slipway_operator.activities.fleet.plan import spec_of
 from slipway_operator.activities.fleet.promotion import Promotion
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.plan import Outline, Plan, Stage, Wave
-from slipway_operator.core.policy import WIDEST, Policy
+from slipway_operator.core.plan import DIFFERENCES, Outline, Plan, Wave
+from slipway_operator.core.policy import Policy
+from slipway_operator.core.schedule import WaveRef
 from slipway_operator.core.steps import OnNode, RunJob, Step
 from slipway_operator.core.text import count, format_duration
 from slipway_operator.starter.views.text import table
@@ -28,17 +29,27 @@ def plan_lines(plan: Plan) -> list[str]:
             f"{count(cost.drains, 'drain')} of {count(cost.nodes, 'node')}, "
             f"and about {count(cost.moves, 'move')} of {count(cost.pods, 'pod')}."
         )
-    for index in Outline.of(plan.but(dry_run=False)).order():
+    outline = Outline.of(plan.but(dry_run=False))
+    for index in outline.order():
         stage = plan.stage(index)
+        waves = [WaveRef(plan.owner, outline, index, number) for number in range(len(stage.waves))]
         lines += ["", stage.name if stage.hook else f"{index + 1}. {stage.name}"]
-        lines += [f"   {wave.name} ({_pace(stage, wave, plan.policy)}): {_names(wave)}" for wave in stage.waves]
-        for step in stage.steps:
-            lines += [f"     - {step.title}", *(f"         {line}" for line in _hook_commands(step))]
+        lines += [f"   {at.wave.name} ({_pace(at, plan.policy)}): {_names(stage.waves[at.wave_index])}" for at in waves]
+        looks_ahead = any(at.looks_ahead(plan.policy) and at.stage.needs_window for at in waves)
+        for number, step in enumerate(stage.steps):
+            note = " (ahead of the node's turn)" if looks_ahead and number < stage.ahead else ""
+            lines += [f"     - {step.title}{note}", *(f"         {line}" for line in _hook_commands(step))]
     sections = {
         "Policy": policy_lines(plan.policy),
         **plan.detail.get("notes", {}),
+        **plan.detail.get(DIFFERENCES, {}),
         "Warnings": plan.warnings,
     }
+    return [*lines, *section_lines(sections)]
+
+
+def section_lines(sections: Mapping[str, list[str]]) -> list[str]:
+    lines = []
     for heading, entries in sections.items():
         if entries:
             lines += ["", f"{heading}:", *(f"  {line}" for entry in entries for line in entry.splitlines())]
@@ -70,12 +81,13 @@ def policy_lines(policy: Policy) -> list[str]:
     return lines or ["the defaults: one node at a time, and the first failure stops it"]
 
 
-def _pace(stage: Stage, wave: Wave, policy: Policy) -> str:
-    if len(wave.nodes) == 1:
+def _pace(at: WaveRef, policy: Policy) -> str:
+    if at.wave.size == 1:
         return "1 node"
-    width = 1 if wave.serial else min(policy.limit(len(stage.nodes)) or 1, WIDEST)
-    pace = "side by side" if stage.non_disruptive else "one at a time" if width == 1 else f"up to {width} at a time"
-    return f"{count(len(wave.nodes), 'node')}, {pace}"
+    width = at.width(policy)
+    pace = "side by side" if at.stage.non_disruptive else "one at a time" if width == 1 else f"up to {width} at a time"
+    widens = at.looks_ahead(policy) and not at.stage.needs_window
+    return f"{count(at.wave.size, 'node')}, {pace}" + (" at first, and more as they succeed" if widens else "")
 
 
 def _names(wave: Wave) -> str:

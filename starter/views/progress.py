@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -170,8 +170,17 @@ async def follow_all(
 
 
 class Follower:
-    def __init__(self, resource: Resource, display: Display, *, attended: bool = False) -> None:
+    def __init__(
+        self,
+        resource: Resource,
+        display: Display,
+        *,
+        attended: bool = False,
+        until: Callable[[Resource], bool] = lambda _: False,
+    ) -> None:
+        """It ends when the resource stops, or sooner if `until` holds of it."""
         self.resource = resource
+        self._until = until
         self._attended = attended
         self._display = display
         self._kube = resource.context.kube
@@ -214,7 +223,8 @@ class Follower:
                 obj = next((each for each in cache.marks.values() if each["metadata"]["uid"] == ref.uid), None)
                 self._gone = obj is None
                 self.resource = replace(self.resource, obj=obj or self.resource.obj)
-                if self._gone or (self.resource.has_stopped and not is_deleting(self.resource.obj)):
+                has_stopped = self.resource.has_stopped and not is_deleting(self.resource.obj)
+                if self._gone or has_stopped or self._until(self.resource):
                     return
 
     async def _watch_nodes(self) -> None:

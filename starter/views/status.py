@@ -10,14 +10,15 @@ from pydantic_core import to_jsonable_python
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.fleet.promotion import Promotion
 from slipway_operator.activities.fleet.status import in_a_line, in_a_word
+from slipway_operator.activities.rollout.visit.report import packages_in_brief
 from slipway_operator.core.model import Json
 from slipway_operator.core.progress import NodeProgress, State, progress_of
 from slipway_operator.core.status import Phase
-from slipway_operator.core.text import count, first_line
+from slipway_operator.core.text import count, first_line, printable
 from slipway_operator.starter.resources import Resource
 from slipway_operator.starter.views.text import clock, roughly, table
 
-_URGENCY = (State.FAILED, State.RUNNING, State.PAUSED, State.WAITING)
+_URGENCY = (State.FAILED, State.RUNNING, State.PAUSED, State.PREPARED, State.WAITING)
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 NODE_HEADINGS = ("NODE", "STAGE", "STATE", "STEP", "TIME", "DETAIL")
 
@@ -43,6 +44,7 @@ class NodeRow(NamedTuple):
         doing = progress.title + (f": {note}" if note else "") if progress.holding else note
         message = first_line(progress.message).removeprefix(f"{progress.node}: ")
         message = message or ", ".join(f"skipped {title}" for title in _skipped(progress))
+        message = message or printable(packages_in_brief(progress.data))
         halted = progress.log[-1].end if progress.log and progress.state != State.RUNNING else None
         return cls(
             node=progress.node,

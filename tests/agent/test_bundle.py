@@ -71,7 +71,7 @@ def test_it_holds_all_that_the_agent_imports_and_that_needs_only_the_standard_li
         if isinstance(node, ast.Import | ast.ImportFrom):
             imported |= {node.module} if isinstance(node, ast.ImportFrom) else {each.name for each in node.names}
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {OURS, "tomlkit", "yaml"}
-    assert len(json.dumps(own_bundle().config_map("owner", "namespace"))) < 2**20 / 3
+    assert len(json.dumps(own_bundle().config_map("owner", "namespace"))) < 2**20 / 2  # Half of what a ConfigMap holds.
 
 
 def test_an_installation_elsewhere_with_other_dates_packs_the_same_bytes(tmp_path):

@@ -41,7 +41,7 @@ def test_a_serial_and_an_expiry_are_read_and_a_damaged_certificate_is_refused():
     random = Random(1)
     for year in (1999, 2026, 2049, 2050, 9999):
         serial, expires = random.getrandbits(random.randrange(8, 159)) + 1, datetime(year, 12, 31, 23, 0, 59, 0, UTC)
-        assert parse_certificate(b"a comment\n" + certificate(serial, expires) + certificate()) == (serial, expires)
+        assert parse_certificate(b"a comment\n" + certificate(serial, expires) + certificate())[:2] == (serial, expires)
     der = ssl.PEM_cert_to_DER_cert(certificate().decode())
     for length in range(len(der)):
         with pytest.raises(ValueError):

@@ -51,7 +51,10 @@ def some_value(hint, random):
     if issubclass(hint, model.Model):
         fields = hint.model_fields.items()
         chosen = {name: each for name, each in fields if each.is_required() or random.random() < 0.6}
-        return hint(**{name: some_value(each.annotation, random) for name, each in chosen.items()})
+        values = {name: some_value(each.annotation, random) for name, each in chosen.items()}
+        if "wanted" in values:  # A request for packages takes only certain words.
+            values["wanted"] = random.sample(["all", "security", "curl", "runc=1:1.2~rc1-3"], random.randrange(4))
+        return hint(**values)
     return {
         str: "".join(random.choices('ab_ "\\/\n\t\x00\x1f\x7fé\u2028😀', k=random.randrange(4))),
         int: random.choice([0, 1, -9, 2**40]),

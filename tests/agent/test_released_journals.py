@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from slipway_operator.activities.node_rollout.actions import BOOT_ID, Reboot
+from slipway_operator.activities.rollout.visit.actions import BOOT_ID, Reboot
 from slipway_operator.agent import journal
 from slipway_operator.agent.actions.reboot import reboot
 from slipway_operator.agent.host import STATE, Host

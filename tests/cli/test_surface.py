@@ -70,7 +70,7 @@ def test_ctrl_c_while_a_command_starts_prints_no_traceback():
 def test_every_option_of_a_rollout_has_its_flag():
     for command in ("apply", "plan", "upgrade", "renew-certs"):
         assert spelt(Policy.model_fields) <= flags_of(command)
-    internal = ("purpose", "taking_snapshot", "restored")
+    internal = ("purpose", "taking_snapshot", "restored", "package_pins")
     assert spelt(KubeadmOptions.model_fields.keys() - {*ControlAnnotations.model_fields, *internal}) <= flags_of(
         "upgrade"
     )

@@ -44,7 +44,9 @@ def test_the_chart_grants_exactly_what_the_tests_run_under(tools):
 
 @pytest.mark.e2e
 def test_an_api_that_is_off_brings_no_permissions_and_any_namespace_will_do(tools):
-    result = render(tools, *REQUIRED, "apis.node-rollout=false", "installCrds=false", namespace="ops")
+    result = render(
+        tools, *REQUIRED, "apis.node-rollout=false,apis.reconfigure=false", "installCrds=false", namespace="ops"
+    )
     assert {name_of(each) for each in documents(result) if "RoleBinding" in each["kind"]} == {
         "slipway-agent",
         "slipway-health-checks",

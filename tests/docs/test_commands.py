@@ -13,6 +13,7 @@ from slipway_operator.lab.ssh_hosts import SshHosts, find_sshd
 from tests.docs.pages import PAGES, ROOT, Reader, blocks, typed_lines, write_launcher
 from tests.support import wait_until
 from tests.support.bare import only_a_kubeconfig, strip, traces
+from tests.support.reconfigurations import flag, kubelet_setting
 from tests.support.rollouts import TARGET, Rollout, assert_nothing_left, custom, kubelets, most_down_at_once, upgrade
 
 NAME = "upgrade-v1-34-3"
@@ -151,7 +152,32 @@ def test_steps_and_reboots(read):
     lab, reader = read("node-rollout.md", workers=2)
     assert "worker-1" in reader.types("kubectl get rolloutrecords")
     reader.types("kubectl create clusterrolebinding")
-    wait_until(lambda: is_true(lab.get("NodeRollout", "kernel-patch"), "Complete"))
+    wait_until(lambda: is_true(lab.get("NodeRollout", "check-disks"), "Complete"))
+
+
+@pytest.mark.slow
+def test_patch_night(read):
+    lab, reader = read("patch-night.md", workers=2)
+    lab.call("real_packages")
+    lab.call("publish", packages={"openssl": "3.0.2-1"}, security=True)
+    assert "Installed 1 package (openssl=3.0.2-1) on 3 nodes" in reader.types("slipway reboot")
+    lab.call("publish", packages={"linux-image-amd64": "6.1.40-1"})
+    assert "on 2 nodes" in reader.types("slipway approve")
+    lab.call("publish", packages={"containerd": "2.1.4-1"})
+    assert "containerd://2.1.4" in reader.types("slipway upgrade")
+    assert {run.node for run in lab.ledger("systemctl reboot")} == kubelets(lab).keys()
+
+
+@pytest.mark.slow
+def test_reconfiguring(read):
+    lab, reader = read("reconfigure.md", workers=1)
+    assert "apiServer.extraArgs.event-ttl: (not set) -> 2h" in reader.types("slipway reconfigure")
+    assert "api.example.com" in reader.types("slipway reconfigure")
+    reader.types("slipway reconfigure")
+    assert flag(lab, "cp-1", "event-ttl") == "2h"
+    assert "Nothing differs on 2 nodes" in reader.types("slipway reconfigure --check")
+    reader.types("kubectl wait")
+    assert (flag(lab, "cp-1", "event-ttl"), kubelet_setting(lab, "worker-1", "maxParallelImagePulls")) == (None, 4)
 
 
 @pytest.mark.slow

@@ -55,10 +55,15 @@ def test_a_fleet_rollout_gives_nobody_more_than_they_have(make_lab, tmp_path):
     assert "the verb create on operations" in refusal(*create(UPGRADE))
     assert "the verb create on noderollouts" in refusal(*create(reboot))
 
-    allow("rollouts", "operations", "noderollouts")
+    allow("rollouts", "operations", "noderollouts", "reconfigurations")
     wait_until(lambda: not refusal(*create(UPGRADE)) and not refusal(*create(reboot)))
     guarded = [create(PATCH), edit("early", stages=[{"name": "dev", "clusters": ["prod"]}])]
+    guarded.append(create({"kind": "Reconfiguration", "spec": {}}))
     guarded += [create(UPGRADE | {"options": {name: "x"}}) for name in CHOOSES_PROGRAMS]
+    guarded += [create(UPGRADE | {"options": {"packages": "security,curl"}})]
+    guarded += [create({"kind": "NodeRollout", "spec": {"packages": ["curl"]}})]
+    assert not refusal(*create(UPGRADE | {"options": {"packages": "security", "reboot": "always"}}))
+    assert not refusal(*create({"kind": "NodeRollout", "spec": {"packages": ["all"]}}))
     for request in guarded:
         assert f"bound to the ClusterRole {COMMANDS_ROLE}" in refusal(*request), request
     allow(COMMANDS_ROLE)
@@ -70,6 +75,7 @@ def test_a_fleet_rollout_gives_nobody_more_than_they_have(make_lab, tmp_path):
         {"stages": [DEV, {"name": "more", "clusters": ["prod"]}]},
         {"template": {"spec": {"upgrade": {"kubernetesVersion": "v1.35.0"}}}},
         {"template": {"options": {"canary": None}}},
+        {"template": {"options": {"packages": "all"}}},
     ):
         assert "it has begun" in refusal(*edit("begun", **change)), change
 

@@ -161,6 +161,7 @@ def test_an_approval_holds_for_one_stage_of_one_resource():
 def member_resource(*tokens, node="worker-1"):
     questions = [Question(answer="retry", token=token, node=node) for token in tokens]
     message = "worker-1: it broke.\nFix the cause, then run: slipway retry operation/up-1"
+    message += "\nOr, to give up, run: slipway cancel operation/up-1"
     summary = Summary(phase=Phase.FAILED, message=message, questions=questions, workflow_id="operation/-/up-1/m1")
     return OPERATION.new("up-1", uid="m1", annotations=summary.patch()["metadata"]["annotations"])
 

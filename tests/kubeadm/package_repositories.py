@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 from email.utils import formatdate
+from typing import NamedTuple
 
 from tests.kubeadm.scratch_node import program
 
@@ -15,11 +16,24 @@ LOOPBACK, TAP = "/opt/cni/bin/loopback", "/opt/cni/bin/tap"
 _RESTARTS = "systemctl restart kubelet"
 
 
+class Package(NamedTuple):
+    name: str
+    version: str
+    files: dict
+    configuration: tuple = ()
+    needs: tuple = ()
+    """A name, a comparison and a version."""
+    conflicts: str = ""
+    script: str = _RESTARTS
+    is_kernel: bool = False
+
+
 def _packages(minor):
-    """Name, version and dependency. The new kubelet needs a newer CNI package than the node has."""
+    """The new kubelet needs a newer CNI package than the node has."""
     cni = {"v1.33": "1.6.0", "v1.34": "1.7.1"}[minor]
-    ours = [(name, version, cni if name == "kubelet" else "") for version in RELEASES[minor] for name in NAMES]
-    return [*ours, ("kubernetes-cni", cni, "")]
+    of_kubelet = {"configuration": (SETTINGS,), "needs": ("kubernetes-cni", ">=", cni)}
+    ours = [*((name, version) for version in RELEASES[minor] for name in NAMES), ("kubernetes-cni", cni)]
+    return [Package(*each, _files(*each), **of_kubelet if each[0] == "kubelet" else {}) for each in ours]
 
 
 def _files(name, version):
@@ -43,10 +57,14 @@ def _write(tree, files):
 class _Repositories:
     def __init__(self, folder, gnupg):
         self.folder, self._home = folder, {"GNUPGHOME": str(gnupg), "HOME": str(folder), "PATH": os.environ["PATH"]}
+        self._fill()
+
+    def _fill(self):
         for minor in RELEASES:
-            served = folder / "core:/stable:" / minor / self.format
+            served = self.folder / "core:/stable:" / minor / self.format
             served.mkdir(parents=True)
-            self._build(minor, served)
+            self._build(_packages(minor), served)
+            self._index(served)
             (served / self.key_file).write_bytes(self._run("gpg", "--export", "--armor"))
 
     def key_path(self, minor):
@@ -58,29 +76,31 @@ class _Repositories:
 
 class Debs(_Repositories):
     format, programs = "deb", ("apt-get", "dpkg-scanpackages", "gpg")
+    revision = "1.1"
     source_file = "/etc/apt/sources.list.d/kubernetes.list"
     key_file, hold_file = "Release.key", "/etc/apt/preferences.d/kubernetes"
 
-    def _build(self, minor, served):
-        for name, version, cni in _packages(minor):
-            tree = self.folder / "build" / f"{name}-{version}"
-            control = f"Package: {name}\nVersion: {version}-1.1\nArchitecture: all\nMaintainer: -\nDescription: -\n"
-            files = {
-                "DEBIAN/control": control + (f"Depends: kubernetes-cni (>= {cni})\n" if cni else ""),
-                "DEBIAN/postinst": f"#!/bin/sh\n{_RESTARTS}\n",
-                **_files(name, version),
-            }
-            if name == "kubelet":
-                files["DEBIAN/conffiles"] = f"{SETTINGS}\n"
+    def _build(self, packages, served):
+        for each in packages:
+            tree = self.folder / "build" / f"{each.name}-{each.version}"
+            control = f"Package: {each.name}\nVersion: {each.version}-{self.revision}\nArchitecture: all\n"
+            control += "Maintainer: -\nDescription: -\n"
+            control += "Depends: {} ({} {})\n".format(*each.needs) if each.needs else ""
+            control += f"Conflicts: {each.conflicts}\n" if each.conflicts else ""
+            files = {"DEBIAN/control": control, "DEBIAN/postinst": f"#!/bin/sh\n{each.script}\n", **each.files}
+            if each.configuration:
+                files["DEBIAN/conffiles"] = "".join(f"{file}\n" for file in each.configuration)
             _write(tree, files)
             self._run("dpkg-deb", "-Zgzip", "--build", tree, served)
+
+    def _index(self, served, heading=""):
         index = self._run("dpkg-scanpackages", "--multiversion", ".", cwd=served)
         (served / "Packages").write_bytes(index)
         checksum = f"SHA256:\n {hashlib.sha256(index).hexdigest()} {len(index)} Packages\n"
-        (served / "Release").write_text(f"Date: {formatdate(usegmt=True)}\n{checksum}")
-        self._run("gpg", "--clearsign", "--output", "InRelease", "Release", cwd=served)
+        (served / "Release").write_text(f"{heading}Date: {formatdate(usegmt=True)}\n{checksum}")
+        self._run("gpg", "--yes", "--clearsign", "--output", "InRelease", "Release", cwd=served)
 
-    def install_on(self, node, url):
+    def _furnish(self, node):
         for folder in (
             "etc/apt/apt.conf.d",
             "etc/apt/preferences.d",
@@ -91,6 +111,9 @@ class Debs(_Repositories):
             node.host.path(folder).mkdir(parents=True)
         node.host.write("/var/lib/dpkg/status", b"", 0o644)
         node.host.write("/etc/apt/keyrings/kubernetes.gpg", self._run("gpg", "--export"), 0o644)
+
+    def install_on(self, node, url):
+        self._furnish(node)
         entry = f"deb [signed-by=/etc/apt/keyrings/kubernetes.gpg] {url}/core:/stable:/v1.33/deb/ /\n"
         node.host.write(self.source_file, entry.encode(), 0o644)
         node.run("apt-get", "update")
@@ -133,39 +156,47 @@ class Debs(_Repositories):
 
 class Rpms(_Repositories):
     format, programs = "rpm", ("dnf", "rpmbuild", "rpmsign", "createrepo_c", "gpg")
+    revision = "150500.1.1"
     source_file = "/etc/yum.repos.d/kubernetes.repo"
     key_file = "repodata/repomd.xml.key"
     _LOCKS, _LOCKS_OF_DNF5 = "/etc/dnf/plugins/versionlock.list", "/etc/dnf/versionlock.toml"
 
-    def _build(self, minor, served):
-        shared = ["Release: 150500.1.1", "Summary: -", "License: MIT", "BuildArch: noarch"]
+    def _build(self, packages, served):
+        shared = [f"Release: {self.revision}", "Summary: -", "License: MIT", "BuildArch: noarch", "AutoReqProv: no"]
         specs = []
-        for name, version, cni in _packages(minor):
-            tree, files = self.folder / "build" / f"{name}-{version}", _files(name, version)
-            _write(tree, files)
-            spec = [f"Name: {name}", f"Version: {version}", *shared, "AutoReqProv: no"]
-            spec += [f"Requires: kubernetes-cni >= {cni}"] if cni else []
+        for each in packages:
+            tree = self.folder / "build" / f"{each.name}-{each.version}"
+            _write(tree, each.files)
+            spec = [f"Name: {each.name}", f"Version: {each.version}", *shared]
+            spec += [f"Requires: {' '.join(each.needs)}"] if each.needs else []
+            spec += [f"Conflicts: {each.conflicts}"] if each.conflicts else []
+            spec += ["Provides: installonlypkg(kernel)"] if each.is_kernel else []
             spec += ["%description", "%install", f"cp -a {tree}/. %{{buildroot}}"]
-            spec += ["%post -p <lua>", f'os.execute("{_RESTARTS}")', "%files"]
-            spec += [f"%config {path}" if path == SETTINGS else path for path in files]
-            specs.append(self.folder / f"{name}-{version}.spec")
+            spec += ["%post -p <lua>", f'os.execute("{each.script}")', "%files"]
+            spec += [f"%config {path}" if path in each.configuration else path for path in each.files]
+            specs.append(self.folder / f"{tree.name}.spec")
             specs[-1].write_text("\n".join(spec))
         self._run("rpmbuild", "-bb", f"--define=_rpmdir {served}", "--define=__os_install_post %nil", *specs)
         self._run(
             "rpmsign", "--addsign", "--define=_gpg_name packages", "--define=__gpg /usr/bin/gpg", *served.rglob("*.rpm")
         )
+
+    def _index(self, served):
         self._run("createrepo_c", "--no-database", served)
-        self._run("gpg", "--detach-sign", "--armor", served / "repodata/repomd.xml")
+        self._run("gpg", "--yes", "--detach-sign", "--armor", served / "repodata/repomd.xml")
+
+    def _furnish(self, node):
+        node.host.write("/etc/dnf/dnf.conf", b"[main]\n", 0o644)
+        node.host.write("/etc/rpm/macros", b"%_dbpath /var/lib/rpm\n", 0o644)  # Debian's is in the home folder.
+        node.host.write("/etc/dnf/plugins/versionlock.conf", f"[main]\nenabled=1\nlocklist={self._LOCKS}\n".encode())
+        node.host.write(self._LOCKS, b"")
 
     def install_on(self, node, url):
         base = f"{url}/core:/stable:/v1.33/rpm/"
         entry = f"[kubernetes]\nname=Kubernetes\nbaseurl={base}\nenabled=1\ngpgcheck=1\n"
         entry += f"gpgkey={base}repodata/repomd.xml.key\nexclude=kubelet kubeadm kubectl cri-tools kubernetes-cni\n"
         node.host.write(self.source_file, entry.encode(), 0o644)
-        node.host.write("/etc/dnf/dnf.conf", b"[main]\n", 0o644)
-        node.host.write("/etc/rpm/macros", b"%_dbpath /var/lib/rpm\n", 0o644)  # Debian's is in the home folder.
-        node.host.write("/etc/dnf/plugins/versionlock.conf", f"[main]\nenabled=1\nlocklist={self._LOCKS}\n".encode())
-        node.host.write(self._LOCKS, b"")
+        self._furnish(node)
         node.run("dnf", "--assumeyes", "install", "--setopt=disable_excludes=kubernetes", *NAMES)
         node.host.write(self._LOCKS, b"kubelet-0:1.33.5-150500.1.1.*\nother-0:1-1.*\n", 0o644)
 

@@ -35,6 +35,7 @@ def test_a_failed_apply_runs_once_and_once_more_when_retried(make_lab):
         "etcd did not change",
         "runs v1.33.5",
         "slipway retry operation/up",
+        "slipway cancel operation/up",
     ):
         assert words in message
     assert (up.status["errorReason"], up.status["errorMessage"]) == ("FailedReplics", message)
@@ -79,7 +80,7 @@ def test_a_node_that_does_not_come_back_stays_cordoned_until_it_is_skipped(make_
     lab.fault("never-ready", "worker-1")
     up = upgrade(lab, ready_timeout="3s")
     assert "worker-1 is still cordoned" in up.until("Failed", "v1.33.5 was put back").message
-    assert (cordoned(lab), lab.ledger("kubeadm upgrade", node="worker-2")) == ({"worker-1"}, [])
+    assert (cordoned(lab), lab.ledger("restart kubelet", node="worker-2")) == ({"worker-1"}, [])
 
     up.set(ready_timeout=None)
     up.answer("skip_node")

@@ -9,13 +9,8 @@ from slipway_operator.activities.kubeadm.actions import Preflight
 from slipway_operator.activities.kubeadm.certificates import MANIFESTS, RESTARTED
 from slipway_operator.activities.kubeadm.cluster import Images
 from slipway_operator.activities.kubeadm.removals import is_refused
-from slipway_operator.agent.checks.hand_edits import (
-    check_kubelet_config,
-    check_manifest,
-    check_manifests,
-    patched_kubelet_fields,
-    requested_for,
-)
+from slipway_operator.agent.checks.hand_edits import check_hand_edits, tell_edits
+from slipway_operator.agent.edits import kubelet_edits, patched_kubelet_fields, pod_edits, requested_for
 from slipway_operator.agent.work import Work
 from slipway_operator.core.versions import Version
 from slipway_operator.lab.install import install
@@ -53,7 +48,7 @@ def node(tmp_path):
 async def test_exactly_the_edits_are_named_and_their_settings_keep_them(node):
     async def findings(cluster=CLUSTER, patches=None):
         action = Preflight(node="cp", control_plane=True, cluster_config=cluster, patches=patches or {})
-        return {each.name: each.text for each in await check_manifests(action, Work(node.host, "step", 1))}
+        return {each.name: each.text for each in await check_hand_edits(action, Work(node.host, "step", 1))}
 
     files = {file.stem: file for file in node.host.path(MANIFESTS).iterdir()}
     pods = {name: yaml.safe_load(file.read_text()) for name, file in files.items()}
@@ -76,14 +71,13 @@ async def test_exactly_the_edits_are_named_and_their_settings_keep_them(node):
 
     found = await findings()
     assert found.keys() == {f"hand-edits/cp/{name}" for name in ("kube-apiserver", "kube-controller-manager", "etcd")}
-    assert "To keep --leader-elect, livenessProbe out: remove" in found["hand-edits/cp/kube-controller-manager"]
-    for words in (
-        "--audit-log-path: set in apiServer.extraArgs",
-        "keep HTTPS_PROXY: set in apiServer.extraEnvs",
-        "keep the volume audit: set in apiServer.extraVolumes",
-    ):
-        assert words in found["hand-edits/cp/kube-apiserver"]
-    assert "To keep resources: set in a patch etcd.yaml" in found["hand-edits/cp/etcd"]
+    assert "edits to --leader-elect, livenessProbe in" in found["hand-edits/cp/kube-controller-manager"]
+    names = "--audit-log-path, the variable HTTPS_PROXY, the volume audit"
+    assert f"edits to {names} in" in found["hand-edits/cp/kube-apiserver"]
+    assert found["hand-edits/cp/etcd"] == (
+        "kubeadm will discard the edits to resources in etcd.yaml on cp. "
+        "To keep them, run: slipway reconfigure --adopt-edits"
+    )
     assert "secret" not in str(found)
 
     settings = {
@@ -106,23 +100,23 @@ async def test_exactly_the_edits_are_named_and_their_settings_keep_them(node):
         ({"syncFrequency": "0s", "logging": {"verbosity": 0}, "containerRuntimeEndpoint": "unix:///x"}, {}, ""),
         ({"resolvConf": "/run/systemd/resolve/resolv.conf"}, {}, ""),
         ({"failSwapOn": False, "logging": {"verbosity": 4}}, {}, "failSwapOn, logging"),
-        ({"healthzPort": 0}, {}, "healthzPort"),
+        ({"healthzPort": 0, "eventRecordQPS": 0, "readOnlyPort": 0}, {}, "eventRecordQPS, healthzPort"),
+        ({"fileCheckFrequency": "1m"}, {}, ""),
         ({"maxPods": 9}, {"kubeletconfiguration+json.json": '[{"op": "add", "path": "/maxPods", "value": 9}]'}, ""),
         ({"maxPods": 9}, {"etcd.yaml": "maxPods: 9"}, "maxPods"),
     ],
 )
 def test_a_kubelets_configuration_differs_only_where_a_person_changed_it(on_node, patches, lost):
-    shared = {"healthzPort": 10248}
-    found = check_kubelet_config("n", shared | on_node, shared, patched_kubelet_fields(patches))
-    assert [each.text.split(" in /var")[0] for each in found] == [f"kubeadm will replace {lost}"] * bool(lost)
+    shared = {"healthzPort": 10248, "fileCheckFrequency": "1m0s"}
+    assert ", ".join(each.name for each in kubelet_edits(shared | on_node, shared, patches)) == lost
 
 
 def test_a_field_that_a_node_lacks_blocks_only_if_kubeadm_always_writes_it():
     shared = {"staticPodPath": "/etc/kubernetes/manifests", "failCgroupV1": False, "syncFrequency": "0s"}
-    removed, added = check_kubelet_config("n", {}, shared, [])
+    removed, added = tell_edits("n", kubelet_edits({"kind": "KubeletConfiguration"}, shared, {}))
     assert (removed.blocking, added.blocking) == (True, False)
-    assert "replace staticPodPath in" in removed.text
-    assert "add failCgroupV1 to" in added.text
+    assert "edits to staticPodPath in" in removed.text
+    assert "set failCgroupV1 in" in added.text
 
 
 def manager(*flags, volumes=()):
@@ -144,10 +138,8 @@ def manager(*flags, volumes=()):
 )
 def test_kubeadms_own_choices_and_new_settings_are_not_edits(actual, rendered, same_kubeadm, blocking):
     name, cluster = "kube-controller-manager", {"controllerManager": {"extraArgs": [{"name": "profiling"}]}}
-    found = check_manifest(
-        "n", name, actual, rendered, same_kubeadm=same_kubeadm, requested=requested_for(name, cluster, {})
-    )
-    assert [each.blocking for each in found] == blocking
+    found = pod_edits(name, actual, rendered, same_kubeadm=same_kubeadm, requested=requested_for(name, cluster, {}))
+    assert [each.blocking for each in tell_edits("n", found)] == blocking
 
 
 @pytest.mark.parametrize(
@@ -162,9 +154,11 @@ def test_kubeadms_own_choices_and_new_settings_are_not_edits(actual, rendered, s
 def test_taking_out_what_the_target_refuses_is_not_an_edit(before, after, blocking):
     refusal = partial(is_refused, [Version(1, 37, 0)], Images())
     pods = manager(before), manager(after)
-    found = check_manifest("n", "kube-controller-manager", *pods, same_kubeadm=False, is_refused=refusal)
+    found = tell_edits("n", pod_edits("kube-controller-manager", *pods, same_kubeadm=False), refusal)
     assert any(each.blocking for each in found) == blocking
-    (warning,) = check_kubelet_config("n", {"featureGates": {"SidecarContainers": True}}, {}, [], refusal)
+    shared = {"maxPods": 9}
+    gates = kubelet_edits(shared | {"featureGates": {"SidecarContainers": True}}, shared, {})
+    (warning,) = tell_edits("n", gates, refusal)
     assert not warning.blocking
 
 

@@ -71,8 +71,8 @@ def test_what_would_be_lost_or_refused_is_found_first_and_mended_without_a_cance
     lab.kubectl("cordon", "cp-1")
     up = upgrade(lab)
     message = up.until("Failed").message
-    assert f"To keep --{FLAG}: set in apiServer.extraArgs" in message
-    assert "[hand-edits/cp-1/kubelet] kubeadm will replace maxPods in" in message
+    assert f"[hand-edits/cp-1/kube-apiserver] kubeadm will discard the edits to --{FLAG} in" in message
+    assert "[hand-edits/cp-1/kubelet] kubeadm will discard the edits to maxPods in" in message
     assert "[hand-edits/coredns] kubeadm will reset resources in the Deployment" in message
     assert "add CreateJob to slipway.dev/ignore-preflight-errors" in message
     assert "/secret" not in message

@@ -147,7 +147,7 @@ def test_the_users_config_patches_and_ignored_checks_reach_kubeadm(make_lab):
     written = lab.root("cp-1") / apply.argv[-2].removeprefix("--config=/")
     assert "imagePullPolicy: Never" in written.read_text()
     assert f"directory: /{written.parent.relative_to(lab.root('cp-1'))}/patches" in written.read_text()
-    assert (written.parent / "patches" / "etcd+merge.yaml").read_text() == "metadata: {}"
+    assert (written.parent / "patches" / "etcd+merge.yaml").read_text() == "metadata: {}\n"
 
 
 def test_a_custom_workflow_that_never_uncordons_leaves_its_nodes_drained(make_lab):

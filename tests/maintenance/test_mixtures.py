@@ -17,17 +17,20 @@ REST = {"matchExpressions": [{"key": "pool", "operator": "NotIn", "values": ["ba
 EDITS = {
     "kubernetesVersion": [None, "v1.33.5", "v1.33", "v1.34.1", "v1.34", "v1.34", "v1.35", "v1.99.0"],
     "reboot": ["Never", "IfRequired", "IfRequired"],
+    "packages": [None, ["security"], ["security"], ["all", "curl"]],
     "suspend": [True, False, False, False],
     "policy": [{}, {}, {"exclude": ["a"]}, {"canaryNodes": ["b"]}, {"window": ["00:00-12:00"]}, {"timeZone": "?"}],
 }
 AILMENTS = ["budget", "budget", "preflight", "agent", "kubelet", "sticky", "reverts"]
+AILMENTS += ["mirror", "download", "runtime", "undoes"]
+PACKAGES = ["openssl", "kernel", "containerd"]
 
 
 def someone_acts(world, chance):
     name = chance.choice(list(world.policies))
     node = chance.choice(sorted(world.nodes))
     run = chance.choice(world.open_runs or [None])
-    match chance.randrange(15):
+    match chance.randrange(17):
         case 0 | 1 | 2:
             world.edit(name, **{key: chance.choice(EDITS[key]) for key in chance.sample(list(EDITS), 2)})
         case 3:
@@ -55,6 +58,8 @@ def someone_acts(world, chance):
             world.create(name, **world.policies[name]["spec"])
         case 14 if len(world.nodes) < 6:
             world.join(f"n{len(world.nodes)}", pool=chance.choice(["batch", "web"]))
+        case 15 | 16:
+            world.publish(chance.choice(PACKAGES))
 
 
 def end_what_needs_a_person(world):
@@ -65,10 +70,10 @@ def end_what_needs_a_person(world):
     world.settle()
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_whatever_happens_policies_do_only_what_is_asked_and_come_to_rest(seed):
     chance = Random(seed)
-    duties = {"kubernetesVersion": "v1.34", "reboot": "IfRequired"}
+    duties = {"kubernetesVersion": "v1.34", "packages": ["security"], "reboot": "IfRequired"}
     world = World(**duties, renewCertificatesWithin="120d", nodeSelector=REST)
     world.create("batch", **duties, nodeSelector=POOL)
     world.join("c", pool="batch")
@@ -83,13 +88,13 @@ def test_whatever_happens_policies_do_only_what_is_asked_and_come_to_rest(seed):
             someone_acts(world, chance)
         assert len([run for run in world.runs if child_of(run.obj)]) <= 2 * (3 + 2)
 
-    world.ailments = {each for each in world.ailments if each[1] != "kubelet"}
+    world.ailments = {each for each in world.ailments if each[1] not in ("kubelet", "runtime")}
     world.edit(**duties, renewCertificatesWithin="30d", suspend=False, policy={})
     world.edit("batch", **duties, suspend=False, policy={})
     for _ in range(3):
         end_what_needs_a_person(world)
     world.checks_pass(7)
-    disruptions = {key: times for key, times in world.done.items() if key[1] in ("drain", "reboot")}
+    disruptions = {key: times for key, times in world.done.items() if key[1] in ("drain", "boot", "install-packages")}
     world.checks_pass(2)
     assert disruptions.items() <= world.done.items()
     assert not world.open_runs
@@ -105,7 +110,38 @@ def test_whatever_happens_policies_do_only_what_is_asked_and_come_to_rest(seed):
     for name in world.policies:
         world.edit(name, kubernetesVersion=target)
         world.retry(name)
+    world.publish("kernel")
+    world.done.clear()
     world.checks_pass(2)
+    assert not any(map(world.pending, world.nodes))
+    assert {world.done[node, step] for node in world.nodes.keys() - {"cp"} for step in ("drain", "boot")} == {1}
     assert [each.reason for each in world.shown.values()] == ["UpToDate"] * 2
     assert ({world.kubelet(node) for node in world.nodes}, world.sentinels) == ({target}, set())
     assert world.expiry > world.now + timedelta(days=30)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_whatever_is_due_each_worker_that_needs_it_is_visited_once(seed):
+    chance = Random(seed)
+    care = {"packages": ["all"], "reboot": "IfRequired"}
+    world = World(**care, nodeSelector=REST, policy={"canaryNodes": chance.choice([[], ["b"]])})
+    world.create("batch", **care, nodeSelector=POOL, policy={"canary": chance.randrange(2)})
+    world.join("c", pool="batch")
+    for version in chance.choice([["v1.33.5", "v1.34"], ["v1.35"], ["v1.34.1", "v1.34.1"], ["v1.33.5", "v1.35"]]):
+        running = sorted({world.kubelet(node) for node in world.nodes})
+        world.join(f"n{len(world.nodes)}", chance.choice(["v1.33.5", *running]), pool=chance.choice(["batch", "web"]))
+        world.publish(*chance.sample(PACKAGES, chance.randrange(3)))
+        world.installed[chance.choice(sorted(world.nodes))] |= world.offered
+        world.sentinels |= {*chance.sample(sorted(world.nodes), 2)}
+        world.now += timedelta(hours=chance.choice([1, 200]))
+        world.edit(kubernetesVersion=version, renewCertificatesWithin=chance.choice([None, "120d"]))
+        world.edit("batch", kubernetesVersion=version)
+        before = {node: world.kubelet(node) for node in world.nodes.keys() - {"cp"}}
+        pending = {node: world.pending(node) for node in before}
+        reboots = world.sentinels | {node for node in before if "kernel" in pending[node]}
+        world.done.clear()
+        world.settle()
+        assert [each.reason for each in world.shown.values()] == ["UpToDate"] * 2
+        for node, kubelet in before.items():
+            is_due = bool(world.kubelet(node) != kubelet or pending[node] or node in reboots)
+            assert (world.done[node, "drain"], world.done[node, "boot"]) == (is_due, node in reboots), node

@@ -100,6 +100,66 @@ def test_a_cluster_is_kept_up_with_kubectl_alone(make_lab, whole):
         save_history(lab, policy.workflow_id, "maintenance-policy-converged")
 
 
+@pytest.mark.timeout(600)
+def test_with_everything_due_each_node_is_cordoned_once(make_lab):
+    lab = make_lab(workers=1, pace=0.05)
+    nodes = ["cp-1", "worker-1"]
+    lab.call("real_packages")
+    updates = {"openssl": "3.0.2-1", "linux-image-amd64": "6.1.40-1"}
+    lab.call("publish", packages=updates, security=True)
+    lab.call("publish", packages={"curl": "8.0.2-1"})
+    spec = {"kubernetesVersion": "v1.34", "renewCertificatesWithin": "120d", "reboot": "IfRequired"}
+    policy = apply(lab, **spec, packages=["security"])
+    assert "no package updates pending; no reboot required" in await_reason(policy, "UpToDate")["message"]
+
+    assert [each.node for each in lab.timeline("cordon")] == nodes
+    assert [run.node for run in lab.ledger("systemctl reboot")] == nodes
+    assert (set(kubelets(lab).values()), children(lab)) == ({"v1.34.3"}, ["upgrade"])
+    for node in nodes:
+        assert lab.call("installed", node=node).items() >= (updates | {"curl": "8.0.1-1"}).items()
+    expiry = datetime.fromisoformat(policy.status["certificates"]["expiry"])
+    assert expiry - datetime.now(UTC) > timedelta(days=364)
+
+    # The reboot is taken back while a node installs a kernel, so that node goes back into service without one.
+    lab.call("publish", packages={"linux-image-amd64": "6.1.41-1"})
+    lab.fault("hang", "worker-1", "apt-get install --yes")
+    before = len(lab.ledger("apt-get install --yes"))
+    apply(lab, packages=["all"], reboot="IfRequired", nodeSelector=WORKERS)
+    wait_until(lambda: lab.ledger("apt-get install --yes")[before:])
+    policy.until(saying="Package updates are pending on worker-1: curl, linux-image-")
+    assert policy.status["packages"]["required"] == ["worker-1"]
+    assert "Package updates are pending on worker-1" in lab.slipway("status", "cluster").stdout
+    apply(lab, packages=["all"], nodeSelector=WORKERS)
+    lab.clear_faults()
+    assert "so reboot worker-1 yourself" in await_reason(policy, "UpToDate")["message"]
+    assert (len(lab.ledger("systemctl reboot")), len(lab.timeline("cordon"))) == (2, 3)
+    assert_nothing_left(lab)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_broken_mirror_stops_no_upgrade_and_a_runtime_that_went_back_is_left_alone(make_lab):
+    lab = make_lab(workers=1, pace=0.05)
+    lab.call("real_packages")
+    lab.call("publish", packages={"containerd": "2.1.4-1"}, flaw="crashes")
+    lab.execute("worker-1", "touch", "/run/reboot-required")
+    lab.fault("fail", None, "apt-get update", count=0, probe=True, output="the mirror is down")
+    policy = apply(lab, kubernetesVersion="v1.33.7", packages=["containerd"], reboot="IfRequired")
+    wait_until(lambda: "packages" in policy.status and not policy.status.get("active"))
+    assert "the mirror is down" in await_reason(policy, "RolloutFailed")["message"]
+    assert (set(kubelets(lab).values()), len(lab.timeline("cordon"))) == ({"v1.33.7"}, 2)
+    assert [run.node for run in lab.ledger("systemctl reboot")] == ["worker-1"]
+
+    lab.clear_faults()
+    apply(lab, packages=["containerd"], nodeSelector=WORKERS, policy={"readyTimeout": "20s"})
+    policy.until(saying="Nothing else starts until")
+    (failed,) = lab.list("NodeRollout")
+    Rollout(lab, failed).answer("skip-node")
+    message = await_reason(policy, "InstallFailed")["message"]
+    assert "could not be installed on worker-1" in message and "was put back" in message
+    assert lab.call("installed", node="worker-1")["containerd"] == "1.7.24-1"
+
+
 def test_what_holds_a_policy_back(make_lab):
     lab = make_lab(workers=1, pace=0.05)
     later = datetime.now(UTC) + timedelta(hours=3)
@@ -146,6 +206,8 @@ def test_what_holds_a_policy_back(make_lab):
     lab.delete("ValidatingAdmissionPolicyBinding", COMMANDS_POLICY)
     unchecked = apply(lab, annotations={"slipway.dev/binary-dir": "/opt/bin"}, kubernetesVersion="v1.33.7")
     assert "nothing has checked who may set this" in await_reason(unchecked, "Refused")["message"]
+    apply(lab, packages=["curl"])
+    assert "nothing has checked who may choose packages" in await_reason(unchecked, "Refused")["message"]
     assert children(lab) == []
 
 

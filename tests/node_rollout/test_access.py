@@ -43,6 +43,7 @@ def test_choosing_what_runs_on_a_node_is_a_right_of_its_own(make_lab):
     nowhere = {"matchLabels": {"pool": "none"}}
     node_rollout(lab, "reboot", reboot="Always", nodeSelector=nowhere)
     node_rollout(lab, "patch", steps=[echo("approved")], nodeSelector=nowhere)
+    node_rollout(lab, "runtime", packages=["containerd"], nodeSelector=nowhere)
 
     def create(kind, spec, **annotations):
         notes = {f"slipway.dev/{key.replace('_', '-')}": value for key, value in annotations.items()}
@@ -59,12 +60,22 @@ def test_choosing_what_runs_on_a_node_is_a_right_of_its_own(make_lab):
         edit("patch", {"metadata": {"annotations": {"slipway.dev/paused": "true"}}}),
         edit("patch", {"spec": {"policy": {"maxUnavailable": 2}}}),
         edit("reboot", {"spec": {"nodeSelector": None}}),
+        create(NODE_ROLLOUT, {"packages": ["all", "security"]}),
+        create(OPERATION, upgrade, packages="security, all,", reboot="always"),
+        edit("runtime", {"metadata": {"annotations": {"slipway.dev/cancel": "true"}}}),
     ]
     guarded = [
         create(NODE_ROLLOUT, {"steps": [echo("mine")]}),
         edit("reboot", {"spec": {"steps": [echo("mine")]}}),
         edit("patch", {"spec": {"steps": [echo("mine")]}}),
         edit("patch", {"spec": {"nodeSelector": None}}),
+        create(NODE_ROLLOUT, {"packages": ["security", "curl"]}),
+        create(NODE_ROLLOUT, {"packages": ["all"]}, package_pins="x"),
+        edit("reboot", {"spec": {"packages": ["curl=8.0.1-1"]}}),
+        edit("runtime", {"spec": {"nodeSelector": None}}),
+        create(OPERATION, upgrade, packages="all,curl"),
+        create(OPERATION, upgrade, packages="all", package_pins="x"),
+        create(MAINTENANCE_POLICY, {"kubernetesVersion": "v1.34"}, packages="curl"),
         create(NODE_HOOK, {"before": [echo("mine")]}),
         create(OPERATION, upgrade, release_url=lab.home.release_url),
         create(OPERATION, upgrade, binary_dir="/opt/bin"),
@@ -89,6 +100,18 @@ def test_steps_do_not_run_where_nothing_checks_who_wrote_them(make_lab, kind):
     lab = make_lab(workers=0)
     lab.delete(kind, COMMANDS_POLICY)
     node_rollout(lab, steps=[echo("unchecked")]).until("Failed", f"the {kind} {COMMANDS_POLICY} is missing")
+    assert lab.ledger() == []
+
+
+def test_packages_are_not_named_under_an_admission_policy_from_before_they_could_be(make_lab):
+    lab = make_lab(workers=0)
+    policy = lab.get("ValidatingAdmissionPolicy", COMMANDS_POLICY)
+    older = [each for each in policy["spec"]["validations"] if "packages" not in each["expression"]]
+    lab.patch("ValidatingAdmissionPolicy", COMMANDS_POLICY, {"spec": {"validations": older}})
+    node_rollout(lab, packages=["curl"]).until("Failed", f"{COMMANDS_POLICY} is out of date")
+    refused = lab.slipway("renew-certs", "--packages", "curl", "--wait")
+    assert refused.exit_code == 1
+    assert f"slipway.dev/packages: the ValidatingAdmissionPolicy {COMMANDS_POLICY} is out of date" in refused.output
     assert lab.ledger() == []
 
 

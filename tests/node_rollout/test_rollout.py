@@ -11,20 +11,20 @@ from tests.support.rollouts import Rollout, assert_budgets_kept, assert_nothing_
 EXAMPLES = Path(__file__).parents[2] / "examples" / "node-rollout"
 
 
-def test_the_kernel_patch_example_patches_and_reboots_each_worker_once(make_lab):
+def test_the_example_runs_its_step_on_and_reboots_each_worker_once(make_lab):
     lab = make_lab(workers=2)
     guarded_workload(lab, replicas=2)
     before = boot_ids(lab)
-    patch = Rollout(lab, lab.apply(EXAMPLES / "kernel-patch.yaml"))
-    lab.kubectl("wait", "nro/kernel-patch", "--for=condition=AwaitingApproval", "--timeout=120s")
+    patch = Rollout(lab, lab.apply(EXAMPLES / "check-disks.yaml"))
+    lab.kubectl("wait", "nro/check-disks", "--for=condition=AwaitingApproval", "--timeout=120s")
     head, row = lab.kubectl("get", "noderollouts").stdout.splitlines()
     assert head.split() == ["NAME", "PHASE", "DONE", "WAITING", "FOR", "AGE"]
-    assert row.split()[:6] == ["kernel-patch", "Running", "1/2", "approval", "of", "workers"]
+    assert row.split()[:6] == ["check-disks", "Running", "1/2", "approval", "of", "workers"]
     assert {run.node for run in lab.ledger()} == {"worker-1"}
     patch.answer("approve")
-    lab.kubectl("wait", "nro/kernel-patch", "--for=condition=Complete", "--timeout=120s")
+    lab.kubectl("wait", "nro/check-disks", "--for=condition=Complete", "--timeout=120s")
 
-    commands = ["apt-get update", "apt-get install --yes --only-upgrade linux-generic", "systemctl reboot"]
+    commands = ["touch /forcefsck", "systemctl reboot"]
     assert [(run.node, run.command) for run in lab.ledger()] == [(f"worker-{n}", c) for n in (1, 2) for c in commands]
     story = [each.event for each in lab.timeline("cordon", "not-ready", "uncordon", node="worker-1")]
     assert story[story.index("cordon") :] == ["cordon", "not-ready", "uncordon"]

@@ -16,9 +16,9 @@ pytestmark = [pytest.mark.e2e, pytest.mark.skipif(bool(launch.obstacle()), reaso
 
 
 @pytest.mark.timeout(1500)
-def test_three_control_planes_cross_one_minor_and_lose_no_write(tmp_path, capfd):
+def test_three_control_planes_are_reconfigured_and_cross_one_minor_and_lose_no_write(tmp_path, capfd):
     layout = launch.prepare(RELEASES[-2], control_planes=3, workers=1)
-    exit_code = launch.run_cluster(layout, tmp_path, "check", "preflight", "upgrade")
+    exit_code = launch.run_cluster(layout, tmp_path, "check", "reconfigure", "preflight", "upgrade")
     assert exit_code == 0, f"Logs are in {tmp_path}"
     assert "Passed upgrade" in capfd.readouterr().out
 
@@ -27,7 +27,10 @@ def test_three_control_planes_cross_one_minor_and_lose_no_write(tmp_path, capfd)
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
     ("control_planes", "external_etcd", "checks"),
-    [(3, True, ["external-quorum", "upgrade", "renew-certs"]), (1, False, ["etcd-revert", "upgrade"])],
+    [
+        (3, True, ["external-quorum", "upgrade", "renew-certs"]),
+        (1, False, ["reconfigure", "agent-hangs", "etcd-revert", "upgrade"]),
+    ],
 )
 def test_an_external_etcd_and_a_member_that_does_not_come_back(tmp_path, control_planes, external_etcd, checks):
     layout = launch.prepare(RELEASES[-2], control_planes, workers=1, external_etcd=external_etcd)

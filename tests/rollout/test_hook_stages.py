@@ -91,7 +91,7 @@ def test_an_after_waits_for_no_approval_and_no_window():
 @pytest.mark.parametrize("ended", [False, True])
 def test_a_hook_changes_no_count(name, number, done, ended):
     state = state_of(name)
-    state.started(["a"])
+    state.started(StartNodes({"a": None}))
     if ended:
         state.ended(NodeState(node="a", state=State.DONE))
     overview = overview_of(state, Wait())

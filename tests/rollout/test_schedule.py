@@ -42,7 +42,7 @@ def test_any_order_of_events_keeps_the_limits_and_ends(size, limit, budget, seri
         paused, is_open = chance.random() < 0.1, chance.random() > 0.1
         state.controls = Controls(policy=policy, paused=paused, window_open=is_open, approve=approvals, retry=retries)
         while isinstance(action := decide(state), StartNodes):
-            state.started(list(action.nodes))
+            state.started(action)
             if fresh := [name for name in action.nodes if name not in started]:
                 assert is_open and len(state.failed) <= (0 if serial else budget)
                 assert len(state.in_flight) + (len(state.failed) if limit else 0) <= width
@@ -99,7 +99,7 @@ def test_what_holds_a_node_in_flight_is_named_ahead_of_the_budget_that_it_uses()
     stage = StageOutline(name="s", steps=[], waves=[WaveOutline(name="workers", size=2)])
     at = WaveRef(Ref(kind=NODE, name="any"), Outline(id="p", stages=[stage]), 0, 0)
     state = WaveState(at, Controls(), {name: NodeState(node=name) for name in "ab"})
-    state.started(["a"])
+    state.started(StartNodes({"a": None}))
     on_the_budget = Wait("the budget", budgets={"default/shop": 0})
     assert overview_of(state, on_the_budget).summary.waiting_for == "the budget"
     state.in_flight["a"] = "its agent"

@@ -50,6 +50,16 @@ def test_the_strictest_limit_holds_while_its_node_is_worked_on():
     assert not held_by(claim("b", "w2", limit=3), Hold(claim("a", "w1"), Standing.FAILED), down=["w1"])
 
 
+def test_a_node_that_is_being_prepared_needs_only_its_lock_and_takes_no_room_while_it_serves():
+    preparing = claim("a", "w1", preparing=True)
+    assert not held_by(preparing, Hold(claim("b", "w2")), down=["w2"], queue=[claim("c", "w3", -1)])
+    assert held_by(preparing, Hold(claim("b", "w1"))) == held_by(claim("b", "w1"), Hold(preparing)) == "node"
+    assert not any(held_by(claim("b", "w2"), Hold(preparing, standing)) for standing in Standing)
+    assert not held_by(claim("b", "w2", 1), queue=[preparing])
+    assert held_by(claim("b", "w2"), Hold(preparing), down=["w1"]) == "room"
+    assert not held_by(claim("b", "w2", limit=2), Hold(preparing), down=["w1"])
+
+
 def test_a_check_is_asked_again_only_when_it_can_have_seen_the_rollouts_last_node():
     first, second = Hold(claim("a", "w1", limit=3, checks=CEPH)), claim("a", "w2", limit=3, checks=CEPH)
     assert held_by(second, first, at=9) == held_by(second, first, down=["w1"], at=4) == "check"

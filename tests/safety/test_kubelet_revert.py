@@ -29,7 +29,7 @@ def test_the_agent_reverts_a_dead_kubelet_with_the_api_server_down_and_a_retry_g
     message = up.until("Failed").message
     assert f"the kubelet {TARGET} did not come up. {OLD} was put back with its files, and is running" in message
     assert "no cgroup v2" in message
-    assert (len(lab.ledger("restart kubelet")), lab.ledger(node="worker-2")) == (2, [])
+    assert [run.node for run in lab.ledger("restart kubelet")] == ["worker-1"] * 2
     assert (kubelets(lab)["worker-1"], cordoned(lab)) == (OLD, {"worker-1"})
 
     ran, remaining = lab.slipway("agent", "journal", "--host-root", root).stdout.split("Remaining:")

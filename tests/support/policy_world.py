@@ -1,7 +1,7 @@
 """A small model of a cluster, in which policies' real decisions steer rollouts that have real plans and records."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -15,7 +15,12 @@ from slipway_operator.activities.kubeadm.rollback import rollback_spec
 from slipway_operator.activities.kubeadm.rolled_back import RollbackMark
 from slipway_operator.activities.kubeadm.steps import KubeadmEnvironment
 from slipway_operator.activities.maintenance.children import Child, live_options, steering
-from slipway_operator.activities.maintenance.decisions import decide_from_children, is_ready, policy_status
+from slipway_operator.activities.maintenance.decisions import (
+    decide_from_children,
+    heading_for,
+    is_ready,
+    policy_status,
+)
 from slipway_operator.activities.maintenance.following import may_change, needs_records
 from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, memory_of
 from slipway_operator.activities.maintenance.plan import Survey, decide_from_cluster
@@ -24,11 +29,20 @@ from slipway_operator.activities.maintenance.situation import Situation
 from slipway_operator.activities.maintenance.standing import Standing
 from slipway_operator.activities.node_rollout.models import NODE_ROLLOUT, options_of, spec_of
 from slipway_operator.activities.node_rollout.plan import plan_rollout
+from slipway_operator.activities.rollout.visit.models import INSTALL_FAILED, INSTALLED, PENDING, PackageNote
+from slipway_operator.activities.rollout.visit.plan import (
+    has_part,
+    has_work_in_drain,
+    part_of,
+    spared_steps,
+    visiting_stage,
+)
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, kubelet_version
 from slipway_operator.core.objects import annotate, is_controlled_by, merged, name_of, timestamp
+from slipway_operator.core.packages import CheckPackages, FetchPackages, InstallPackages, PackageChange, PackageUpdates
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.policy import Policy, window_state
 from slipway_operator.core.progress import Decision, NodeProgress, Outcome, State
@@ -92,7 +106,12 @@ class Run:
 
 
 class World:
-    """`ailments` holds pairs of a node and one of budget, preflight, agent, kubelet, sticky and reverts."""
+    """`ailments` holds pairs of a node and one of these:
+
+    budget, preflight, agent, kubelet, sticky (it always asks for a reboot), reverts (its kubelet goes back), mirror
+    (it reaches no packages), download (it reaches only their index), runtime (a new one does not come up) and undoes
+    (it never keeps a new openssl).
+    """
 
     def __init__(self, **spec):
         self.now = datetime(2026, 1, 5, tzinfo=UTC)
@@ -103,8 +122,12 @@ class World:
         self.events = []
         self.started = []
         self.done = Counter()
-        """How often each node has had each step."""
+        """How often each node has had each step, and a `boot`."""
         self.sentinels = set()
+        self.offered = {}
+        """The version of each package on the mirror."""
+        self.installed = defaultdict(dict)
+        self.downloads = {}
         self.doubts = {}
         self.ailments = set()
         self.rolled_back = {}
@@ -135,6 +158,12 @@ class World:
 
     def set_kubelet(self, node, version):
         self.nodes[node]["status"]["nodeInfo"]["kubeletVersion"] = version
+
+    def publish(self, *packages):
+        self.offered |= {name: self.offered.get(name, 0) + 1 for name in packages}
+
+    def pending(self, node):
+        return {name: version for name, version in self.offered.items() if self.installed[node].get(name) != version}
 
     def create(self, name, **spec):
         if old := self.policies.get(name):
@@ -222,14 +251,15 @@ class World:
             was_ready=is_ready(policy),
         )
         for run in (run for run in self.runs if at.in_hand and run.ref == at.in_hand.ref):
-            at = replace(at, standing=Standing.of(ref, run.plan))
+            at = replace(at, standing=Standing.of(run.plan))
             if needs_records(at, at.in_hand):
-                at = replace(at, standing=Standing.of(ref, run.plan, [(i, p) for (i, _), p in run.records.items()]))
+                at = replace(at, standing=Standing.of(run.plan, [(i, p) for (i, _), p in run.records.items()]))
         if verdict := decide_from_children(at):
             return verdict
         rivals = {other: self.intent(other) for other in self.policies if other != name and self.intent(other)}
         latest = self.latest.get(int((intent.spec.kubernetes_version or "v1.0").split(".")[1]))
-        return decide_from_cluster(at, intent, Survey(nodes, self._plane(), latest, rivals))
+        headings = {other: heading_for(self.policies[other]) for other in rivals}
+        return decide_from_cluster(at, intent, Survey(nodes, self._plane(), latest, rivals, {}, headings))
 
     def tick(self, run, pick=min):
         """Takes the rollout one step further, as the engine would. Says whether anything happened."""
@@ -297,23 +327,59 @@ class World:
         if progress.step == len(stage.steps):
             return progress.released(self.now)
         node = self.nodes[progress.node]
-        if (child := child_of(run.obj)) and progress.step <= stage.decisive_step:
+        if (child := child_of(run.obj)) and progress.step <= stage.decisive_step(progress.skipped):
             name = run.obj["metadata"]["ownerReferences"][0]["name"]
             intent = self.intent(name)
             if not (intent and may_change(child, intent, fingerprint(self.policies[name]), node)):
-                return progress.waiting(f"maintenancepolicy/{name} to let it go on")
+                return progress.waiting(f"maintenancepolicy/{name} to let it go on", held=True)
             self._assert_wanted(name, child, stage.steps[progress.step], node)
-        return progress.after(self._perform(run, stage, stage.steps[progress.step], progress.node), self.now)
+        step = stage.steps[progress.step]
+        if child and part_of(step) == "reboot":
+            spec = self.policies[run.obj["metadata"]["ownerReferences"][0]["name"]]["spec"]
+            if spec.get("reboot") != "IfRequired":
+                return progress.after(Outcome(result="skipped"), self.now)
+        if part_of(step) == "check":
+            return progress.after(self._check_visit(run, stage, progress), self.now)
+        return progress.after(self._perform(run, stage, step, progress.node), self.now)
+
+    def _check_visit(self, run, stage, progress):
+        node = progress.node
+        if (node, "agent") in self.ailments and not has_part(stage, "own"):
+            return Outcome.failure(f"{node}: check-reboot failed: it is blocked.")
+        due = {"own"}
+        if visiting_stage(run.plan, node) is stage:
+            due |= {"install"} if self.downloads.get((run.ref.uid, node)) else set()
+            due |= {"reboot"} if node in self.sentinels or "install" in due or has_work_in_drain(stage) else set()
+        spared = spared_steps(stage, progress.step, due)
+        return Outcome(result="needless") if spared is None else Outcome(spares=spared)
+
+    def _update(self, run, what, node, ails):
+        def noting(key, versions):
+            changes = [PackageChange(name=name, new=str(version)) for name, version in versions.items()]
+            updates = PackageUpdates(changes=changes, kept_back=["kubelet", "held-one"])
+            return Outcome(data={key: PackageNote.of(updates).wire()})
+
+        if what != InstallPackages.name:
+            if "mirror" in ails or ("download" in ails and what == FetchPackages.name):
+                return Outcome.failure(f"{node}: {what} failed: the mirror is down.")
+            self.downloads[run.ref.uid, node] = self.pending(node)
+            return noting(PENDING, self.pending(node))
+        new = self.downloads[run.ref.uid, node]
+        if "runtime" in ails and "containerd" in new:
+            return Outcome.failure(f"{node}: the old runtime was put back.").but(data={INSTALL_FAILED: True})
+        self.installed[node] |= {name: new[name] for name in new if (name, True) != ("openssl", "undoes" in ails)}
+        self.sentinels |= {node} if "kernel" in new else set()
+        return noting(INSTALLED, new)
 
     def _assert_wanted(self, name, child, step, node):
         """S12, judged by the policy's spec as it stands and by what people have done."""
         spec = self.policies[name]["spec"]
         assert self.intent(name).claims(node) and not spec.get("suspend")
-        if child.work in ("reboot", "check-reboots"):
-            assert spec.get("reboot") == "IfRequired"
-        elif child.work != "upgrade":
+        assert child.packages in ("", ",".join(sorted(spec.get("packages", []))))
+        assert spec.get("reboot") == "IfRequired" or not {"reboot", "check-reboots"} & {*child.works}
+        if child.work in ("renew", "check-certs"):
             assert spec.get("renewCertificatesWithin")
-        else:
+        elif child.work == "upgrade":
             assert child.version == spec["kubernetesVersion"] or child.version.startswith(
                 spec["kubernetesVersion"] + "."
             )
@@ -339,13 +405,15 @@ class World:
                     if node in self.doubts
                     else {"rebootRequired": node in self.sentinels}
                 )
-                return Outcome(
-                    result="done" if node in self.sentinels or stage.non_disruptive else "needless", data=data
-                )
-            case "reboot" if "sticky" in ails:
-                return Outcome(data={"rebootInVain": "the sentinel exists"})
-            case "reboot":
+                return Outcome(data=data)
+            case "reboot" if node in self.sentinels or not step.arguments.get("ifRequired"):
+                self.done[node, "boot"] += 1
+                if "sticky" in ails:
+                    return Outcome(data={"bootId": "new", "rebootInVain": "the sentinel exists"})
                 self.sentinels.discard(node)
+                return Outcome(data={"bootId": "new"})
+            case CheckPackages.name | FetchPackages.name | InstallPackages.name:
+                return self._update(run, what, node, ails)
             case actions.ReadCertificates.name:
                 certificate = {"name": "apiserver", "expires": self.expiry, "serial": "1", "authority": "ca"}
                 return Outcome(data={"certificates": [certificate]})

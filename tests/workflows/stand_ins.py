@@ -24,6 +24,7 @@ from slipway_operator.activities.rollout.payloads import (
     RolloutResult,
     ShowCall,
     StepEnd,
+    StepResult,
     UnlockCall,
     WaveCall,
 )
@@ -43,10 +44,11 @@ def now():
     return datetime.now(UTC)
 
 
-def stage(name, **waves):
+def stage(name, *, prepares=False, **waves):
     """`stage("s", canary=["a"], workers=["b", "c"])`."""
     listed = [Wave(name=wave, nodes=nodes, serial=wave == "canary") for wave, nodes in waves.items()]
-    return Stage(name=name, steps=[OnNode(title="patch", action="patch")], waves=listed)
+    steps = [OnNode(title=title, action=title) for title in ("fetch", "patch")[not prepares :]]
+    return Stage(name=name, steps=steps, waves=listed, preparing=prepares)
 
 
 def once_hook(name, *sides, stage=0, node="a"):
@@ -121,7 +123,9 @@ class StandIns:
 
     def _update(self, call, change):
         key = call.stage, call.node_state.node
-        blank = NodeProgress(node=key[1], stage=self.plan.stage(call.stage).name, titles=["patch"])
+        stage = self.plan.stage(call.stage)
+        titles = [step.title for step in stage.steps]
+        blank = NodeProgress(node=key[1], ahead=call.node_state.ahead, stage=stage.name, titles=titles)
         self.records[key] = change(self.records.get(key, blank))
         return self.records[key].node_state()
 
@@ -175,9 +179,10 @@ class StandIns:
         return self._update(call, lambda progress: progress.admitted(now()))
 
     @activity.defn(name="run-on-node")
-    async def stand_in_step(self, call: NodeCall) -> Outcome:
+    async def stand_in_step(self, call: NodeCall) -> StepResult:
         stage = self.plan.stage(call.stage)
         node = stage.name if stage.hook else call.node_state.node
+        node = f"fetch {node}" if call.node_state.step < stage.preparing else node
         self.ran.append(node)
         self.running += 1
         self.most_running = max(self.most_running, self.running)
@@ -190,7 +195,7 @@ class StandIns:
         if node in self.failing:
             outcome = Outcome.failure("`patch --all -v` exited with code 1\n  \x1b[31mno *space* left")
             raise ApplicationError(outcome.message, outcome, type=STEP_FAILED, non_retryable=True)
-        return Outcome()
+        return StepResult(outcome=Outcome())
 
     @activity.defn(name="record-step")
     async def stand_in_record(self, call: StepEnd) -> NodeState:

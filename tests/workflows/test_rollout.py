@@ -161,6 +161,27 @@ async def test_it_stops_once_the_failure_budget_is_spent_and_a_failed_node_keeps
     assert job.most_running <= 3 and not job.states()
 
 
+async def test_one_window_of_nodes_is_prepared_after_the_canary_and_waits_out_a_closed_window(client):
+    job = StandIns(client, stage("s", prepares=True, canary=["a"], workers=["b", "c", "d"]), page=2, gates="canary")
+    held = job.hold("b")
+    async with job.serving() as handle:
+        await job.until(lambda: job.summary.questions)
+        assert job.ran == ["fetch a", "a"]
+        await job.answer("approve")
+        await job.until(lambda: "working on b; prepared and in service: c." in job.summary.message)
+        await job.steer(window_open=False)
+        held.set()
+        await job.until(lambda: job.calls["agents stopped"])
+        assert (sorted(job.ran[2:]), job.states()) == (["b", "fetch b", "fetch c"], {"c": "prepared"})
+        first_page = client.get_workflow_handle(job.child("s").id, run_id=(await job.child("s").describe()).run_id)
+        await job.steer(window_open=True)
+        await handle.result()
+    assert job.ran[5:] == ["c", "fetch d", "d"]
+    assert [row for row in await rows(first_page) if row[-2:].strip() in ("a", "b", "c")] == [
+        *("a", "prepare b", "b", "prepare c", "c")
+    ]
+
+
 async def test_nodes_start_only_inside_the_maintenance_window_and_one_in_flight_goes_on(client):
     job = StandIns(client, stage("s", workers=["a", "b"]))
     job.controls = job.controls.but(window_open=False)

@@ -1,5 +1,6 @@
 """Health gates: the node before it is uncordoned, and its workloads, the Prometheus query and HealthChecks after."""
 
+import asyncio
 from datetime import datetime, timedelta
 from itertools import takewhile
 
@@ -9,6 +10,7 @@ from slipway_operator.activities.rollout.health.health_checks import judge
 from slipway_operator.activities.rollout.node.drain import DAEMON_SETS, DRAINED_AT, keep_cordoned, pods_on
 from slipway_operator.activities.rollout.node.guards import CONTROL_PLANES, await_idle, own_control_plane
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
+from slipway_operator.activities.rollout.visit.models import DONE_ALREADY
 from slipway_operator.core import health, nodes
 from slipway_operator.core.health import WORKLOAD_KINDS, Baseline, NodeBaseline, Workload
 from slipway_operator.core.health_checks import PlannedCheck
@@ -28,7 +30,10 @@ _TO_REPLACE_A_POD = timedelta(milliseconds=500)
 
 
 async def wait_until_healthy(run: NodeRun, gate: HealthGate) -> Outcome:
-    return await _await_health(run, gate.version, *await _baselines(run))
+    """A node that is only visited may be past the stage's version."""
+    progress = progress_of(await run.record.as_it_stands(run.node_state) or {}) if run.node_state.spared else None
+    version = "" if progress and progress.data.get(DONE_ALREADY) else gate.version
+    return await _await_health(run, version, *await _baselines(run))
 
 
 async def await_health_unless_judged(run: NodeRun, before: NodeBaseline | None) -> Outcome:
@@ -91,8 +96,8 @@ async def uncordon(run: NodeRun) -> Outcome:
     workloads = baseline.workloads
 
     async def observe() -> WaitReason | Outcome:
-        for before in workloads:
-            current = await run.cluster.kube.get(WORKLOAD_KINDS[before.kind], before.name, before.namespace)
+        reads = (run.cluster.kube.get(WORKLOAD_KINDS[each.kind], each.name, each.namespace) for each in workloads)
+        for before, current in zip(workloads, await asyncio.gather(*reads), strict=True):
             if current and health.workload_obstacle(before, current):
                 excused = await _down_for_other_nodes(run, before, current, baseline)
                 if obstacle := health.workload_obstacle(before, current, excused):

@@ -21,11 +21,10 @@ async def within_hook(run: NodeRun, step: OnNode | RunJob, perform: Callable[[],
     if run.stage.hook:
         once = next(each for each in run.plan.once if each.name == run.stage.hook.name)
         return await (_before_all if run.stage.hook.side == "before" else _after_all)(run, once)
-    if step.hook is None or not _is_for(step, run.node):
+    if step.hook is None or not is_for(step, run.node):
         return await perform()
-    return await _noted(
-        run, _opened_by(run, step.hook), perform, opens=step.hook.undo is not None, closes=step.hook.closes
-    )
+    opens = bool(step.hook.undo) if step.hook.drained else step.hook.undo is not None
+    return await _noted(run, _opened_by(run, step.hook), perform, opens=opens, closes=step.hook.closes)
 
 
 async def _noted(
@@ -97,7 +96,7 @@ def answered_for_all(progress: NodeProgress, decision: Decision, now: datetime) 
 
 
 async def run_job(run: NodeRun, step: RunJob) -> Outcome:
-    if not _is_for(step, run.node):
+    if not is_for(step, run.node):
         return Outcome(result="skipped", output="Not for this node.")
     return await _attempt(run, HookCommand.model_validate(step.command), run.command_key)
 
@@ -153,7 +152,7 @@ async def _attempt(run: NodeRun, command: HookCommand, key: object, hosts: Seque
     return outcome.but(data={_HOST: attempt.host})
 
 
-def _is_for(step: OnNode | RunJob, node: str) -> bool:
+def is_for(step: OnNode | RunJob, node: str) -> bool:
     nodes = nodes_for(step, [node]) if isinstance(step, OnNode) else step.only_on
     return nodes is None or node in nodes
 

@@ -1,10 +1,12 @@
 """Cordon and drain, through the Eviction API."""
 
 import asyncio
+import time
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import takewhile
+from typing import NamedTuple, cast
 
-from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE
 from slipway_operator.activities.rollout.node.guards import await_agent, await_idle, await_quorum
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
 from slipway_operator.activities.rollout.plan.stranded_pods import awaited
@@ -12,10 +14,11 @@ from slipway_operator.core import nodes
 from slipway_operator.core.commands import nodes_for
 from slipway_operator.core.drain import covering, daemon_set_of, describe_remaining, held_by, judge
 from slipway_operator.core.health import WORKLOAD_KINDS, Baseline, Workload, ready_daemon_sets, ready_replicas
-from slipway_operator.core.kinds import BUDGET, DAEMON_SET, DEPLOYMENT, POD
+from slipway_operator.core.kinds import BUDGET, DAEMON_SET, DEPLOYMENT, POD, REPLICA_SET
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import OWNER_UID, controller_of, full_name, is_true, labels_of, name_of
-from slipway_operator.core.progress import Outcome, progress_of
+from slipway_operator.core.plan import Stage
+from slipway_operator.core.progress import LogEntry, NodeState, Outcome, progress_of
 from slipway_operator.core.status import Event
 from slipway_operator.core.steps import OnNode, Step
 from slipway_operator.kube import events
@@ -31,6 +34,7 @@ _EVICTION_SECONDS = 10
 _NO_ANSWER = "cannot be evicted: the call got no answer in time. Check the webhooks on pods/eviction"
 _FRESH = timedelta(seconds=10)
 _MOST_CORDONS_AGAIN = 3
+_TEMPLATE_HASH = "pod-template-hash"
 
 
 def pods_on(node: str) -> Subject:
@@ -42,8 +46,9 @@ def _allowance(budget: Json) -> object:
 
 
 async def drain(run: NodeRun) -> Outcome:
-    checks = [await_idle, *([await_agent] if needs_proof_of_agent(run) else []), await_quorum]
-    for check in checks:
+    progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
+    asks_agent = needs_proof_of_agent(run.stage, run.node_state, progress.log if progress else [])
+    for check in [await_idle, *([await_agent] if asks_agent else []), await_quorum]:
         if (outcome := await check(run)).result != "done":
             return outcome
     if now() - run.since > _FRESH and (problem := await run.lost_node()):
@@ -64,16 +69,16 @@ async def keep_pods(run: NodeRun) -> Outcome:
     return await run.wait(observe, pods_on(run.node), limit=lambda policy: policy.drain_timeout)
 
 
-def needs_proof_of_agent(run: NodeRun) -> bool:
+def needs_proof_of_agent(stage: Stage, at: NodeState, log: Sequence[LogEntry]) -> bool:
     """Whether a step before the uncordon needs the agent, and the step just done has not shown that it runs."""
-    steps = run.stage.steps
-    index = run.node_state.step
 
     def uses_agent(step: Step) -> bool:
-        return isinstance(step, OnNode) and run.node in nodes_for(step, [run.node])
+        return isinstance(step, OnNode) and at.node in nodes_for(step, [at.node])
 
-    just_used = index and uses_agent(steps[index - 1]) and now() - run.since < _FRESH and run.node_state.attempt == 1
-    return not just_used and any(map(uses_agent, takewhile(lambda step: step.cordons is not False, steps[index:])))
+    just_done = [entry.title for entry in log[-1:] if entry.result == "done" and now() - entry.end < _FRESH]
+    just_used = any(uses_agent(step) and step.title in just_done for step in stage.steps[: at.step][-1:])
+    in_the_drain = takewhile(lambda step: step.cordons is not False, stage.steps[at.step :])
+    return not (just_used and at.attempt == 1) and any(map(uses_agent, in_the_drain))
 
 
 async def was_drained(run: NodeRun) -> datetime | None:
@@ -93,6 +98,27 @@ async def keep_drained(run: NodeRun) -> Outcome:
     return await _Drain(run, began, again=True).perform() if began else Outcome()
 
 
+class _Ending(NamedTuple):
+    """A look that left nothing to do but wait for pods to terminate. Pods go by their uids."""
+
+    at: float
+    reason: WaitReason
+    terminating: set[str]
+    present: set[str]
+
+
+class _Watched(NamedTuple):
+    uid: str
+    version: str
+    agent_of: str
+    """For a pod with the label of Slipway's agents: its namespace."""
+
+    @classmethod
+    def of(cls, pod: Json) -> "_Watched":
+        meta = pod["metadata"]
+        return cls(meta["uid"], meta["resourceVersion"], meta["namespace"] if OWNER_UID in labels_of(pod) else "")
+
+
 class _Drain:
     def __init__(self, run: NodeRun, began: datetime, *, again: bool = False) -> None:
         self._run = run
@@ -101,18 +127,43 @@ class _Drain:
         self._first = True
         self._baseline: Baseline | None = None
         self._evicted: set[str] = set()
+        self._pods = pods_on(run.node)._replace(mark=_Watched.of)
+        self._ending: _Ending | None = None
+        self._ever_watched: set[str] = set()
+        self._by_the_watch: WaitReason | Outcome | None = None
 
     async def perform(self) -> Outcome:
         run = self._run
-        subjects = (pods_on(run.node), Subject(BUDGET, mark=_allowance), NODE_PRESENCE._replace(name=run.node))
-        outcome = await run.wait(self._observe, *subjects, limit=lambda p: p.drain_timeout, poll=_EVICTION_RETRY)
+        outcome = await run.wait(
+            self._observe,
+            self._pods,
+            Subject(BUDGET, mark=_allowance),
+            limit=lambda policy: policy.drain_timeout,
+            poll=_EVICTION_RETRY,
+            only_watches=self._watch_tells,
+        )
         # An earlier try at this activity may have evicted some of those that were there at first.
         at_first = self._baseline.pods if self._baseline and outcome.result == "done" else []
         run.evicted |= {*self._evicted, *at_first}
         return outcome
 
+    async def _watch_tells(self) -> bool:
+        """For a while after the last eviction, a watch that has seen the pods is believed when they go."""
+        ending = self._ending
+        self._by_the_watch = None
+        if ending and time.monotonic() - ending.at < _EVICTION_RETRY:
+            marks = cast(dict[str, _Watched], await self._run.cluster.waits.marks(self._pods))
+            present = {pod.uid for pod in marks.values() if pod.agent_of != self._run.engine.context.namespace}
+            self._ever_watched |= present
+            if ending.terminating <= self._ever_watched and present <= ending.present:
+                self._by_the_watch = ending.reason if present & ending.terminating else Outcome()
+        return self._by_the_watch is not None
+
     async def _observe(self) -> WaitReason | Outcome:
         run = self._run
+        if self._by_the_watch:
+            return self._by_the_watch
+        self._ending = None
         if ending := await self._cordon():
             return ending
         present = await _pods_but_agents(run)
@@ -135,7 +186,13 @@ class _Drain:
             if not refusal:
                 self._evicted.add(full_name(pod))
                 run.returns.note_eviction(pod)
-        return WaitReason(describe_remaining(reasons), blocking=any(refusals)) if reasons else Outcome()
+        if not reasons:
+            return Outcome()
+        reason = WaitReason(describe_remaining(reasons), blocking=any(refusals))
+        if not any(refusals):
+            uids = {full_name(pod): pod["metadata"]["uid"] for pod in present}
+            self._ending = _Ending(time.monotonic(), reason, {uids[name] for name in reasons}, {*uids.values()})
+        return reason
 
     async def _cordon(self) -> Outcome | None:
         """An outcome ends the drain."""
@@ -203,11 +260,11 @@ async def _evict(run: NodeRun, pod: Json) -> str:
 
 async def _note_baseline(run: NodeRun, pods: list[Json], leaving: list[Json]) -> Baseline:
     """Notes what is healthy, before the first eviction only, so that a retry does not note a half-drained node."""
-    progress = progress_of(await run.record.as_it_stands(run.node_state) or {})
-    if progress and progress.baseline:
+    record = await run.record.as_it_stands(run.node_state)
+    if (progress := progress_of(record or {})) and progress.baseline:
         return progress.baseline
     controllers = {
-        (controller["kind"], pod["metadata"]["namespace"], controller["name"])
+        (controller["kind"], pod["metadata"]["namespace"], controller["name"], labels_of(pod).get(_TEMPLATE_HASH, ""))
         for pod in pods
         if (controller := controller_of(pod)) and controller["kind"] in WORKLOAD_KINDS and is_true(pod, "Ready")
     }
@@ -217,11 +274,15 @@ async def _note_baseline(run: NodeRun, pods: list[Json], leaving: list[Json]) ->
         workloads=list(dict.fromkeys(filter(None, found))),
         pods=sorted(map(full_name, leaving)),
     )
-    await run.record.update(lambda progress: progress if progress.baseline else progress.but(baseline=baseline))
+    await run.record.update(lambda noted: noted if noted.baseline else noted.but(baseline=baseline), known=record)
     return baseline
 
 
-async def _workload(run: NodeRun, kind: str, namespace: str, name: str) -> Workload | None:
+async def _workload(run: NodeRun, kind: str, namespace: str, name: str, template_hash: str = "") -> Workload | None:
+    """A Deployment names its ReplicaSets after itself and the hash of their pods' template, which saves a read."""
+    is_named_so = kind == REPLICA_SET.name and template_hash and name.endswith(f"-{template_hash}")
+    if is_named_so and (found := await _workload(run, DEPLOYMENT.name, namespace, name.rpartition("-")[0])):
+        return found
     workload = await run.cluster.kube.get(WORKLOAD_KINDS[kind], name, namespace)
     if workload is None:
         return None

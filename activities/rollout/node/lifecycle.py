@@ -1,6 +1,7 @@
 """Locking a node, noting each step's end on its record, and unlocking it."""
 
 import asyncio
+from datetime import timedelta
 from itertools import takewhile
 
 from temporalio import activity
@@ -20,7 +21,7 @@ from slipway_operator.core import nodes
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.health import NodeBaseline
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import dig
+from slipway_operator.core.objects import dig, digest
 from slipway_operator.core.plan import Stage
 from slipway_operator.core.progress import NodeProgress, NodeState, Outcome, State, progress_of
 from slipway_operator.core.status import Event, Phase, summary_of
@@ -29,6 +30,8 @@ from slipway_operator.kube import events
 
 _SHARED_READ = 1.0
 """Seconds for which nodes that start together share one read of the resource, while its watch agrees."""
+_CHECKS_HOLD_FOR = timedelta(minutes=10)
+"""For how long a prepared node goes by the checks that opened its stage."""
 
 
 class NodeActivities:
@@ -45,12 +48,13 @@ class NodeActivities:
         if (run := await open_run(self._engine, call)) is None:
             return call.node_state
         decision = call.decision
-        await asyncio.gather(run.read_node(), run.refresh(no_older_than=_SHARED_READ))
+        # Creating a record finds one that exists, so only a node that is likely to have one looks for it first.
+        is_fresh = call.node_state == NodeState(node=run.node, ahead=call.node_state.ahead)
+        looking = asyncio.sleep(0) if is_fresh else run.record.read()
+        record, *_ = await asyncio.gather(looking, run.read_node(), run.refresh(no_older_than=_SHARED_READ))
         if run.owner_object is None or run.controls.stop or run.controls.paused:
             return call.node_state
-        # Creating a record finds one that exists, so only a node that is likely to have one looks for it first.
-        is_fresh = call.node_state == NodeState(node=run.node)
-        record = None if is_fresh and not _held_back(run) else await run.record.read()
+        record = await run.record.read() if is_fresh and _held_back(run) else record
         if record is None and call.node_state.state == State.WAITING and _held_back(run):
             return call.node_state
         try:
@@ -67,37 +71,33 @@ class NodeActivities:
             record = None
         if progress is None or progress.over or progress.state == State.FAILED:
             return progress.node_state() if progress else call.node_state
+        if progress.state == State.PREPARED and call.node_state.ahead:  # By a workflow that was lost at its end.
+            return progress.node_state()
+        has_begun = progress.started_at or progress.attempt > 1
+        progress = progress if has_begun else progress.but(ahead=call.node_state.ahead)
         outcome = await explain(run, await _lock(run, progress), "admission")
         if outcome.result == "stopped":
             return None if activity.info().is_local else progress.node_state()
+        if run.waits:
+            await run.read_node()
         before = progress.before or await _baseline(run)
 
         def admitted(current: NodeProgress) -> NodeProgress:
-            return current.admitted(now(), before) if outcome.result == "done" else current.after(outcome, now())
+            current = current.but(ahead=progress.ahead)
+            if outcome.result != "done":
+                return current.after(outcome, now())
+            return _with_fresh_checks(run, current).admitted(now(), before)
 
-        early = [check_idle_early(run)] if outcome.result == "done" and _opens_with_a_drain(run, progress) else []
+        drains_next = outcome.result == "done" and not progress.holding and _drains_next(run, admitted(progress))
+        early = [check_idle_early(run)] if drains_next else []
         updated, *_ = await asyncio.gather(run.record.update(admitted, known=record), *early)
         return (updated or progress).node_state()
 
     @activity.defn(name="record-step")
     async def record_step(self, end: StepEnd) -> NodeState:
-        """Returns where the node now stands. A pause that the watch has missed is found by the next step."""
+        """For an end that the step's own activity has not put on the record, such as a failure."""
         run = await open_run(self._engine, end)
-        stopped = end.node_state.but(state=State.PAUSED)
-        if run is None:
-            return stopped
-        await run.refresh(no_older_than=BY_THE_WATCH)
-        outcome = await explain(run, end.outcome, run.stage.steps[end.node_state.step].title)
-
-        def advance(progress: NodeProgress) -> NodeProgress:
-            after = _after_step(progress, end.node_state, outcome)
-            ahead = run.stage.steps[after.step :]
-            goes_on = after is not progress and after.state == State.RUNNING
-            held = goes_on and ahead and (outcome.lost_turn or run.controls.holds_back(ahead[0]))
-            return after.but(state=State.PAUSED) if held else after
-
-        progress = await run.record.update(advance, known=run.record.as_last_written(end.node_state))
-        return progress.node_state() if progress else stopped
+        return await record_end(run, end.node_state, end.outcome) if run else end.node_state.but(state=State.PAUSED)
 
     @activity.defn(name="unlock-node")
     async def unlock_node(self, call: UnlockCall) -> NodeState:
@@ -110,21 +110,39 @@ class NodeActivities:
             return _after_step(current, call.node_state, call.last_step) if call.last_step else current
 
         def released(current: NodeProgress) -> NodeProgress:
-            return current if current.over else with_last_step(current).released(now())
+            return current if current.is_released else with_last_step(current).released(now())
 
         progress = with_last_step(progress)
         run.node_state = progress.node_state() if call.last_step else call.node_state
-        if not run.plan.dry_run and not progress.over:
-            await run.refresh(no_older_than=BY_THE_WATCH)
-            outcome = await explain(run, await _await_return(run, progress), "release")
-            if outcome.result == "done":
-                await _uncordon_if_skipped(run, progress)
-                outcome = await explain(run, await undo_skipped(run, progress), "release")
-            if outcome.result != "done":
-                ended = await run.record.update(lambda current: with_last_step(current).after(outcome, now()))
-                return (ended or progress.but(state=State.PAUSED)).node_state()
-            await _release(run, progress)
-        return (await run.record.update(released, known=record) or released(progress)).node_state()
+        is_held = not (run.plan.dry_run or progress.is_released)
+        if is_held and (outcome := await explain(run, await _hand_back(run, progress), "release")).result != "done":
+            ended = await run.record.update(lambda current: with_last_step(current).after(outcome, now()))
+            return (ended or progress.but(state=State.PAUSED)).node_state()
+
+        async def release() -> NodeProgress | None:
+            if is_held and not run.stage.non_disruptive:
+                await run.locks.release(run.node, control_plane=run.plan.nodes[run.node].control_plane)
+            return await run.record.update(released, known=record)
+
+        has_tasks = is_held and run.node in run.plan.agent_nodes and not progress.is_only_prepared
+        written, *_ = await asyncio.gather(release(), *([run.agents.remove_tasks(run.node)] if has_tasks else []))
+        return (written or released(progress)).node_state()
+
+
+async def record_end(run: NodeRun, during: NodeState, outcome: Outcome) -> NodeState:
+    """Returns where the node now stands. A pause that the watch has missed is found by the next step."""
+    await run.refresh(no_older_than=BY_THE_WATCH)
+    outcome = await explain(run, outcome, run.stage.steps[during.step].title)
+
+    def advance(progress: NodeProgress) -> NodeProgress:
+        after = _after_step(progress, during, outcome)
+        left = run.stage.steps[after.step : after.end]
+        goes_on = after is not progress and after.state == State.RUNNING
+        held = goes_on and left and (outcome.lost_turn or run.controls.holds_back(left[0]))
+        return after.but(state=State.PAUSED) if held else after
+
+    progress = await run.record.update(advance, known=await run.record.as_last_written(during))
+    return progress.node_state() if progress else during.but(state=State.PAUSED)
 
 
 def _after_step(progress: NodeProgress, during: NodeState, outcome: Outcome) -> NodeProgress:
@@ -138,25 +156,41 @@ async def _create_record(run: NodeRun, owner: Json, position: str) -> Json:
     titles = [step.title for step in run.stage.steps]
     progress = NodeProgress(**dict(run.node_state), stage=run.stage.name, titles=titles)
     if progress.state != State.WAITING and (progress.step or await run.locks.holds(run.node)):
-        progress = progress.but(holding=True, busy=True)
+        progress = progress if progress.state == State.PREPARED else progress.but(holding=True, busy=True)
         message = f"The record of {run.node} was deleted, and its log with it. It goes on from {progress.title}."
         await events.record(run.engine.kube, run.plan.owner, Event(reason="RecordLost", message=message, warning=True))
     return await run.record.create(owner, position, progress)
 
 
-def _opens_with_a_drain(run: NodeRun, progress: NodeProgress) -> bool:
-    """Whether the node's first step is a drain that will wait for its agent to answer."""
-    if run.plan.dry_run or progress.holding or progress.attempt > 1 or f"agent/{run.node}" in run.policy.override:
+def _with_fresh_checks(run: NodeRun, progress: NodeProgress) -> NodeProgress:
+    """A prepared node has had no lock. If it has waited long, or was rebooted or upgraded, it is checked again."""
+    if progress.holding or progress.step >= progress.end:
+        return progress
+    system = digest(dig(run.node_object, "status", "nodeInfo"))
+    if progress.prepared_at is None:
+        return progress.but(prepared_on=system) if progress.ahead else progress
+    if system == progress.prepared_on and now() - progress.prepared_at < _CHECKS_HOLD_FOR:
+        return progress
+    opening = run.stage.steps[: run.stage.ahead]
+    return progress.rewound(checks=len([*takewhile(lambda step: isinstance(step, ApiStep), opening)]))
+
+
+def _drains_next(run: NodeRun, progress: NodeProgress) -> bool:
+    """Whether the node's next step is a drain that will wait for its agent to answer."""
+    if run.plan.dry_run or progress.attempt > 1 or f"agent/{run.node}" in run.policy.override:
         return False
-    return progress.step == 0 and isinstance(run.stage.steps[0], Drain) and needs_proof_of_agent(run)
+    drains = any(isinstance(step, Drain) for step in run.stage.steps[progress.step : progress.end][:1])
+    return drains and needs_proof_of_agent(run.stage, progress, progress.log)
 
 
 async def _lock(run: NodeRun, progress: NodeProgress) -> Outcome:
-    if run.plan.dry_run or run.stage.non_disruptive or progress.step == len(progress.titles):
+    if run.plan.dry_run or run.stage.non_disruptive or progress.step >= progress.end:
         return Outcome()
     control_plane = run.plan.nodes[run.node].control_plane
-    run.node_state = run.node_state.but(since=None)
-    health_checks = gates.health_checks_of(run, returned=False) if _is_undisturbed(run.stage, progress) else []
+    run.node_state = run.node_state.but(since=None, ahead=progress.ahead)
+    is_to_be_disturbed = not progress.ahead and _is_undisturbed(run.stage, progress)
+    health_checks = gates.health_checks_of(run, returned=False) if is_to_be_disturbed else []
+    is_new = not progress.holding and (progress.attempt == 1 or progress.state == State.PREPARED)
     had_its_turn = progress.holding and progress.state == State.RUNNING
     needs_turn = not (had_its_turn or all(map(_only_returns, run.stage.steps[progress.step :])))
     turn = Turn(run, holding=progress.holding, needed=needs_turn)
@@ -167,7 +201,7 @@ async def _lock(run: NodeRun, progress: NodeProgress) -> Outcome:
         return unsafe or await gates.failing_health_check(run, health_checks)
 
     async def observe() -> WaitReason | Outcome:
-        if run.controls.paused or (not progress.holding and progress.attempt == 1 and _held_back(run)):
+        if run.controls.paused or (is_new and _held_back(run)):
             return Outcome(result="stopped")
         reason = await turn.take(is_unsafe)
         return Outcome(result="stopped") if reason and activity.info().is_local else reason or Outcome()
@@ -189,15 +223,15 @@ def _only_returns(step: Step) -> bool:
 
 
 def _is_undisturbed(stage: Stage, progress: NodeProgress) -> bool:
-    """Whether the node has not begun, or was paused after only the checks that open its stage."""
-    behind = stage.steps[: progress.step]
+    """Whether the node has not begun, or was paused after only the checks and the preparation that open its stage."""
+    behind = stage.steps[stage.preparing : progress.step]
     ahead = stage.steps[progress.step]
     paused_in_time = progress.state == State.PAUSED and progress.attempt == 1 and isinstance(ahead, Disturbing)
     return not progress.holding or (paused_in_time and all(isinstance(step, ApiStep) for step in behind))
 
 
 async def _baseline(run: NodeRun) -> NodeBaseline | None:
-    node = await run.read_node() if run.waits else run.node_object
+    node = run.node_object
     if node is None or run.stage.non_disruptive:
         return None
     before = await _before_an_earlier_drain(run, node) or NodeBaseline.of(node)
@@ -219,6 +253,19 @@ async def _before_an_earlier_drain(run: NodeRun, node: Json) -> NodeBaseline | N
     return None
 
 
+async def _hand_back(run: NodeRun, progress: NodeProgress) -> Outcome:
+    """All that comes between a node's last step and the end of its lock."""
+    await run.refresh(no_older_than=BY_THE_WATCH)
+    if progress.is_only_prepared:
+        return await guards.await_idle(run)
+    if (outcome := await _await_return(run, progress)).result != "done":
+        return outcome
+    await _uncordon_if_skipped(run, progress)
+    if (outcome := await undo_skipped(run, progress)).result == "done":
+        await _let_go(run, progress)
+    return outcome
+
+
 async def _await_return(run: NodeRun, progress: NodeProgress) -> Outcome:
     """No node is let go under a command, and one is done only when it is healthy again."""
     outcome = await guards.await_idle(run)
@@ -236,17 +283,13 @@ async def _uncordon_if_skipped(run: NodeRun, progress: NodeProgress) -> None:
         await run.cluster.kube.edit(run.node_ref, lambda node: nodes.uncordon(node, run.plan.owner.uid))
 
 
-async def _release(run: NodeRun, progress: NodeProgress) -> None:
+async def _let_go(run: NodeRun, progress: NodeProgress) -> None:
     uid = run.plan.owner.uid
     run.engine.last_seen.pop(run.node_ref, None)
     await run.engine.driver(run.plan.owner).let_go(run)
     uncordoned = run.stage.ends_cordoned is False and not (progress.skipped or progress.leaving)
     if run.plan.taints(run.stage) and not uncordoned:
         await run.cluster.kube.edit(run.node_ref, lambda node: nodes.set_pending(node, uid, False))
-    removals = [run.agents.remove_tasks(run.node)] if run.node in run.plan.agent_nodes else []
-    if not run.stage.non_disruptive:
-        removals.append(run.locks.release(run.node, control_plane=run.plan.nodes[run.node].control_plane))
-    await asyncio.gather(*removals)
 
 
 def _held_back(run: NodeRun) -> bool:

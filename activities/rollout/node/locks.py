@@ -61,7 +61,11 @@ class Lock(NamedTuple):
         )
         if _CLAIM in notes:
             asked = Claim.model_validate_json(notes[_CLAIM])
-            claim = asked if kind == _QUEUE else claim.but(limit=asked.limit, checks=asked.checks)
+            claim = (
+                asked
+                if kind == _QUEUE
+                else claim.but(limit=asked.limit, checks=asked.checks, preparing=asked.preparing)
+            )
         return cls(ref, claim, notes.get(_HOME, ""), kind == _QUEUE)
 
 
@@ -92,6 +96,10 @@ class Locks:
         for name, kind in (wanted | {_node_lock(claim.node): "node"}).items():
             if (lock := await self._ensure(name, kind, claim)).claim.owner.uid != self.owner.uid:
                 return lock
+            # A late try at preparing the node may have left this lock, which the other rollouts do not count.
+            if lock.claim.preparing and not claim.preparing:
+                await self.cluster.kube.delete(lock.ref)
+                return await self.acquire(claim)
         return None
 
     async def join_queue(self, claim: Claim) -> Lock:

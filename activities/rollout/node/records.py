@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 
 from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.rollout.contract import AnyDriver
@@ -13,9 +14,10 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.objects import OWNER_UID, annotations_of, digest, labels_of, merged
 from slipway_operator.core.plan import Plan, Stage
 from slipway_operator.core.progress import FAILED, POSITION, NodeProgress, NodeState, State, progress_of
-from slipway_operator.core.status import PROGRESS, is_in_hand, summary_of
+from slipway_operator.core.status import PROGRESS, Event, is_in_hand, summary_of
 from slipway_operator.kube import events
 from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
 
 _OWNER = "slipway.dev/record-of"
 
@@ -106,8 +108,13 @@ class Record:
     async def update(
         self, change: Callable[[NodeProgress], NodeProgress], *, known: Json | None = None
     ) -> NodeProgress | None:
-        """The progress goes first, in one conditional write. The status and Events follow from it."""
+        """The progress goes first, in one conditional write. The status and Events follow from it.
+
+        A node that is running does not wait for those two. Its next write does, and mends a status that was lost.
+        """
         before: NodeProgress | None = None
+        await self._last_written()
+        self._driver.last_written.pop(self.ref, None)
 
         def patch(record: Json) -> Json:
             nonlocal before
@@ -129,24 +136,40 @@ class Record:
             return None
         if self._stage.hook:
             return after
+        news = self._driver.record_events(self._stage, before, after)
+        if after.state == State.RUNNING:
+            keep(self._driver.last_written, self.ref, asyncio.create_task(self._try_to_show(record, news)))
+        else:
+            await self._show(record, news)
+        return after
+
+    async def _show(self, record: Json, news: list[Event]) -> Json | None:
         ref = Ref.to(self.ref.kind, record)
         written, *_ = await asyncio.gather(
             self._kube.edit(ref, self._status, subresource="status", known=record),
-            *(events.record(self._kube, ref, each) for each in self._driver.record_events(self._stage, before, after)),
+            *(events.record(self._kube, ref, each) for each in news),
         )
-        self._driver.last_written.pop(self.ref, None)
-        if written and after.state == State.RUNNING:
-            keep(self._driver.last_written, self.ref, written)
-        return after
+        return written
 
-    def as_last_written(self, node_state: NodeState) -> Json | None:
+    async def _try_to_show(self, record: Json, news: list[Event]) -> Json | None:
+        with suppress(KubeError):
+            return await self._show(record, news)
+        return None
+
+    async def _last_written(self) -> Json | None:
+        if (writing := self._driver.last_written.get(self.ref)) is None:
+            return None
+        await asyncio.wait([writing])
+        return None if writing.exception() else writing.result()
+
+    async def as_last_written(self, node_state: NodeState) -> Json | None:
         """The record as this worker last wrote it. It saves the read before a write, which fails if it is stale."""
-        record = self._driver.last_written.get(self.ref)
+        record = await self._last_written()
         progress = progress_of(record) if record and self._is_ours(record) else None
         return record if progress and progress.node_state() == node_state else None
 
     async def as_it_stands(self, node_state: NodeState) -> Json | None:
-        return self.as_last_written(node_state) or await self.read()
+        return await self.as_last_written(node_state) or await self.read()
 
     def _status(self, record: Json) -> Json:
         progress = progress_of(record)

@@ -48,6 +48,7 @@ class WaitReason(NamedTuple):
     blocking: bool = False
     advice: str = ""
     """Whole sentences, on a line of their own."""
+    is_for_parent: bool = False
 
     def __str__(self) -> str:
         text = self.text.strip()
@@ -302,7 +303,7 @@ class _ProgressReporter:
         run = self._run
         self._told = True
         await self._signal(Note(node=run.node, text=str(reason), deadline=deadline))
-        await run.record.update(lambda progress: progress.waiting(str(reason), deadline))
+        await run.record.update(lambda progress: progress.waiting(str(reason), deadline, held=reason.is_for_parent))
         if reason.blocking:
             event = Event(reason="Blocked", message=f"{run.node}: waiting for {reason}", warning=True)
             await events.record(run.engine.kube, run.plan.owner, event)

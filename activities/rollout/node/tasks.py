@@ -19,17 +19,22 @@ _BETWEEN_REMINDERS = 3.0
 _EARLY_CHECK_HOLDS_FOR = timedelta(seconds=3)
 
 
-async def run_on_node(run: NodeRun, step: OnNode, *, purpose: str = "") -> Outcome:
-    """A task that an agent has claimed always runs to its end. `purpose` tells apart several tasks of one step."""
+async def run_on_node(run: NodeRun, step: OnNode, *, purpose: str = "", mends: bool = False) -> Outcome:
+    """A task that an agent has claimed always runs to its end. `purpose` tells apart several tasks of one step.
+
+    One that `mends` what its step has broken is sent even after a stop.
+    """
     outcome = UNCLAIMED
     while outcome is UNCLAIMED:
-        outcome = await TaskRun(run, await task_for(run, step, purpose), step.title).perform()
+        outcome = await TaskRun(run, await task_for(run, step, purpose), step.title, mends=mends).perform()
     return outcome
 
 
 async def task_for(run: NodeRun, step: OnNode, purpose: str = "") -> Task:
     uid = run.plan.owner.uid
     step = await run.engine.driver(run.plan.owner).adjust(run, step)
+    # The journal would answer a check that is repeated with what it found the first time.
+    purpose += "again" if run.node_state.prepared_at and run.node_state.step < run.stage.ahead else ""
     name = f"{uid}-{digest([run.stage.name, run.node, purpose], 10)}-{run.node_state.step}"
     spec = NodeTaskSpec(
         node_name=run.node,
@@ -73,12 +78,14 @@ class TaskRun:
         title: str,
         *,
         starts_nothing: bool = False,
+        mends: bool = False,
         claim_within: timedelta | None = None,
     ) -> None:
         self._run = run
         self._task = task
         self._title = title
         self._starts_nothing = starts_nothing
+        self._mends = mends
         self._claim_by = now() + claim_within if claim_within else None
         self._was_busy = run.node_state.busy
         self._overrides = run.policy.override
@@ -152,7 +159,7 @@ class TaskRun:
     async def _read_or_create(self) -> Outcome | None:
         run = self._run
         task = self._task
-        stop = run.controls.stop
+        stop = run.controls.stop and (run.abandons_commands or not self._mends)
         stored = await task.read() if task.sent or stop else None
         if stored is None and task.sent and not self._starts_nothing:
             self._was_busy = True  # A task that has vanished may have been claimed, and its command outlives it.

@@ -92,7 +92,8 @@ class Turn:
 
     def _claim(self) -> Claim:
         run = self._run
-        checks = [each for each in run.plan.health_checks if each.guards(run.node)]
+        preparing = bool(run.node_state.ahead)
+        checks = [each for each in run.plan.health_checks if each.guards(run.node) and not preparing]
         return Claim(
             owner=run.plan.owner,
             node=run.node,
@@ -101,6 +102,7 @@ class Turn:
             limit=run.policy.limit(len(run.stage.nodes)),
             checks={c.name: c.spec.stable_for for c in checks if not c.is_overridden(run.node, run.policy.override)},
             holding=self._holding,
+            preparing=preparing,
         )
 
     async def _step_aside(self, reason: WaitReason | None = None) -> WaitReason | None:

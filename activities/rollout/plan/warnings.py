@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from slipway_operator.activities.rollout.health import quorum
 from slipway_operator.activities.rollout.health.quorum import ControlPlanes
-from slipway_operator.activities.rollout.hooks.models import NODE_HOOK, hooks_of, once_hooks, with_hooks
+from slipway_operator.activities.rollout.hooks.models import NODE_HOOK, NodeHookSpec, hooks_of, once_hooks, with_hooks
 from slipway_operator.activities.rollout.plan import stranded_pods
 from slipway_operator.activities.rollout.plan.endless_drains import (
     CLAIM,
@@ -20,6 +20,7 @@ from slipway_operator.activities.rollout.plan.endless_drains import (
 from slipway_operator.activities.rollout.plan.forecast import Forecaster
 from slipway_operator.activities.rollout.plan.placement import offered
 from slipway_operator.core.drain import stuck_budgets
+from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import BUDGET, NAMESPACE, NODE, POD
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import CONTROL_PLANE_LABELS, essentials
@@ -27,6 +28,7 @@ from slipway_operator.core.objects import full_name, labels_of, name_of
 from slipway_operator.core.plan import Blueprint, Plan
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.rbac import Grant
+from slipway_operator.core.steps import RunJob
 from slipway_operator.core.text import some
 from slipway_operator.core.workloads import Budget
 from slipway_operator.kube.client import Kube
@@ -36,14 +38,23 @@ _POD_SECURITY = "pod-security.kubernetes.io/enforce"
 SURROUNDINGS_GRANTS = (Grant(NODE_HOOK, ("list",)), Grant(CLAIM, ("get",)), Grant(VOLUME, ("get",)))
 
 
+async def _hooks(kube: Kube) -> dict[str, NodeHookSpec]:
+    return hooks_of(await kube.list(NODE_HOOK)) if await kube.serves(NODE_HOOK) else {}
+
+
 async def add_hooks(kube: Kube, plan: Plan) -> Plan:
-    hooks = hooks_of(await kube.list(NODE_HOOK)) if await kube.serves(NODE_HOOK) else {}
+    hooks = await _hooks(kube)
     if not hooks:
         return plan
     labels = {name_of(node): labels_of(node) async for node in kube.each(NODE, metadata_only=True)}
-    return plan.but(
-        stages=[with_hooks(stage, hooks, labels) for stage in plan.stages], once=once_hooks(plan.stages, hooks, labels)
-    )
+    stages = [with_hooks(stage, hooks, labels) for stage in plan.stages]
+    for step in (step for stage in stages for step in stage.steps) if len(labels) == 1 else ():
+        if isinstance(step, RunJob) and step.hook and step.hook.drained:
+            raise BadInput(
+                f"nodehook/{step.hook.name}: spec.whileDrained: a Job has nowhere to run while the cluster's only node "
+                "is drained. Run that command on the node instead."
+            )
+    return plan.but(stages=stages, once=once_hooks(plan.stages, hooks, labels))
 
 
 async def foresee(kube: Kube, plan: Plan, namespace: str) -> Plan:
@@ -108,7 +119,13 @@ async def keeps_pods(kube: Kube, plan: Blueprint, policy: Policy) -> bool:
     """Whether the plan's drains are left out, because they are for a cluster's only node."""
     if not stranded_pods.may_keep_pods(plan, policy):
         return False
-    return len([None async for _ in kube.each(NODE, metadata_only=True)]) == 1
+    labels = [labels_of(node) async for node in kube.each(NODE, metadata_only=True)]
+    if len(labels) != 1:
+        return False
+    # Such commands were promised an empty node.
+    return not any(
+        hook.while_drained and hook.node_selector.matches(labels[0]) for hook in (await _hooks(kube)).values()
+    )
 
 
 async def spare_pods(kube: Kube, plan: Plan) -> Plan:

@@ -85,6 +85,10 @@ spec:
       apiVersions: ['*']
       operations: [CREATE, UPDATE]
       resources: [nodehooks]
+    - apiGroups: [slipway.dev]
+      apiVersions: ['*']
+      operations: [CREATE, UPDATE]
+      resources: [reconfigurations]
     - apiGroups: [operator.kubeadm.x-k8s.io]
       apiVersions: ['*']
       operations: [CREATE, UPDATE]
@@ -102,6 +106,24 @@ spec:
   - {expression: 'request.kind.kind != ''NodeHook'' || !((oldObject == null || object.?spec != oldObject.?spec)) || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()',
     message: 'spec chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev. Ask to be bound
       to the ClusterRole slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''Reconfiguration'' || !((oldObject == null || object.?spec.?clusterConfiguration !=
+      oldObject.?spec.?clusterConfiguration) || (oldObject == null || object.?spec.?kubeletConfiguration != oldObject.?spec.?kubeletConfiguration)
+      || (oldObject == null || object.?spec.?kubeProxyConfiguration != oldObject.?spec.?kubeProxyConfiguration) || (oldObject
+      == null || object.?spec.?adoptEdits != oldObject.?spec.?adoptEdits) || (oldObject == null || object.?spec.?dropEdits
+      != oldObject.?spec.?dropEdits) || (oldObject == null || object.?spec.?checkOnly != oldObject.?spec.?checkOnly) || (oldObject
+      == null || object.?spec.?drain != oldObject.?spec.?drain)) || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()',
+    message: 'spec chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev. Ask to be bound
+      to the ClusterRole slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''Reconfiguration'' || !(object.metadata.?annotations[?''slipway.dev/binary-dir''].hasValue()
+      && (oldObject == null || object.metadata.?annotations[?''slipway.dev/binary-dir''] != oldObject.metadata.?annotations[?''slipway.dev/binary-dir'']))
+      || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()', message: 'slipway.dev/binary-dir
+      chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev. Ask to be bound to the ClusterRole
+      slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''Reconfiguration'' || !(object.metadata.?annotations[?''slipway.dev/kubeadm-patches''].hasValue()
+      && (oldObject == null || object.metadata.?annotations[?''slipway.dev/kubeadm-patches''] != oldObject.metadata.?annotations[?''slipway.dev/kubeadm-patches'']))
+      || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()', message: 'slipway.dev/kubeadm-patches
+      chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev. Ask to be bound to the ClusterRole
+      slipway-node-commands.', reason: Forbidden}
   - {expression: 'request.kind.kind != ''Operation'' || !(object.metadata.?annotations[?''slipway.dev/release-url''].hasValue()
       && (oldObject == null || object.metadata.?annotations[?''slipway.dev/release-url''] != oldObject.metadata.?annotations[?''slipway.dev/release-url'']))
       || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()', message: 'slipway.dev/release-url
@@ -150,6 +172,43 @@ spec:
   - {expression: 'request.kind.kind != ''MaintenancePolicy'' || !(object.metadata.?annotations[?''slipway.dev/package-repository''].hasValue()
       && (oldObject == null || object.metadata.?annotations[?''slipway.dev/package-repository''] != oldObject.metadata.?annotations[?''slipway.dev/package-repository'']))
       || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()', message: 'slipway.dev/package-repository
+      chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev. Ask to be bound to the ClusterRole
+      slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''NodeRollout'' || !(object.?spec.?packages.orValue([]).exists(word, !(word.trim()
+      in ['''', ''all'', ''security''])) && ((oldObject == null || object.?spec.?packages != oldObject.?spec.?packages) ||
+      (oldObject == null || object.?spec.?nodeSelector != oldObject.?spec.?nodeSelector))) || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()',
+    message: 'A name in spec.packages chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev.
+      Ask to be bound to the ClusterRole slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''MaintenancePolicy'' || !(object.?spec.?packages.orValue([]).exists(word, !(word.trim()
+      in ['''', ''all'', ''security''])) && ((oldObject == null || object.?spec.?packages != oldObject.?spec.?packages) ||
+      (oldObject == null || object.?spec.?nodeSelector != oldObject.?spec.?nodeSelector))) || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()',
+    message: 'A name in spec.packages chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev.
+      Ask to be bound to the ClusterRole slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''Operation'' || !(object.metadata.?annotations[?''slipway.dev/packages''].orValue('''').split('','').exists(word,
+      !(word.trim() in ['''', ''all'', ''security''])) && ((oldObject == null || object.metadata.?annotations[?''slipway.dev/packages'']
+      != oldObject.metadata.?annotations[?''slipway.dev/packages'']) || (oldObject == null || object.metadata.?annotations[?''slipway.dev/selector'']
+      != oldObject.metadata.?annotations[?''slipway.dev/selector'']))) || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()',
+    message: 'A name in slipway.dev/packages chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev.
+      Ask to be bound to the ClusterRole slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''MaintenancePolicy'' || !(object.metadata.?annotations[?''slipway.dev/packages''].orValue('''').split('','').exists(word,
+      !(word.trim() in ['''', ''all'', ''security''])) && ((oldObject == null || object.metadata.?annotations[?''slipway.dev/packages'']
+      != oldObject.metadata.?annotations[?''slipway.dev/packages'']) || (oldObject == null || object.metadata.?annotations[?''slipway.dev/selector'']
+      != oldObject.metadata.?annotations[?''slipway.dev/selector'']))) || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()',
+    message: 'A name in slipway.dev/packages chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev.
+      Ask to be bound to the ClusterRole slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''Operation'' || !(object.metadata.?annotations[?''slipway.dev/package-pins''].hasValue()
+      && (oldObject == null || object.metadata.?annotations[?''slipway.dev/package-pins''] != oldObject.metadata.?annotations[?''slipway.dev/package-pins'']))
+      || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()', message: 'slipway.dev/package-pins
+      chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev. Ask to be bound to the ClusterRole
+      slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''NodeRollout'' || !(object.metadata.?annotations[?''slipway.dev/package-pins''].hasValue()
+      && (oldObject == null || object.metadata.?annotations[?''slipway.dev/package-pins''] != oldObject.metadata.?annotations[?''slipway.dev/package-pins'']))
+      || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()', message: 'slipway.dev/package-pins
+      chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev. Ask to be bound to the ClusterRole
+      slipway-node-commands.', reason: Forbidden}
+  - {expression: 'request.kind.kind != ''MaintenancePolicy'' || !(object.metadata.?annotations[?''slipway.dev/package-pins''].hasValue()
+      && (oldObject == null || object.metadata.?annotations[?''slipway.dev/package-pins''] != oldObject.metadata.?annotations[?''slipway.dev/package-pins'']))
+      || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()', message: 'slipway.dev/package-pins
       chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev. Ask to be bound to the ClusterRole
       slipway-node-commands.', reason: Forbidden}
 ---
@@ -228,8 +287,14 @@ spec:
   - {expression: object.spec.template.kind != 'NodeRollout' || authorizer.group('slipway.dev').resource('noderollouts').check('create').allowed(),
     message: 'spec.template makes NodeRollouts, which takes the verb create on noderollouts.slipway.dev in this cluster.',
     reason: Forbidden}
-  - {expression: '!(object.spec.template.spec.?steps.orValue([]).size() > 0 || [''release-url'', ''release-ca'', ''binary-dir'',
-      ''backup-copy-dir'', ''package-repository''].exists(name, object.spec.template.?options[?name].hasValue())) || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()',
+  - {expression: object.spec.template.kind != 'Reconfiguration' || authorizer.group('slipway.dev').resource('reconfigurations').check('create').allowed(),
+    message: 'spec.template makes Reconfigurations, which takes the verb create on reconfigurations.slipway.dev in this cluster.',
+    reason: Forbidden}
+  - {expression: '!(object.spec.template.kind == ''Reconfiguration'' || object.spec.template.spec.?steps.orValue([]).size()
+      > 0 || [''release-url'', ''release-ca'', ''binary-dir'', ''backup-copy-dir'', ''package-repository''].exists(name, object.spec.template.?options[?name].hasValue())
+      || object.spec.template.spec.?packages.orValue([]).exists(word, !(word.trim() in ['''', ''all'', ''security''])) ||
+      string(object.spec.template.?options[?''packages''].orValue('''')).split('','').exists(word, !(word.trim() in ['''',
+      ''all'', ''security'']))) || authorizer.group(''slipway.dev'').resource(''nodecommands'').check(''run'').allowed()',
     message: 'spec.template chooses what root does on nodes, which takes the verb run on nodecommands.slipway.dev. Ask to
       be bound to the ClusterRole slipway-node-commands.', reason: Forbidden}
   - {expression: 'oldObject == null || !oldObject.?status.?clusters.hasValue() || (object.spec.template.kind == oldObject.spec.template.kind
@@ -237,10 +302,10 @@ spec:
       s.name) && object.spec.stages.map(s, s.?clusters.orValue([])) == oldObject.spec.stages.map(s, s.?clusters.orValue([]))
       && object.spec.stages.map(s, s.?clusterSelector.orValue({})) == oldObject.spec.stages.map(s, s.?clusterSelector.orValue({}))
       && [''backup-copy-dir'', ''binary-dir'', ''canary'', ''canary-nodes'', ''control-plane-only'', ''drain-once'', ''exclude'',
-      ''exclude-selector'', ''one-zone-at-a-time'', ''purpose'', ''release-ca'', ''release-url'', ''selector'', ''soft-taint'',
-      ''via'', ''zone-label''].all(name, object.spec.template.?options[?name] == oldObject.spec.template.?options[?name]))',
-    message: 'it has begun, so its template and its stages'' clusters are fixed. Only a stage''s pacing and the options that
-      no plan freezes may change. Create another FleetRollout.', reason: Forbidden}
+      ''exclude-selector'', ''one-zone-at-a-time'', ''package-pins'', ''packages'', ''purpose'', ''reboot'', ''release-ca'',
+      ''release-url'', ''selector'', ''soft-taint'', ''via'', ''zone-label''].all(name, object.spec.template.?options[?name]
+      == oldObject.spec.template.?options[?name]))', message: 'it has begun, so its template and its stages'' clusters are
+      fixed. Only a stage''s pacing and the options that no plan freezes may change. Create another FleetRollout.', reason: Forbidden}
   matchConditions:
   - {name: sets-spec, expression: 'oldObject == null || object.?spec != oldObject.?spec'}
 ---

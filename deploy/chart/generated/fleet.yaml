@@ -47,6 +47,9 @@ rules:
 - apiGroups: ['']
   resources: [secrets]
   verbs: [get, list, watch, patch]
+- apiGroups: ['']
+  resources: [configmaps]
+  verbs: [get, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 metadata: {name: slipway-worker-fleet, namespace: slipway-system}

@@ -27,7 +27,7 @@ async def main(layout: Layout) -> None:
         "systemctl": systemd.systemctl,
         "systemd-run": systemd.run,
         "journalctl": systemd.journalctl,
-        "crictl": images.crictl,
+        "crictl": runtime.crictl,
     }
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -54,7 +54,7 @@ class Images:
             case ["inspecti" | "pull", image]:
                 self.pull(image)
                 return ""
-        raise Exit("the lab's crictl knows only inspecti and pull")
+        raise Exit("the lab's crictl knows only ps, exec, inspecti and pull")
 
     async def serve_cri(self) -> grpc.aio.Server:
         """kubeadm reads so few fields that the messages are put together here, by their numbers in CRI's api.proto."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 from aiohttp import web
 
+from labs.real.layout import KUBELET_CONFIG_IN_USE
 from labs.real.node.bootstrap import bootstrap
 from labs.real.node.pods import ApiPods, StaticPods
 from labs.real.node.runtime import Runtime
@@ -30,6 +31,7 @@ class Kubelet:
         self._version = version
         self._runtime = runtime
         self._config = yaml.safe_load(Path(flags["--config"]).read_text())
+        Path(KUBELET_CONFIG_IN_USE).write_text(yaml.safe_dump(self._config))
         self._kubeconfig = Path(flags["--kubeconfig"])
         self._bootstrap_kubeconfig = Path(flags["--bootstrap-kubeconfig"])
 

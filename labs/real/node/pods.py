@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from labs.real.node.runtime import RunningPod, Runtime
+from labs.real.node.runtime import HASH, RunningPod, Runtime
 from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD, SERVICE_ACCOUNT
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotations_of, dig, digest, is_deleting, is_true, name_of
@@ -16,7 +16,6 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.watch import watch_objects
 from slipway_operator.lab.machines.containers import project_account, project_config_map
 
-_HASH = "kubernetes.io/config.hash"
 _MIRROR = "kubernetes.io/config.mirror"
 
 
@@ -49,7 +48,7 @@ class StaticPods:
 def _static_pod(manifest: str, node: str) -> Json:
     """kubeadm watches the hash to learn that the kubelet has taken up a new manifest."""
     pod: Json = yaml.safe_load(manifest)
-    marks = dict.fromkeys((_HASH, _MIRROR), digest([pod, node], 32)) | {"kubernetes.io/config.source": "file"}
+    marks = dict.fromkeys((HASH, _MIRROR), digest([pod, node], 32)) | {"kubernetes.io/config.source": "file"}
     pod["metadata"] |= {"name": f"{name_of(pod)}-{node}", "annotations": annotations_of(pod) | marks}
     pod["spec"] |= {"nodeName": node, "tolerations": [{"operator": "Exists", "effect": "NoExecute"}]}
     return pod
@@ -87,7 +86,7 @@ class ApiPods:
 
     async def _sync_mirror(self, mirror: Json) -> None:
         running = self._runtime.static.get(name_of(mirror))
-        if running and annotations_of(running.pod)[_HASH] == annotations_of(mirror)[_HASH] and not is_deleting(mirror):
+        if running and annotations_of(running.pod)[HASH] == annotations_of(mirror)[HASH] and not is_deleting(mirror):
             await self._report(mirror, running)
         else:
             await self._remove(mirror)

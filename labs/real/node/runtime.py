@@ -15,11 +15,13 @@ from labs.real.layout import API_PORT, BROKEN_IMAGES, HUB, Layout
 from labs.real.node.images import Images
 from labs.real.probes import answers
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import dig, name_of
+from slipway_operator.core.objects import annotations_of, dig, name_of
 from slipway_operator.lab.machines.containers import command_of, environment_of
+from slipway_operator.lab.machines.flags import parse_flags
 from slipway_operator.lab.machines.machine import Exit
 from slipway_operator.lab.machines.pods import pod_status, running, waiting
 
+HASH = "kubernetes.io/config.hash"
 _GRACE_SECONDS = 2
 """An API server with open watches would use all of a real kubelet's 30."""
 _ENVIRONMENT = {
@@ -42,6 +44,17 @@ class Runtime:
         self.scheduled: dict[str, RunningPod] = {}
         """By uid."""
 
+    async def crictl(self, args: list[str]) -> str:
+        """`ps` and `exec` know the static pods. The rest is about images."""
+        running = {each.id: each for each in self.static.values() if each.is_running}
+        match args:
+            case ["ps", *rest]:
+                wanted = {*parse_flags(rest, switches=["--quiet"], options=["--label"]).items("--label")}
+                return "\n".join(each.id for each in running.values() if wanted <= each.labels)
+            case ["exec", container, *command] if container in running:
+                return await running[container].execute(command)
+        return await self.images.crictl(args)
+
 
 class RunningPod:
     def __init__(self, runtime: Runtime, pod: Json, projected: Path | None = None) -> None:
@@ -54,13 +67,31 @@ class RunningPod:
         self._phase = "Pending"
         self._state = waiting("ContainerCreating")
         self._ready = False
-        self._id = token_hex(32)
+        self.id = token_hex(32)
+        self._uid = pod["metadata"].get("uid") or annotations_of(pod)[HASH]
         self._task = asyncio.create_task(self._run())
+
+    @property
+    def is_running(self) -> bool:
+        return "running" in self._state and not self.stopping
+
+    @property
+    def labels(self) -> set[str]:
+        return {f"io.kubernetes.pod.uid={self._uid}", f"io.kubernetes.container.name={self._container['name']}"}
+
+    async def execute(self, command: list[str]) -> str:
+        process = await asyncio.create_subprocess_exec(
+            *self._argv(command), env=_ENVIRONMENT, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT
+        )
+        output = (await process.communicate())[0].decode()
+        if code := process.returncode:
+            raise Exit(f"{output}execing command in container: command terminated with exit code {code}")
+        return output
 
     def status(self) -> Json:
         name = self._container["name"]
         states = {} if self._phase == "Succeeded" else {name: self._state}
-        return pod_status(self.pod["spec"], self._phase, self._ready, states, {name: f"lab://{self._id}"})
+        return pod_status(self.pod["spec"], self._phase, self._ready, states, {name: f"lab://{self.id}"})
 
     def stop(self) -> bool:
         """Begins the stop, and says whether it is over."""
@@ -83,7 +114,7 @@ class RunningPod:
             await self._run_once()
             self._state = waiting("CrashLoopBackOff")
             await asyncio.sleep(1)
-            self._id = token_hex(32)
+            self.id = token_hex(32)
 
     def _obstacle(self, image: str) -> str:
         try:
@@ -96,10 +127,8 @@ class RunningPod:
     async def _run_once(self) -> None:
         container = self._container
         environment = _ENVIRONMENT | environment_of(self.pod, container)
-        command = command_of(container, environment)
-        argv = [*sandbox.container(self._runtime.layout), *self._mounts()]
-        argv += self._runtime.images.command_line(container["image"], command)
-        with open(f"/var/log/{name_of(self.pod)}.log", "ab") as log:  # noqa: ASYNC230
+        argv = self._argv(command_of(container, environment))
+        with self._next_log().open("ab") as log:
             process = await asyncio.create_subprocess_exec(
                 *argv, env=environment, stdout=log, stderr=log, start_new_session=True
             )
@@ -113,6 +142,17 @@ class RunningPod:
             self._ready = False
             events.record("container stopping", container["name"], container["image"])
             await _end_group(process.pid)
+
+    def _argv(self, command: list[str]) -> list[str]:
+        program = self._runtime.images.command_line(self._container["image"], command)
+        return [*sandbox.container(self._runtime.layout), *self._mounts(), *program]
+
+    def _next_log(self) -> Path:
+        """Where a kubelet would have it."""
+        pod = f"{self.pod['metadata']['namespace']}_{name_of(self.pod)}_{self._uid}"
+        folder = Path("/var/log/pods", pod, self._container["name"])
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder / f"{len(list(folder.iterdir()))}.log"
 
     async def _probe(self) -> None:
         """The manifest's own probes, without their initial delays. Liveness is not enforced."""

@@ -22,28 +22,39 @@ class Systemd:
         self._kubelet = kubelet
         self._etcd: asyncio.subprocess.Process | None = None
         self._units: dict[str, Unit] = {}
+        self._timers: dict[str, asyncio.Task[None]] = {}
 
     async def run(self, args: list[str]) -> str:
         flags = parse_flags(
             args,
-            switches=["--remain-after-exit", "--quiet", "--no-block"],
-            options=["--unit", "--description", "--service-type", "--property", "--setenv"],
+            switches=["--remain-after-exit", "--quiet", "--no-block", "--collect"],
+            options=["--unit", "--description", "--service-type", "--property", "--setenv", "--on-active"],
         )
         name = flags.value("--unit").removesuffix(".service")
-        if dict(self._properties(name))["LoadState"] == "loaded":
+        if dict(self._properties(name))["LoadState"] == "loaded" or f"{name}.timer" in self._timers:
             raise Exit(f"Failed to start transient service unit: Unit {name}.service was already loaded.")
         if not shutil.which(flags.words[0], path=sandbox.PATH):
             raise Exit(f"Failed to find executable {flags.words[0]}: No such file or directory")
         log = _assignments(flags, "--property").get("StandardOutput", os.devnull).removeprefix("append:")
         argv = [word.replace("$$", "$") for word in flags.words]
+        if delay := flags.value("--on-active"):
+            self._timers[f"{name}.timer"] = asyncio.create_task(self._fire(f"{name}.timer", int(delay), argv))
+            return ""
         command = asyncio.create_task(_execute(argv, _assignments(flags, "--setenv"), log))
         self._units[name] = Unit(command, flags.on("--remain-after-exit"))
         if flags.value("--service-type") == "oneshot" and not flags.on("--no-block") and (await command).exit_code:
             raise Exit(f"Job for {name}.service failed because the control process exited with error code.")
         return ""
 
+    async def _fire(self, timer: str, delay: int, argv: list[str]) -> None:
+        await asyncio.sleep(delay)
+        del self._timers[timer]
+        await _execute(argv, {}, os.devnull)
+
     async def systemctl(self, args: list[str]) -> str:
-        flags = parse_flags(args, switches=["--quiet", "--no-pager", "--value"], options=["--property", "-p"])
+        flags = parse_flags(
+            args, switches=["--quiet", "--no-pager", "--value", "--no-block"], options=["--property", "-p"]
+        )
         match [word.removesuffix(".service") for word in flags.words]:
             case ["daemon-reload"]:
                 pass
@@ -58,7 +69,7 @@ class Systemd:
                 return "enabled"
             case ["cat", "kubelet"]:
                 return "\n".join(f"# {file}\n{file.read_text()}" for file in self._kubelet.unit_files())
-            case ["start" | "stop" | "restart" as verb, "kubelet"]:
+            case ["start" | "stop" | "restart" | "try-restart" as verb, "kubelet"]:
                 if verb != "start":
                     await self._kubelet.stop()
                 if verb != "stop":
@@ -71,6 +82,8 @@ class Systemd:
                 self._etcd.terminate()
                 await self._etcd.wait()
                 self._etcd = None
+            case ["stop", timer] if timer in self._timers:
+                self._timers.pop(timer).cancel()
             case ["stop" | "reset-failed", name] if name in self._units and self._units[name].run.done():
                 del self._units[name]
             case [_, name] if name != "kubelet" and name not in self._units:

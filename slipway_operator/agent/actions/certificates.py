@@ -3,8 +3,9 @@
 import base64
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
+from ipaddress import ip_address
 from typing import NamedTuple
 
 import yaml
@@ -22,11 +23,17 @@ from slipway_operator.core.text import some
 
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----(.+?)-----END CERTIFICATE-----", re.DOTALL)
 _INTEGER, _UTC_TIME, _VERSION = 0x02, 0x17, 0xA0
+_EXTENSIONS = 0xA3
+_ALTERNATIVE_NAMES = bytes([0x55, 0x1D, 0x11])
+_DNS_NAME = 0x82
+_IP_ADDRESS = 0x87
 
 
 class Issue(NamedTuple):
     serial: int
     expires: datetime
+    names: frozenset[str]
+    """The DNS names and addresses that it is valid for."""
 
 
 class _Element(NamedTuple):
@@ -40,13 +47,26 @@ def parse_certificate(pem: bytes) -> Issue:
         raise ValueError("no certificate")
     (certificate,) = _elements(base64.b64decode(block[1]))
     signed, _algorithm, _signature = _elements(certificate.content)
-    serial, _algorithm, _issuer, validity, *_ = (each for each in _elements(signed.content) if each.tag != _VERSION)
+    serial, _algorithm, _issuer, validity, *rest = (each for each in _elements(signed.content) if each.tag != _VERSION)
     _start, end = _elements(validity.content)
     if serial.tag != _INTEGER:
         raise ValueError("no serial number")
     century = "" if end.tag != _UTC_TIME else "19" if end.content >= b"50" else "20"
     expires = datetime.strptime(century + end.content.decode(), "%Y%m%d%H%M%SZ").replace(tzinfo=UTC)
-    return Issue(int.from_bytes(serial.content, signed=True), expires)
+    return Issue(int.from_bytes(serial.content, signed=True), expires, frozenset(_names(rest)))
+
+
+def _names(fields: list[_Element]) -> Iterator[str]:
+    lists = (each for field in fields if field.tag == _EXTENSIONS for each in _elements(field.content))
+    for extension in (each for extensions in lists for each in _elements(extensions.content)):
+        kind, *_critical, value = _elements(extension.content)
+        if kind.content == _ALTERNATIVE_NAMES:
+            (names,) = _elements(value.content)
+            for name in _elements(names.content):
+                if name.tag == _DNS_NAME:
+                    yield name.content.decode()
+                elif name.tag == _IP_ADDRESS:
+                    yield str(ip_address(name.content))
 
 
 def _elements(der: bytes) -> list[_Element]:
@@ -70,7 +90,7 @@ def certificates_on(host: Host, folder: str, names: Iterable[str] = (*AUTHORITIE
         stem, authority = (AUTHORITIES[name], name) if name in AUTHORITIES else LEAVES[name][:2]
         file = f"{folder}/{stem}.crt" if stem else f"/etc/kubernetes/{name}"
         if host.path(file).exists():
-            parsed = _parse(host, file)
+            parsed = read_certificate(host, file)
             found[name] = Certificate(
                 name=name,
                 expires=parsed.expires,
@@ -81,7 +101,7 @@ def certificates_on(host: Host, folder: str, names: Iterable[str] = (*AUTHORITIE
     return found
 
 
-def _parse(host: Host, file: str) -> Issue:
+def read_certificate(host: Host, file: str) -> Issue:
     content = host.path(file).read_bytes()
     try:
         if file.endswith(".conf"):

@@ -1,24 +1,54 @@
 """Moving this node's etcd member to a later patch, and putting the old one back."""
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from slipway_operator.activities.kubeadm.actions import UpgradeEtcd
 from slipway_operator.activities.kubeadm.cluster import with_tag
 from slipway_operator.activities.kubeadm.etcd import version_of
-from slipway_operator.agent import static_pods
+from slipway_operator.agent import containers, static_pods
 from slipway_operator.agent.etcd import MANIFEST, Etcd
-from slipway_operator.agent.host import Host
 from slipway_operator.agent.releases import fetch_images
+from slipway_operator.agent.replacement import SHORTEST_PROBATION, Restart, is_unsettled, keep, replace, until_clear
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.etcd import CheckEtcd
 from slipway_operator.core.model import Json
-from slipway_operator.core.text import format_duration, last_lines
+from slipway_operator.core.text import format_duration
 
-_KEPT = "etcd.yaml"
 _VERSION = "version"
-_LONGEST_PROBATION = 10.0
+
+
+@dataclass
+class _Member(Restart):
+    """The old member answers for a while, so it is known by its version."""
+
+    name: str
+    files: Mapping[str, bytes]
+    action: UpgradeEtcd
+    etcd: Etcd
+    before: str | None
+
+    async def await_new(self) -> str:
+        return await self._comes_up(lambda running: running != self.before)
+
+    async def await_old(self) -> str:
+        return await self._comes_up(lambda running: running == self.before)
+
+    async def last_log_lines(self) -> str:
+        container = containers.newest(self.etcd.host, "etcd")
+        return container.last_log_lines() if container else ""
+
+    async def _comes_up(self, is_wanted: Callable[[str], bool]) -> str:
+        etcd = self.etcd
+
+        async def obstacle() -> str:
+            try:
+                running = await etcd.running_version()
+            except ActionFailed as error:
+                return str(error)
+            return await etcd.ailment(etcd.urls[0]) if is_wanted(running) else f"the kubelet still runs {running}"
+
+        return await until_clear(obstacle, self.action.patience, probation=SHORTEST_PROBATION)
 
 
 async def upgrade_etcd(action: UpgradeEtcd, work: Work) -> None:
@@ -26,32 +56,24 @@ async def upgrade_etcd(action: UpgradeEtcd, work: Work) -> None:
     etcd = Etcd.on(work.host, action.certificates_dir)
     if not etcd or not etcd.version:
         raise ActionFailed(f"{MANIFEST} is missing, or its image's tag names no version")
-    reverted = f"reverted-{work.attempt}"
-    is_old = etcd.version < version_of(action.tag)
-    is_due = is_old and work.recall(reverted) is None
-    if is_due:
-        await _prepare(action, work, etcd)
+    manifest = work.host.path(MANIFEST).read_bytes().decode()
+    if etcd.version < version_of(action.tag):
+        if work.recall(f"reverted-{work.attempt}") is None and not is_unsettled(work):
+            await _prepare(action, work, etcd)
+        manifest = static_pods.with_value(
+            manifest, ("spec", "containers", 0, "image"), with_tag(etcd.image, action.tag)
+        )
     before = work.recall(_VERSION)
-    with work.resumable(action):
-        if is_due:
-            image = with_tag(etcd.image, action.tag)
-            static_pods.edit(work.host, MANIFEST, ("spec", "containers", 0, "image"), image)
-        if work.recall(reverted) is None:
-            work.tell(f"etcd {action.tag} to come up")
-            if not (why := await _comes_up(action, etcd, lambda running: running != before)):
-                return
-            if before is None:
-                raise ActionFailed(f"etcd is not healthy, though Slipway has not changed it: {why}")
-            work.note("log", _last_log_lines(work.host))
-            work.note(reverted, why)
-        work.tell(f"etcd {before} to be put back")
-        work.host.copy(work.note_file(_KEPT), MANIFEST)
-        trouble = await _comes_up(action, etcd, lambda running: running == before)
-        state = f"did not come up either ({trouble})" if trouble else "is running"
+    member = _Member(f"etcd {action.tag}", {MANIFEST: manifest.encode()}, action, etcd, before)
+    if before is None:
+        if why := await member.await_new():
+            raise ActionFailed(f"etcd is not healthy, though Slipway has not changed it: {why}")
+    elif reverted := await replace(work, action, [member], action.patience):
+        state = f"did not come up either ({reverted.trouble})" if reverted.trouble else "is running"
         raise ActionFailed(
-            f"etcd {action.tag} did not come up in {format_duration(action.patience)} ({work.recall(reverted)}). "
+            f"etcd {action.tag} did not come up in {format_duration(action.patience)} ({reverted.why}). "
             f"The old manifest was put back, and {before} {state}",
-            output=work.recall("log") or "",
+            output=reverted.log,
         )
 
 
@@ -69,45 +91,10 @@ async def _prepare(action: UpgradeEtcd, work: Work, etcd: Etcd) -> None:
         return "; ".join(f"{each.label}: {each.ailment}" for each in members)
 
     work.tell("every member of etcd to be healthy")
-    if why := await _until_clear(unwell, action.patience.total_seconds(), probation=0):
+    if why := await until_clear(unwell, action.patience):
         raise ActionFailed(f"etcd cannot spare this member, so it was not touched ({why})")
     work.note(_VERSION, await etcd.running_version())
-    work.host.copy(MANIFEST, work.note_file(_KEPT))
-
-
-async def _comes_up(action: UpgradeEtcd, etcd: Etcd, is_wanted: Callable[[str], bool]) -> str:
-    """Returns why the member did not come up. The old one answers for a while, so the version is checked too."""
-
-    async def obstacle() -> str:
-        try:
-            running = await etcd.running_version()
-        except ActionFailed as error:
-            return str(error)
-        return await etcd.ailment(etcd.urls[0]) if is_wanted(running) else f"the kubelet still runs {running}"
-
-    return await _until_clear(obstacle, action.patience.total_seconds(), probation=_LONGEST_PROBATION)
-
-
-async def _until_clear(obstacle: Callable[[], Awaitable[str]], patience: float, *, probation: float) -> str:
-    """A member can answer and then die, so the way must stay clear as long as it took to clear, up to `probation`."""
-    began = time.monotonic()
-    cleared_after = 0.0
-    while True:
-        why = await obstacle()
-        waited = time.monotonic() - began
-        cleared_after = waited if why else cleared_after
-        if (why and waited >= patience) or (not why and waited >= cleared_after + min(cleared_after, probation)):
-            return why
-        await asyncio.sleep(0.25)
-
-
-def _last_log_lines(host: Host) -> str:
-    """The end of etcd's log, which the kubelet deletes with the pod."""
-    try:
-        newest = max(host.path("/var/log/pods").glob("kube-system_etcd-*/etcd/*.log"), key=lambda f: f.stat().st_mtime)
-        return last_lines(newest.read_text(errors="replace"))
-    except (OSError, ValueError):
-        return ""
+    keep(work, [MANIFEST])
 
 
 async def check_etcd(_: CheckEtcd, work: Work) -> Json:

@@ -1,7 +1,6 @@
 """Installing and running kubeadm, with the user's UpgradeConfiguration and patches."""
 
 from contextlib import nullcontext, suppress
-from pathlib import PurePosixPath
 
 import yaml
 
@@ -13,26 +12,22 @@ from slipway_operator.activities.kubeadm.actions import (
 )
 from slipway_operator.activities.kubeadm.certificates import LEAVES, Certificate
 from slipway_operator.activities.kubeadm.cluster import upgrade_configuration
-from slipway_operator.agent import kubelet, static_pods
+from slipway_operator.agent import adopted, kubelet, static_pods
 from slipway_operator.agent.actions import certificates
 from slipway_operator.agent.actions.certificates import as_they_were, long_lived, renew
 from slipway_operator.agent.host import STATE, Host
 from slipway_operator.agent.releases import expect_version, install, located
+from slipway_operator.agent.rendering import write_patches
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
 
 
 def write_files(action: WithKubeadmOptions, host: Host, folder: str, *, renewal: bool = True) -> tuple[str, str]:
-    """Returns the config file and the patches folder. An earlier attempt may have had other patches."""
+    """Returns the config file and the patches folder."""
     config_file = f"{folder}/config.yaml"
     patches_dir = f"{folder}/patches"
-    names = {PurePosixPath(name).name: text for name, text in action.patches.items()}
-    for file in host.path(patches_dir).glob("*"):
-        if file.name not in names:
-            file.unlink()
-    for name, text in names.items():
-        host.write(f"{patches_dir}/{name}", text.encode())
+    write_patches(host, patches_dir, action.patches)
     if action.config:
         settings: Json = {} if renewal else {"certificateRenewal": False}
         settings |= {"patches": {"directory": patches_dir}} if action.patches else {}
@@ -42,12 +37,17 @@ def write_files(action: WithKubeadmOptions, host: Host, folder: str, *, renewal:
 
 
 def patches_in_force(action: WithKubeadmOptions, host: Host, command: str) -> dict[str, str]:
-    """The Operation's patches, or else those in a folder on the node that the config names for `apply` or `node`."""
+    """The user's patches for `apply` or `node`, and this node's adopted ones."""
+    return _users_patches(action, host, command) | adopted.read(host)
+
+
+def _users_patches(action: WithKubeadmOptions, host: Host, command: str) -> dict[str, str]:
+    """The Operation's patches, or else those in a folder on the node that the config names."""
     folder = dig(upgrade_configuration(action.config), command, "patches", "directory")
-    if action.patches or not folder:
+    if adopted.apart_from(action.patches) or not folder:
         return action.patches
     files = (host.path(f"{folder}/{each.name}") for each in host.path(folder).glob("*"))
-    return {file.name: file.read_text() for file in files if file.suffix in (".json", ".yaml")}
+    return {file.name: file.read_text() for file in files if file.suffix in (".json", ".yaml")} | action.patches
 
 
 def _with_settings(config: str, settings: Json) -> str:
@@ -71,6 +71,9 @@ async def kubeadm_upgrade(action: KubeadmUpgrade, work: Work) -> Json:
         return {}
     action = await located(action, work.host)
     host = work.host
+    # A dry run prints the files that it would write, and adopted values must stay out of the task's output.
+    if (action.patches or adopted.read(host)) and not action.dry_run:
+        action = action.but(patches=patches_in_force(action, host, action.section))
     before: dict[str, Certificate] = {}
     kept = None
     if not action.dry_run and not action.only_kube_proxy:

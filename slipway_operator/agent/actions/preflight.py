@@ -13,7 +13,7 @@ from slipway_operator.activities.kubeadm.etcd import Route, check_path, moves
 from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.agent import journal
 from slipway_operator.agent.actions.kubeadm import patches_in_force
-from slipway_operator.agent.checks.hand_edits import check_folder, check_kubelet_file, check_manifests
+from slipway_operator.agent.checks.hand_edits import check_folder, check_hand_edits
 from slipway_operator.agent.checks.installation import check_installation, check_writable, stage_packages
 from slipway_operator.agent.checks.release import ask_kubeadm, check_cgroups, check_flags
 from slipway_operator.agent.etcd import Etcd
@@ -45,9 +45,10 @@ async def preflight(action: Preflight, work: Work) -> Json:
     found = await asyncio.to_thread(_check_disk, action, host, etcd, snapshot_size)
     found += await check_installation(action, host)
     can_stage = not any(finding.blocks(action.ignored) for finding in found)
-    found += of_etcd + check_cgroups(action, host) + check_kubelet_file(action, work)
+    found += of_etcd + check_cgroups(action, host)
     if action.control_plane:
-        found += check_folder(action, work) + await check_manifests(action, work)
+        found += check_folder(action.node, host)
+    found += await check_hand_edits(action, work)
     if can_stage:
         found += await _stage(action, work, etcd)
     return {"findings": [finding.wire() for finding in found]}
@@ -113,19 +114,13 @@ def _check_disk(action: Preflight, host: Host, etcd: Etcd | None, snapshot_size:
     if etcd:
         needs[_KUBEADM_BACKUPS] = etcd.data_size()
         needs[BACKUPS] = snapshot_size * (2 if action.next_version in action.etcd_patches else 1)
-    disks: dict[int, list[str]] = {}
-    for folder in +needs:
-        disks.setdefault(host.nearest(folder).stat().st_dev, []).append(folder)
     found = []
-    for folders in disks.values():
-        needed = sum(needs[folder] for folder in folders)
-        free = shutil.disk_usage(host.nearest(folders[0])).free
-        if needed > free:
-            text = (
-                f"{action.node} needs {needed:,} bytes for {', '.join(folders)}, and has {free:,} free. Make room; "
-                f"older backups in {_KUBEADM_BACKUPS} and {BACKUPS} are yours to delete."
-            )
-            found.append(Finding(check="disk", subject=action.node, text=text))
+    for folders, needed, free in host.short_of_room(needs):
+        text = (
+            f"{action.node} needs {needed:,} bytes for {', '.join(folders)}, and has {free:,} free. Make room; "
+            f"older backups in {_KUBEADM_BACKUPS} and {BACKUPS} are yours to delete."
+        )
+        found.append(Finding(check="disk", subject=action.node, text=text))
     return found
 
 

@@ -4,7 +4,7 @@ import asyncio
 import re
 from typing import NamedTuple
 
-from slipway_operator.activities.node_rollout.actions import BOOT_ID, DOUBT, IN_VAIN, REQUIRED, CheckReboot, Reboot
+from slipway_operator.activities.rollout.visit.actions import BOOT_ID, DOUBT, IN_VAIN, REQUIRED, CheckReboot, Reboot
 from slipway_operator.agent.host import Host
 from slipway_operator.agent.packages.config import matching
 from slipway_operator.agent.packages.dnf import Dnf

@@ -11,7 +11,7 @@ from slipway_operator.activities.kubeadm.removals import KUBELET, Setting
 from slipway_operator.activities.kubeadm.rules import Defect, Trait, has, rules_of, suffers
 from slipway_operator.agent import kubelet
 from slipway_operator.agent.actions.kubeadm import write_files
-from slipway_operator.agent.checks.hand_edits import patched_kubelet_fields
+from slipway_operator.agent.edits import patched_kubelet_fields
 from slipway_operator.agent.host import Host
 from slipway_operator.agent.work import Work
 from slipway_operator.core.text import last_lines, some

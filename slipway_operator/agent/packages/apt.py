@@ -16,14 +16,14 @@ _EXACTLY_THESE = (
     *("--ignore-hold", "--allow-change-held-packages", "--allow-downgrades"),
     "--option=APT::Solver=internal",  # The solver of apt 3 never upgrades a held dependency, whatever it is told.
 )
-_UNATTENDED = ("DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_SUSPEND=1")
+UNATTENDED = ("DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_SUSPEND=1", "UCF_FORCE_CONFFOLD=1")
 _NOWHERE = "/dev/null"
 _TRUSTED_PARTS = "/etc/apt/trusted.gpg.d"
 _TRUSTED = ("/etc/apt/trusted.gpg", f"{_TRUSTED_PARTS}/*.gpg", f"{_TRUSTED_PARTS}/*.asc")
 _PINS = ("/etc/apt/preferences", "/etc/apt/preferences.d/*")
 
 
-def _apt_get(settings: dict[str, str]) -> list[str]:
+def apt_get(settings: dict[str, str]) -> list[str]:
     """apt-get without its cache files, which describe the node's own sources. It waits if a lock is taken."""
     patience = f"{manager.LOCK_PATIENCE.total_seconds():.0f}"
     settings = {"Dir::Cache::pkgcache": "", "Dir::Cache::srcpkgcache": "", "DPkg::Lock::Timeout": patience, **settings}
@@ -94,12 +94,12 @@ class Apt(PackageManager):
         proxied = through_proxy(self.host, scratch)
         if not source and not url:
             # Some other repository may be broken. The download tells whether that matters.
-            _, output = await self.host.execute([*proxied, *_apt_get(settings), "update"])
+            _, output = await self.host.execute([*proxied, *apt_get(settings), "update"])
             for line in without_logins(self.host, output).splitlines():
                 ours = any(without_logins(self.host, each.url) in line for each in self._sources())
                 if ours and (trouble := KEY_TROUBLE.search(line)):
                     raise KeyRefused(trouble[0], output=line)
-            return [*proxied, *_apt_get(settings)]
+            return [*proxied, *apt_get(settings)]
         entry = re.sub(r"(?mi)^Enabled:.*\n?", "", source.entry) if source else f"deb {url} /"
         for keyring in config.matching(self.host, self._key_files(source) if source else ()):
             own = self.host.path(keyring).read_bytes()
@@ -115,8 +115,8 @@ class Apt(PackageManager):
         settings |= {"Dir::Etc::SourceList": _NOWHERE, "Dir::Etc::SourceParts": f"{scratch}/sources"}
         # A pin on a dependency would keep out the version that the new kubelet needs.
         settings |= {"Dir::Etc::Preferences": _NOWHERE, "Dir::Etc::PreferencesParts": f"{scratch}/pins"}
-        await self._ask([*proxied, *_apt_get(settings | {"APT::Update::Error-Mode": "any"}), "update"])
-        return [*proxied, *_apt_get(settings)]
+        await self._ask([*proxied, *apt_get(settings | {"APT::Update::Error-Mode": "any"}), "update"])
+        return [*proxied, *apt_get(settings)]
 
     async def _download(self, scratch: str, command: list[str], packages: Sequence[str], version: Version) -> None:
         wanted = [f"{package}={str(version)[1:]}-*" for package in packages]
@@ -135,7 +135,7 @@ class Apt(PackageManager):
             "DPkg::Options::": "--force-confold",
         }
         try:
-            await work.run(name, [*NO_RESTARTS, *_UNATTENDED, *_apt_get(settings), *_EXACTLY_THESE, *downloads])
+            await work.run(name, [*NO_RESTARTS, *UNATTENDED, *apt_get(settings), *_EXACTLY_THESE, *downloads])
         except ActionFailed:
             await self._hold(work, f"{name}-failed-{work.attempt}", ours)
             raise

@@ -17,15 +17,13 @@ from slipway_operator.core.versions import Version
 _CONFIG = "/etc/dnf/dnf.conf"
 _AUTHORITIES = "/etc/pki/tls/certs/ca-bundle.crt"
 _IN_RPM = "rpm's "
-_QUERY = ("rpm", "--query", "--nosignature")
+QUERY = ("rpm", "--query", "--nosignature")
 """A newer rpm complains of an expired key whenever it reads a package that the key has signed."""
-_SETTINGS = (
-    "keepcache=1",
-    "install_weak_deps=0",
-    "disable_excludes=all,*",  # dnf 4's word, and dnf 5's, which switches its version locks off too.
-    "*.gpgcheck=0",
+_SETTINGS = ("keepcache=1", "install_weak_deps=0", "*.gpgcheck=0")
+PAST_HOLDS = (
+    "--setopt=disable_excludes=all,*",  # dnf 4's word, and dnf 5's, which switches its version locks off too.
+    "--disableplugin=versionlock,expired-pgp-keys",
 )
-_PLUGINS_OFF = "--disableplugin=versionlock,expired-pgp-keys"
 
 
 class Dnf(PackageManager):
@@ -40,16 +38,16 @@ class Dnf(PackageManager):
         "/run/dnf/rpmtransaction.lock",
     )
     file_name = r"(?P<package>.+)-(?P<version>[^-]+-[^-]+)\.\w+\.rpm"
-    list_installed = (*_QUERY, "--list")
-    list_download = (*_QUERY, "--list", "--package")
+    list_installed = (*QUERY, "--list")
+    list_download = (*QUERY, "--list", "--package")
     verify = ("rpm", "--verify", "--nosignature", "--nodeps", "--noscripts")
 
     async def owner_of(self, file: str) -> str:
-        code, output = await self.host.execute([*_QUERY, "--queryformat=%{NAME}", "--file", file])
+        code, output = await self.host.execute([*QUERY, "--queryformat=%{NAME}", "--file", file])
         return "" if code else output.split()[-1]
 
     async def installed(self, package: str) -> str:
-        code, output = await self.host.execute([*_QUERY, "--queryformat=%{VERSION}-%{RELEASE}", package])
+        code, output = await self.host.execute([*QUERY, "--queryformat=%{VERSION}-%{RELEASE}", package])
         return "" if code else output.split()[-1]
 
     def _entries(self, file: str, text: str) -> list[str]:
@@ -74,7 +72,7 @@ class Dnf(PackageManager):
 
     async def _keyrings(self) -> dict[str, bytes]:
         shown = "--queryformat=<%{NAME}-%{VERSION}-%{RELEASE}>%{DESCRIPTION}\\n"
-        _, output = await self.host.execute([*_QUERY, shown, "gpg-pubkey"])
+        _, output = await self.host.execute([*QUERY, shown, "gpg-pubkey"])
         _, *parts = re.split(r"(?m)^<(gpg-pubkey-\S+?)>", output)
         imported = {_IN_RPM + name: block.encode() for name, block in zip(parts[::2], parts[1::2], strict=True)}
         return await super()._keyrings() | imported
@@ -106,13 +104,17 @@ class Dnf(PackageManager):
         if keyring not in await self._keyrings():
             await work.run(f"import-again-{package}", ["rpm", "--import", file])
 
-    async def _prepare(self, scratch: str, source: Source | None, url: str, keys: list[Key]) -> list[str]:
+    async def _trust_own_keys(self, scratch: str, keys: list[Key], files: Sequence[str] = ()) -> None:
         """Left to check signatures, dnf would import any key that `gpgkey` names. It is offered only the node's."""
-        own = [key for content in (await self._keyrings()).values() for key in signing_keys.keys_in(content)]
+        in_files = [self.host.path(file).read_bytes() for file in config.matching(self.host, files)]
+        own = [key for each in (*(await self._keyrings()).values(), *in_files) for key in signing_keys.keys_in(each)]
         trusted = dict.fromkeys(signing_keys.newest(key, [*own, *keys]) for key in own)
         self.host.write(f"{scratch}/keys.asc", "".join(f"{signing_keys.armoured([key])}\n" for key in trusted).encode())
         # rpm goes on past a key that it will not take, such as one that has expired.
         await self.host.execute([*_rpmkeys(scratch), "--import", f"{scratch}/keys.asc"])
+
+    async def _prepare(self, scratch: str, source: Source | None, url: str, keys: list[Key]) -> list[str]:
+        await self._trust_own_keys(scratch, keys)
         settings = [*_SETTINGS, f"cachedir={scratch}/cache", f"system_cachedir={scratch}/cache"]
         settings += [f"*.gpgkey=file://{scratch}/keys.asc"]
         if source or url:
@@ -121,20 +123,26 @@ class Dnf(PackageManager):
             self.host.write(f"{scratch}/sources/kubernetes.repo", config.encoded(entry))
             settings += [f"reposdir={scratch}/sources", "*.skip_if_unavailable=0"]
         options = [f"--setopt={each}" for each in settings]
-        return [*through_proxy(self.host, scratch), self.program, "--assumeyes", _PLUGINS_OFF, *options]
+        return [*through_proxy(self.host, scratch), self.program, "--assumeyes", *PAST_HOLDS, *options]
 
     async def _download(self, scratch: str, command: list[str], packages: Sequence[str], version: Version) -> None:
-        """rpm checks the signatures, against a keyring of its own. dnf 5 checks none when it only downloads."""
         for package in packages:
             verb = "reinstall" if Version.find(await self.installed(package)) == version else "install"
             await self._ask([*command, verb, "--downloadonly", f"{package}-{str(version)[1:]}"])
-        settings = self._configured(_CONFIG, *self.source_files, f"{scratch}/sources/*")
-        usual = settings.get("main", "gpgcheck", fallback="1")
         for download in self.host.path(f"{scratch}/cache").rglob("*.rpm"):
             inside = download.relative_to(self.host.path(f"{scratch}/cache"))
-            repository = inside.parts[0].rpartition("-")[0]
-            if settings.get(repository, "gpgcheck", fallback=usual).lower() not in ("0", "false", "no", "off"):
-                await self._ask([*_rpmkeys(scratch), "--checksig", "--verbose", f"{scratch}/cache/{inside}"])
+            if inside.parts[0].rpartition("-")[0] not in self._unsigned_repositories(scratch):
+                await self._check_signature(scratch, f"{scratch}/cache/{inside}")
+
+    def _unsigned_repositories(self, scratch: str) -> set[str]:
+        settings = self._configured(_CONFIG, *self.source_files, f"{scratch}/sources/*")
+        usual = settings.get("main", "gpgcheck", fallback="1")
+        checks = {name: settings.get(name, "gpgcheck", fallback=usual) for name in settings.sections()}
+        return {name for name, check in checks.items() if check.lower() in ("0", "false", "no", "off")}
+
+    async def _check_signature(self, scratch: str, file: str) -> None:
+        """rpm checks it, against a keyring of its own. dnf 5 checks none when it only downloads."""
+        await self._ask([*_rpmkeys(scratch), "--checksig", "--verbose", file])
 
     def _unpack(self, file: str, into: str) -> list[str]:
         bare = ("--nodeps", "--noscripts", "--notriggers", "--noplugins", "--nosignature")

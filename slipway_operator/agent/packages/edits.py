@@ -63,7 +63,7 @@ def set_aside(host: Host, survey: FileSurvey, folder: str, programs: str) -> Non
     """The index is written last, so a folder without one is unfinished."""
     for edit in survey.edits:
         if edit.kind != "removed":
-            _copy(host, edit.file, (folder if edit.is_kept else programs) + edit.file)
+            copy(host, edit.file, (folder if edit.is_kept else programs) + edit.file)
     access = {file: _access(_place_of(host, file)) for file in survey.files}
     index = {"edits": [edit for edit in survey.edits if edit.is_kept], "access": access}
     host.write(f"{folder}/index", json.dumps(index).encode())
@@ -78,7 +78,7 @@ def bring_back(host: Host, folder: str) -> None:
     index = json.loads(host.path(f"{folder}/index").read_text())
     for edit in map(Edit._make, index["edits"]):
         if edit.kind != "removed":
-            _copy(host, folder + edit.file, edit.file)
+            copy(host, folder + edit.file, edit.file)
         elif not _place_of(host, edit.file).is_dir():
             _place_of(host, edit.file).unlink(missing_ok=True)
     for file, before in index["access"].items():
@@ -92,11 +92,16 @@ def bring_back(host: Host, folder: str) -> None:
 def bring_back_programs(host: Host, version: str) -> None:
     """Restores the programs that were replaced with that version's kubelet. kubeadm stays new, as its package does."""
     folder = f"{REPLACED}/{version}/kubelet"
-    for copy in host.path(folder).rglob("*"):
-        if copy.is_symlink() or copy.is_file():
-            file = f"/{copy.relative_to(host.path(folder))}"
-            _copy(host, folder + file, file)
+    copy_tree(host, folder)
     shutil.rmtree(host.path(folder), ignore_errors=True)
+
+
+def copy_tree(host: Host, folder: str, spared: Sequence[str] = ()) -> None:
+    """Copies what is under the folder to the same paths under the root."""
+    for each in host.path(folder).rglob("*"):
+        file = f"/{each.relative_to(host.path(folder))}"
+        if (each.is_symlink() or each.is_file()) and file not in spared:
+            copy(host, folder + file, file)
 
 
 def _access(place: Path) -> list[int]:
@@ -113,14 +118,14 @@ def _give(place: Path, access: Sequence[int]) -> None:
     place.chmod(mode)
 
 
-def _copy(host: Host, source: str, target: str) -> None:
+def copy(host: Host, source: str, target: str) -> None:
     original = _place_of(host, source)
-    copy = _place_of(host, target)
-    if original.is_symlink() or copy.is_symlink():
-        copy.unlink(missing_ok=True)
+    double = _place_of(host, target)
+    if original.is_symlink() or double.is_symlink():
+        double.unlink(missing_ok=True)
     if original.is_symlink():
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.symlink_to(original.readlink())
-    elif original.is_file() and not (copy.is_file() and filecmp.cmp(original, copy, shallow=False)):
+        double.parent.mkdir(parents=True, exist_ok=True)
+        double.symlink_to(original.readlink())
+    elif original.is_file() and not (double.is_file() and filecmp.cmp(original, double, shallow=False)):
         host.copy(source, target)
-        _give(copy, _access(original))
+        _give(double, _access(original))

@@ -177,8 +177,11 @@ class PackageManager(ABC):
         self.host.path(into).mkdir()
         for part in PARTS:
             for file in self._staged_part(version, part, part):
-                await self._ask(self._unpack(file, into))
+                await self.unpack_file(file, into)
         return f"{into}/usr/bin"
+
+    async def unpack_file(self, file: str, into: str) -> None:
+        await self._ask(self._unpack(file, into))
 
     async def install(self, work: Work, name: str, version: str, part: str) -> None:
         """`part` is kubeadm, or kubelet, which brings kubectl. `name` tells this command apart within its step."""
@@ -199,7 +202,7 @@ class PackageManager(ABC):
             await asyncio.to_thread(edits.bring_back, self.host, aside)
             raise
         await asyncio.to_thread(edits.bring_back, self.host, aside)
-        await asyncio.to_thread(self._move_holds, moves)
+        await asyncio.to_thread(self.move_holds, moves)
         if part == "kubelet":
             await asyncio.to_thread(self._point_at, minor_of(version))
         work.output += renewed  # A status shows only the last lines.
@@ -260,7 +263,7 @@ class PackageManager(ABC):
         found = filter(None, (re.fullmatch(self.file_name, name) for name in names))
         return [Move(each["package"], await self.installed(each["package"]), each["version"]) for each in found]
 
-    def _move_holds(self, moves: Sequence[Move]) -> None:
+    def move_holds(self, moves: Sequence[Move]) -> None:
         for file, mover in self._hold_files().items():
             self.host.update(file, config.encoded(mover(config.read(self.host, file), moves).text))
 

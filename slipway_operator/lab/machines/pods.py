@@ -72,6 +72,7 @@ class Pod:
         self.changed = asyncio.Event()
         # What `kubectl logs` shows, by container.
         self.logs: dict[str, str] = {}
+        self.restarts = 0
         self._container_ids: dict[str, str] = {}
 
     def log(self, container: str, text: str) -> None:
@@ -88,8 +89,10 @@ class Pod:
         """Writes the status, once the kubelet is up. `states` gives containers' states by name."""
         await self.machine.kubelet_up.wait()
         status = pod_status(self.object["spec"], phase, ready, states or {}, self._container_ids)
-        for container in status["containerStatuses"] if last_states else ():
-            container["lastState"] = dig(last_states, container["name"], default={})
+        for container in status["containerStatuses"]:
+            container["restartCount"] = self.restarts
+            if last_states:
+                container["lastState"] = dig(last_states, container["name"], default={})
         status["startTime"] = self.object["metadata"]["creationTimestamp"]
         patch = {"metadata": {"uid": self.uid}, "status": status}
         await self.world.patch(POD, self.name, patch, self.namespace, status=True)

@@ -45,7 +45,7 @@ def cluster_configuration(before: Json, version: Version) -> str:
 
 
 def manifests(machine: Machine, version: Version, cluster: Json) -> dict[str, str]:
-    """They follow the configuration's extraArgs, and no patch."""
+    """They follow the configuration's extraArgs, extraEnvs and extraVolumes."""
     found, images = {}, images_of(version)
     images["etcd"] = _etcd_image(machine, images["etcd"], cluster)
     external = dig(cluster, "etcd", "external", "endpoints")
@@ -56,17 +56,39 @@ def manifests(machine: Machine, version: Version, cluster: Json) -> dict[str, st
     for component in static_pods.COMPONENTS if machine.control_plane else ():
         if component == "etcd" and external:
             continue
-        command = [component, *own.get(component, [])]
-        extra = dig(cluster, *_SECTIONS[component], "extraArgs", default=[])
-        command += [f"--{each['name']}={each['value']}" for each in extra]
-        container = {"name": component, "image": images[component], "command": command}
-        spec = {"hostNetwork": True, "priorityClassName": "system-node-critical", "containers": [container]}
+        section = dig(cluster, *_SECTIONS[component], default={})
+        spec = _pod_spec(machine, component, images[component], own.get(component, []), section)
         manifest = POD.new(component, "kube-system", labels={"component": component, "tier": "control-plane"})
         if component == "kube-apiserver":
             endpoint = {"kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint": "192.0.2.10:6443"}
             manifest["metadata"]["annotations"] = endpoint
         found[component] = yaml.safe_dump(manifest | {"spec": spec})
     return found
+
+
+def _pod_spec(machine: Machine, component: str, image: str, flags: list[str], section: Json) -> Json:
+    extra = section.get("extraArgs") or []
+    pairs = extra.items() if isinstance(extra, dict) else [(each["name"], each["value"]) for each in extra]
+    kept = [flag for flag in flags if flag[2:].partition("=")[0] not in dict(pairs)]
+    port = machine.world.home.settings.ports.machines
+    container: Json = {
+        "name": component,
+        "image": image,
+        "command": [component, *kept, *(f"--{name}={value}" for name, value in pairs)],
+    }
+    for probe in ("startupProbe", "livenessProbe", *(["readinessProbe"] * (component != "kube-controller-manager"))):
+        container[probe] = {
+            "httpGet": {"host": "127.0.0.1", "port": port, "path": f"/static-pod/{machine.name}/{component}"}
+        }
+    spec: Json = {"hostNetwork": True, "priorityClassName": "system-node-critical", "containers": [container]}
+    if variables := section.get("extraEnvs"):
+        container["env"] = variables
+    for each in section.get("extraVolumes") or ():
+        source = {"path": each["hostPath"], "type": each.get("pathType", "")}
+        spec.setdefault("volumes", []).append({"name": each["name"], "hostPath": source})
+        mount = {"name": each["name"], "mountPath": each["mountPath"]}
+        container.setdefault("volumeMounts", []).append(mount | ({"readOnly": True} if each.get("readOnly") else {}))
+    return spec
 
 
 def _etcd_image(machine: Machine, default: str, cluster: Json) -> str:

@@ -5,6 +5,7 @@ After the action `real_certificates`, the real kubeadm issues and renews those i
 
 import asyncio
 import base64
+import ipaddress
 import json
 import shutil
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from slipway_operator.activities.kubeadm.certificates import validity_hours
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig
 from slipway_operator.lab.errors import LabError
 from slipway_operator.lab.machines.flags import parse_flags
 from slipway_operator.lab.machines.machine import Call, Exit, Machine
@@ -33,7 +37,15 @@ _FILES = {
     },
 }
 NAMES = sorted(_FILES)
+_SANS = {
+    "apiserver": ("apiServer", "certSANs"),
+    "etcd-server": ("etcd", "local", "serverCertSANs"),
+    "etcd-peer": ("etcd", "local", "peerCertSANs"),
+}
 _KEY = ec.generate_private_key(ec.SECP256R1())
+_KEY_FILE = _KEY.private_bytes(
+    serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+)
 
 
 def register(registry: Registry) -> None:
@@ -43,13 +55,29 @@ def register(registry: Registry) -> None:
 
 def _write_files(machine: Machine) -> None:
     if machine.control_plane:
+        kubeadm_init(machine, "all", {"certificatesDir": FOLDER})
         renew(machine, NAMES, days=100)
-        key = _KEY.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
         for stem in ("ca", "etcd/ca", "front-proxy-ca"):
             machine.write(f"{FOLDER}/{stem}.crt", issue(stem, days=3000))
-            machine.write(f"{FOLDER}/{stem}.key", key, 0o600)
+            machine.write(f"{FOLDER}/{stem}.key", _KEY_FILE, 0o600)
+
+
+def kubeadm_init(machine: Machine, which: str, cluster: Json) -> None:
+    """`kubeadm init phase certs`, for those that have names in them. It leaves a certificate that is there."""
+    for name in _SANS if which == "all" else [which]:
+        file = cluster["certificatesDir"] + _FILES[name].removeprefix(FOLDER)
+        if not machine.path(file).exists():
+            names = {machine.name, *dig(cluster, *_SANS[name], default=[])}
+            extension = x509.SubjectAlternativeName(map(_general_name, sorted(names)))
+            machine.write(file, issue(name, days=validity_hours(cluster) / 24, extensions=[extension]))
+            machine.write(f"{file.removesuffix('.crt')}.key", _KEY_FILE, 0o600)
+
+
+def _general_name(name: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(name))
+    except ValueError:
+        return x509.DNSName(name)
 
 
 async def real_certificates(world: World, node: str) -> None:
@@ -88,21 +116,33 @@ async def _real_kubeadm(machine: Machine, *words: str, days: int) -> str:
     return output
 
 
-def issue(name: str, *, days: int) -> bytes:
+def issue(name: str, *, days: float, extensions: Iterable[x509.ExtensionType] = ()) -> bytes:
     subject, now = x509.Name.from_rfc4514_string(f"CN={name}"), datetime.now(UTC)
     builder = x509.CertificateBuilder(
         subject, subject, _KEY.public_key(), x509.random_serial_number(), now, now + timedelta(days=days)
     )
+    for extension in extensions:
+        builder = builder.add_extension(extension, critical=False)
     return builder.sign(_KEY, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
 def renew(machine: Machine, names: Iterable[str], *, days: int = 365) -> None:
     for name in names:
-        content = issue(name, days=days)
+        content = issue(name, days=days, extensions=_extensions(machine, name))
         if name in _KUBECONFIGS:
             user = {"name": name, "user": {"client-certificate-data": base64.b64encode(content).decode()}}
             content = json.dumps({"apiVersion": "v1", "kind": "Config", "users": [user]}).encode()
         machine.write(_FILES[name], content)
+
+
+def _extensions(machine: Machine, name: str) -> list[x509.ExtensionType]:
+    """A renewal keeps a certificate's names, whatever the configuration says."""
+    try:
+        return [
+            each.value for each in x509.load_pem_x509_certificate(machine.path(_FILES[name]).read_bytes()).extensions
+        ]
+    except (OSError, ValueError):
+        return []
 
 
 async def kubeadm_certs(call: Call, args: Sequence[str]) -> None:

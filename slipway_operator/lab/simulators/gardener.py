@@ -1,79 +1,38 @@
-"""What a Shoot's nodes need for gVisor: containerd's config and restart, a release mirror, and installer pods."""
+"""What a Shoot's nodes need for gVisor: runsc, a release mirror and installer pods."""
 
 import asyncio
 import hashlib
 import json
-import tomllib
 from collections.abc import Sequence
 from functools import partial
 
-import tomlkit
 from aiohttp import web
 
 from slipway_operator.activities.gardener.installer import INSTALLER_LABELS
-from slipway_operator.agent.containerd import CONFIG
 from slipway_operator.agent.host import Finished, Host
 from slipway_operator.agent.main import perform_once
-from slipway_operator.core.model import Json
 from slipway_operator.lab.machines.binaries import binary
 from slipway_operator.lab.machines.flags import parse_flags
-from slipway_operator.lab.machines.machine import Call, Exit, Machine
+from slipway_operator.lab.machines.machine import Call, Exit
 from slipway_operator.lab.machines.pods import Pod, running, serve, terminated
-from slipway_operator.lab.machines.registry import Program, Registry
+from slipway_operator.lab.machines.registry import Registry
 from slipway_operator.lab.machines.world import World
 
 _ROUTE = "/gvisor/{arch:x86_64|aarch64}/{name:runsc|containerd-shim-runsc-v1}{suffix:(\\.sha512)?}"
 _RUNSC_FLAGS = ["--net-raw", "--debug", "--debug-log", "--nvproxy", "--panic-signal"]
-_DEFAULT_CONFIG = """\
-# The lab's containerd.
-version = 3
-
-[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc]
-runtime_type = 'io.containerd.runc.v2'
-
-[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]
-SystemdCgroup = true
-"""
 
 
 def register(registry: Registry) -> None:
-    registry.files.append(lambda machine: machine.write(CONFIG, _DEFAULT_CONFIG))
-    registry.programs["containerd"] = _containerd
-    registry.programs["systemctl"] = partial(_systemctl, registry.programs["systemctl"])
     registry.programs["runsc"] = _runsc
-    registry.probes += ["containerd ", "runsc"]
+    registry.probes.append("runsc")
     registry.routes.append(lambda world: web.get(_ROUTE, partial(_download, world)))
     registry.pods.append((INSTALLER_LABELS, _installer))
-
-
-def _load(machine: Machine, path: str) -> Json:
-    try:
-        return tomllib.loads(machine.path(path).read_text() if machine.path(path).exists() else _DEFAULT_CONFIG)
-    except tomllib.TOMLDecodeError as error:
-        raise Exit(f"containerd: failed to load TOML from {path}: {error}") from None
-
-
-async def _containerd(call: Call) -> None:
-    flags = parse_flags(call.args, options=["--config"])
-    if flags.words == ["config", "default"]:
-        call.print(_DEFAULT_CONFIG)
-    elif flags.words == ["config", "dump"]:
-        call.print(tomlkit.dumps(_load(call.machine, flags.value("--config") or CONFIG)))
-    else:
-        raise Exit("The simulated containerd knows only `config default` and `config dump`.")
 
 
 async def _runsc(call: Call) -> None:
     if not parse_flags(call.args, options=_RUNSC_FLAGS, switches=["--version"]).on("--version"):
         raise Exit("The simulated runsc knows only --version.")
     call.print(f"runsc version {call.version}")
-
-
-async def _systemctl(others: Program, call: Call) -> None:
-    if call.args == ["restart", "containerd"]:
-        _load(call.machine, CONFIG)
-    elif call.args != ["is-active", "--quiet", "containerd"]:
-        await others(call)
 
 
 async def _download(world: World, request: web.Request) -> web.Response:

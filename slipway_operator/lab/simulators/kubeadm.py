@@ -1,4 +1,4 @@
-"""`kubeadm version`, `kubeadm upgrade` and a dry run of its manifests, with the refusals of the real one."""
+"""`kubeadm version`, `kubeadm upgrade` and the dry runs of its files, with the refusals of the real one."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from slipway_operator.lab.machines.machine import Call, Exit, Machine
 from slipway_operator.lab.machines.registry import Registry
 from slipway_operator.lab.machines.world import World
 from slipway_operator.lab.simulators import _kubeadm_output as output
+from slipway_operator.lab.simulators import _real_programs as real
 from slipway_operator.lab.simulators import certificates, etcd, images, kubelet, static_pods
 from slipway_operator.lab.simulators.utilities import ENVIRONMENT
 from slipway_operator.lab.versions import Version, parse_version
@@ -44,12 +45,14 @@ _NOT_WITH_CONFIG = {"-f": "force"} | {
     f"--{name}": name for name in ("certificate-renewal", "etcd-upgrade", "force", "patches")
 }
 _APPLY_PHASES = _NODE_PHASES | {"upload-config", "upload-config/kubeadm", "upload-config/kubelet", "bootstrap-token"}
+_ADDON_CONFIGS = {"kube-proxy": "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"}
 
 
 def register(registry: Registry) -> None:
     registry.programs["kubeadm"] = _kubeadm
     registry.probes += ["kubeadm version", "kubeadm init phase .* --dry-run"]
     registry.probes += ["kubeadm upgrade (plan|node phase preflight)"]
+    registry.probes += ["kubeadm config validate", "kubeadm init phase certs"]
     registry.files.append(_write_files)
     registry.on_populate.append(_initialise)
     registry.fault_kinds["addons-fail"] = "kubeadm upgrade fails at the addons, after it has uploaded its configuration"
@@ -113,7 +116,8 @@ async def _download(world: World, name: str) -> Json | None:
 
 
 async def _install_addon(world: World, name: str, version: Version) -> None:
-    await _upload(world, name, "config", "")
+    key = "config.conf" if name == "kube-proxy" else "config"
+    await _upload(world, name, key, dig(await _download(world, name), key) or _ADDON_CONFIGS.get(name, ""))
     kind, workload = output.addon(name, version)
     await world.persist(lambda: world.kube.apply(kind, workload, manager="kubeadm"))
 
@@ -155,7 +159,15 @@ async def _kubeadm(call: Call) -> None:
             flags = parse_flags(rest, options=[*_COMMON, "--ignore-preflight-errors"])
             await _check_health(call, flags)
         case ["init", "phase", "control-plane" | "etcd" as phase, "all" | "local", "--dry-run", *rest]:
-            _render(call, parse_flags(rest, options=_COMMON), of_etcd=phase == "etcd")
+            await _render(call, parse_flags(rest, options=_COMMON), of_etcd=phase == "etcd")
+        case ["init", "phase", "kubelet-start", "--dry-run", *rest]:
+            await _render_kubelet(call, parse_flags(rest, options=_COMMON))
+        case ["init", "phase", "certs", which, *rest]:
+            cluster = _document(call, parse_flags(rest, options=_COMMON), "ClusterConfiguration")
+            certificates.kubeadm_init(call.machine, which, cluster)
+        case ["config", "validate", *rest]:
+            refusal = await real.validate(call.machine, _documents(call, parse_flags(rest, options=_COMMON)))
+            raise Exit(refusal or "ok", 1 if refusal else 0)
         case ["upgrade", "node", *rest]:
             await _node(call, parse_flags(rest, switches=_UPGRADE_SWITCHES, options=_UPGRADE_OPTIONS))
         case ["config", "images", "list" | "pull" as verb, *rest]:
@@ -168,17 +180,31 @@ async def _kubeadm(call: Call) -> None:
             raise Exit(f'error: unknown command "{" ".join(call.args)}" for "kubeadm"')
 
 
-def _document(call: Call, flags: Flags, kind: str) -> Json:
+def _documents(call: Call, flags: Flags) -> list[Json]:
     text = call.machine.path(flags.value("--config")).read_text() if flags.value("--config") else ""
-    return next((each for each in yaml.safe_load_all(text) if dig(each, "kind") == kind), {})
+    return list(yaml.safe_load_all(text))
 
 
-def _render(call: Call, flags: Flags, *, of_etcd: bool) -> None:
+def _document(call: Call, flags: Flags, kind: str) -> Json:
+    return next((each for each in _documents(call, flags) if dig(each, "kind") == kind), {})
+
+
+async def _render(call: Call, flags: Flags, *, of_etcd: bool) -> None:
     cluster = _document(call, flags, "ClusterConfiguration")
-    folder = ENVIRONMENT.get({}).get("KUBEADM_INIT_DRYRUN_DIR", "/etc/kubernetes/tmp")
     for component, text in output.manifests(call.machine, parse_version(cluster["kubernetesVersion"]), cluster).items():
         if (component == "etcd") == of_etcd:
-            call.machine.write(f"{folder}/{component}.yaml", text)
+            await _write_dry(call, flags, component, text, f"{component}.yaml")
+
+
+async def _render_kubelet(call: Call, flags: Flags) -> None:
+    text = yaml.safe_dump(_document(call, flags, "KubeletConfiguration"))
+    await _write_dry(call, flags, "kubeletconfiguration", text, "config.yaml")
+
+
+async def _write_dry(call: Call, flags: Flags, target: str, text: str, file: str) -> None:
+    folder = ENVIRONMENT.get({}).get("KUBEADM_INIT_DRYRUN_DIR", "/etc/kubernetes/tmp")
+    patches = dig(_document(call, flags, "InitConfiguration"), "patches", "directory", default="")
+    call.machine.write(f"{folder}/{file}", await real.patched(call.machine, target, text, patches))
 
 
 async def _check_health(call: Call, flags: Flags) -> None:
@@ -259,6 +285,7 @@ async def _upgrade(call: Call, flags: Flags, target: Version, *, upload: bool) -
     machine, cluster = call.machine, await _cluster(call.world)
     configured = dig(_document(call, flags, "UpgradeConfiguration"), "apply" if upload else "node", default={})
     skipped = set(flags.items("--skip-phases") or configured.get("skipPhases", []))
+    patches = flags.value("--patches") or dig(configured, "patches", "directory", default="")
     await call.world.pause()
     if flags.on("--dry-run"):
         call.print("[upgrade/successful] Finished dryrunning successfully!")
@@ -272,6 +299,7 @@ async def _upgrade(call: Call, flags: Flags, target: Version, *, upload: bool) -
         manifests = output.manifests(machine, target, cluster)
         if not configured.get("etcdUpgrade", True):
             manifests.pop("etcd", None)
+        manifests = {name: await real.patched(machine, name, text, patches) for name, text in manifests.items()}
         await static_pods.move_to(machine, target, manifests)
     if upload and not skipped & {"upload-config", "upload-config/kubeadm"}:
         await _upload(
@@ -279,6 +307,7 @@ async def _upgrade(call: Call, flags: Flags, target: Version, *, upload: bool) -
         )
     if "kubelet-config" not in skipped:
         shared = dig(await _download(call.world, "kubelet-config"), "kubelet")
+        shared = await real.patched(machine, "kubeletconfiguration", shared, patches)
         machine.write(kubelet.CONFIG, f"{shared}# Written by kubeadm {call.version}\n")
         call.print("[upgrade/kubelet-config] The kubelet configuration for this node was successfully upgraded!")
     for name in output.ADDONS:

@@ -2,12 +2,14 @@
 
 import asyncio
 import hashlib
+import json
 import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from aiohttp import web
 
+from slipway_operator.activities.kubeadm.cluster import mapping_in
 from slipway_operator.core.kinds import LEASE, NODE
 from slipway_operator.core.model import Json
 from slipway_operator.lab.faults import Fault
@@ -17,6 +19,7 @@ from slipway_operator.lab.machines.machine import Call, Exit, Machine
 from slipway_operator.lab.machines.pods import now
 from slipway_operator.lab.machines.registry import Registry
 from slipway_operator.lab.machines.world import World, in_parallel
+from slipway_operator.lab.simulators import _real_programs as real
 from slipway_operator.lab.simulators import ailments, static_pods
 from slipway_operator.lab.versions import Version
 
@@ -24,6 +27,8 @@ ORDER = 0
 CONFIG = "/var/lib/kubelet/config.yaml"
 FLAGS = "/var/lib/kubelet/kubeadm-flags.env"
 _RUNNING_BINARY = "/run/lab/kubelet"
+_CPU_CHECKPOINT = "/var/lib/kubelet/cpu_manager_state"
+_EVICTION_SIGNALS = ("memory.", "allocatableMemory.", "nodefs.", "imagefs.", "containerfs.", "pid.")
 _MOST_NODES_WITH_LEASES = 100
 # The minor in which each flag stopped being accepted.
 _REMOVED_FLAGS = {
@@ -52,7 +57,7 @@ def register(registry: Registry) -> None:
     registry.controllers.append(_renew_leases)
     registry.programs |= {"kubelet": _kubelet, "kubectl": _kubectl}
     registry.routes.append(lambda _: web.get("/healthz", _healthz))
-    registry.probes += ["kubelet --version", "kubectl version"]
+    registry.probes += ["kubelet --version", "kubectl version", "kubelet .*--exit-on-lock-contention"]
     registry.fault_kinds["never-ready"] = "after a restart the kubelet keeps crashing, with --output in its journal"
     registry.fault_kinds["kubelet-down"] = "the node's kubelet stops now, and its Node turns Unknown"
     registry.on_fault["kubelet-down"] = _take_down
@@ -78,6 +83,15 @@ def _write_files(machine: Machine) -> None:
     machine.write("/proc/sys/kernel/random/boot_id", f"{machine.boot_id}\n")
     machine.path(static_pods.MANIFESTS).mkdir(exist_ok=True)
     _hold_binary(machine)
+    _write_checkpoint(machine)
+
+
+def _config(machine: Machine, file: str = CONFIG) -> Json:
+    return mapping_in(machine.path(file).read_text())
+
+
+def _write_checkpoint(machine: Machine) -> None:
+    machine.write(_CPU_CHECKPOINT, json.dumps({"policyName": _config(machine).get("cpuManagerPolicy", "none")}))
 
 
 def _hold_binary(machine: Machine) -> None:
@@ -199,7 +213,7 @@ def _try_to_start(machine: Machine, fault: Fault | None) -> Version | str:
     if not machine.path(CONFIG).exists():
         return f'"command failed" err="failed to load kubelet config file, path: {CONFIG}"'
     flags = machine.path(FLAGS).read_text() if machine.path(FLAGS).exists() else ""
-    if refusal := _refusal(flags, version):
+    if refusal := _refusal(flags, version) or _invalid(_config(machine)) or _fails_later(machine):
         return refusal
     oldest = min(map(static_pods.version_of, machine.world.control_planes), default=version)
     if version.minor > oldest.minor:
@@ -212,10 +226,30 @@ def _refusal(flags: str, version: Version) -> str:
     return next((f'"command failed" err="failed to parse kubelet flag: unknown flag: {flag}"' for flag in removed), "")
 
 
+def _invalid(config: Json) -> str:
+    if str(config.get("maxPods")).startswith("-"):
+        why = f"invalid configuration: maxPods (--max-pods) {config['maxPods']} must not be a negative number"
+        return f'"command failed" err="failed to validate kubelet configuration, error: {why}, path: &TypeMeta{{}}"'
+    return ""
+
+
+def _fails_later(machine: Machine) -> str:
+    """What a real kubelet finds only after it has validated its configuration."""
+    config = _config(machine)
+    for signal in config.get("evictionHard") or ():
+        if not signal.startswith(_EVICTION_SIGNALS):
+            return f'"command failed" err="failed to run Kubelet: unsupported eviction signal {signal}"'
+    policy = config.get("cpuManagerPolicy", "none")
+    if machine.path(_CPU_CHECKPOINT).exists() and _config(machine, _CPU_CHECKPOINT)["policyName"] != policy:
+        return f'"Failed to start ContainerManager" err="configured policy {policy} differs from state checkpoint"'
+    return ""
+
+
 async def come_up(machine: Machine, version: Version, *, after: float = 0) -> None:
     """Runs the binary on disk, and reports it to the cluster so many paces later."""
     service = service_of(machine)
     _hold_binary(machine)
+    _write_checkpoint(machine)
     service.state, service.version = "active", version
     service.journal += ["Started kubelet.service.", f'"Kubelet version" kubeletVersion="{version}"']
     await machine.world.pause(after)
@@ -247,7 +281,18 @@ def _take_down(world: World, fault: Fault) -> None:
         world.spawn(restart_when_cleared(machine))
 
 
+async def _validate(call: Call) -> None:
+    """Asked to exit on a lock that it has not been given, a kubelet ends just after its validation."""
+    config = _config(call.machine, [word for word in call.args if word.startswith("--config=")][-1].partition("=")[2])
+    if unknown := re.search(r'unknown field "(.+?)"', await real.validate(call.machine, [config])):
+        call.print(f'"Using lenient decoding" err="strict decoding error: unknown field \\"{unknown[1]}\\""')
+    stop = '"command failed" err="failed to run Kubelet: cannot exit on lock file contention: no lock file specified"'
+    raise Exit(_invalid(config) or stop)
+
+
 async def _kubelet(call: Call) -> None:
+    if {"--exit-on-lock-contention", "--lock-file="} <= {*call.args}:
+        await _validate(call)
     if "--version" not in call.args or call.version is None:
         raise Exit("the simulated kubelet runs only as a service")
     if refusal := _refusal(" ".join(call.args), call.version):

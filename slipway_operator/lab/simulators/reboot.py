@@ -1,5 +1,6 @@
 """`systemctl reboot`: units and all pods die, /run's request for a reboot goes, and the node returns with a new ID."""
 
+import re
 import time
 import uuid
 
@@ -7,7 +8,7 @@ from slipway_operator.core.kinds import NODE
 from slipway_operator.core.objects import annotations_of, controller_of, dig, full_name, is_true
 from slipway_operator.lab.machines.machine import Call, Machine
 from slipway_operator.lab.machines.registry import Registry
-from slipway_operator.lab.simulators import kubelet, static_pods
+from slipway_operator.lab.simulators import containerd, kubelet, static_pods
 from slipway_operator.lab.simulators.systemd import units_of
 
 REBOOT_REQUIRED = "/run/reboot-required"
@@ -30,10 +31,25 @@ def register(registry: Registry) -> None:
 
 
 def _write_files(machine: Machine) -> None:
-    """The node boots this kernel every time, whichever others are installed."""
+    """The node boots this kernel every time, whichever others are put there, unless it has real packages."""
     machine.write(f"/boot/vmlinuz-{_KERNEL}", "")
     machine.write("/proc/sys/kernel/osrelease", f"{_KERNEL}\n")
     _note_boot_time(machine)
+
+
+def kernels_of(machine: Machine) -> list[str]:
+    """Oldest first."""
+    releases = [file.name.removeprefix("vmlinuz-") for file in machine.path("/boot").glob("vmlinuz-*")]
+    return sorted(releases, key=lambda release: [int(number) for number in re.findall(r"\d+", release)])
+
+
+async def boot_newest_kernel(machine: Machine) -> None:
+    """Now, and at every boot from now on."""
+    machine.state["boots-newest"] = True
+    release = kernels_of(machine)[-1]
+    machine.write("/proc/sys/kernel/osrelease", f"{release}\n")
+    _note_boot_time(machine)
+    await machine.world.patch(NODE, machine.name, {"status": {"nodeInfo": {"kernelVersion": release}}}, status=True)
 
 
 def _note_boot_time(machine: Machine) -> None:
@@ -57,6 +73,9 @@ async def _reboot(machine: Machine) -> None:
     machine.write("/proc/sys/kernel/random/boot_id", f"{machine.boot_id}\n")
     _note_boot_time(machine)
     machine.path(REBOOT_REQUIRED).unlink(missing_ok=True)
+    if machine.state.get("boots-newest"):
+        await boot_newest_kernel(machine)
+        await containerd.start(machine)
     kubelet.restart(machine)
     await machine.kubelet_up.wait()
     await world.pause(3)  # Pods can be running again before the Node tells of the new boot.

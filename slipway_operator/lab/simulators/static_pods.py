@@ -6,6 +6,8 @@ Only a manifest that changes, or goes away and comes back, gives new containers.
 import asyncio
 import hashlib
 import os
+import re
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -83,6 +85,48 @@ def running_image(machine: Machine, component: str) -> str:
     return str(pod.container["image"]) if pod else ""
 
 
+def uids(machine: Machine) -> dict[str, str]:
+    """Of the pods that the kubelet has taken up, by their containers' names."""
+    return {pod.container["name"]: _uid(machine, pod) for pod in _folder(machine).pods.values()}
+
+
+def _uid(machine: Machine, pod: _StaticPod) -> str:
+    return hashlib.sha256((machine.name + pod.text).encode()).hexdigest()[:32]
+
+
+def refusal(command: Iterable[str]) -> str:
+    """What a component says before it would act on --version. It knows every name that does not say "no such"."""
+    for word in command:
+        if word.startswith("--no-such"):
+            return f"Error: unknown flag: {word.partition('=')[0]}"
+        if gate := re.match(r"--feature-gates=.*\b(NoSuch\w*)", word):
+            return f'"command failed" err="unrecognized feature gate: {gate[1]}"'
+    return ""
+
+
+def _cause_of_crash(command: list[str]) -> str:
+    """A real API server looks at its admission plugins only when it starts in earnest."""
+    for word in command:
+        if plugin := re.match(r"--(enable-admission-plugins)=.*\b(NoSuch\w*)", word):
+            return f'"command failed" err="{plugin[1]} plugin \\"{plugin[2]}\\" is unknown"'
+    return refusal(command)
+
+
+def _log_start(machine: Machine, pod: _StaticPod, line: str = "Serving") -> None:
+    """Each container has a numbered log in its pod's folder, in the runtime's format."""
+    name = pod.container["name"]
+    folder = f"/var/log/pods/kube-system_{name}-{machine.name}_{_uid(machine, pod)}/{name}"
+    number = len(list(machine.path(folder).glob("*.log")))
+    machine.write(f"{folder}/{number}.log", f"{now()} stderr F {line}\n")
+    os.utime(machine.path(f"{folder}/{number}.log"), ns=(time.time_ns(),) * 2)  # A file system's clock is coarse.
+
+
+async def _crash(machine: Machine, pod: _StaticPod, cause: str) -> None:
+    while pod.crashing:
+        _log_start(machine, pod, cause)
+        await asyncio.sleep(0.5)
+
+
 def has_quorum(world: World) -> bool:
     return 2 * sum(is_running(machine, "etcd") for machine in world.control_planes) > len(world.control_planes)
 
@@ -105,6 +149,7 @@ def start(machine: Machine, components: Iterable[str], cause: str) -> None:
         _folder(machine).stopped[component] -= 1
         if pod := _folder(machine).pods.get(f"{component}.yaml"):
             pod.container_ids.clear()
+            _log_start(machine, pod)
         machine.world.note("up", node=machine.name, name=component, cause=cause)
 
 
@@ -175,6 +220,8 @@ async def sync(machine: Machine) -> None:
         folder.pods = {file: pod for file, pod in folder.pods.items() if file not in ended} | started
         for file, pod in ended.items():
             _replace(machine, pod, started.get(file))
+        for pod in started.values():
+            _run(machine, pod)
         for pod in ended.values():
             if pod.mirror:
                 await remove(machine.world, pod.mirror)
@@ -183,6 +230,7 @@ async def sync(machine: Machine) -> None:
 
 def _replace(machine: Machine, old: _StaticPod, new: _StaticPod | None) -> None:
     if old.crashing:
+        old.crashing = False
         start(machine, [old.container["name"]], "fault")
     if new:
         name, _, tag = new.container["image"].rpartition("/")[2].partition(":")
@@ -190,6 +238,16 @@ def _replace(machine: Machine, old: _StaticPod, new: _StaticPod | None) -> None:
         if machine.world.faults.take("image-crashes", machine.name, [name, tag]):
             new.crashing = True
             stop(machine, [new.container["name"]], "fault")
+
+
+def _run(machine: Machine, pod: _StaticPod) -> None:
+    cause = _cause_of_crash(list(map(str, pod.container.get("command", ()))))
+    if cause and not pod.crashing:
+        pod.crashing = True
+        stop(machine, [pod.container["name"]], "fault")
+        machine.world.spawn(_crash(machine, pod, cause))
+    else:
+        _log_start(machine, pod, "Error: injected fault" if pod.crashing else "Serving")
 
 
 async def restore_mirror(machine: Machine, uid: str) -> None:
@@ -215,7 +273,7 @@ async def _mirror(machine: Machine, pod: _StaticPod) -> None:
     node = await world.persist(lambda: world.kube.get(NODE, machine.name))
     if node is None:
         return
-    digest = hashlib.sha256((machine.name + pod.text).encode()).hexdigest()[:32]
+    digest = _uid(machine, pod)
     meta, spec = manifest["metadata"], manifest["spec"]
     meta["name"] += f"-{machine.name}"
     meta.setdefault("annotations", {}).update(

@@ -11,6 +11,8 @@ from slipway_operator.lab.simulators.reboot import REBOOT_REQUIRED
 
 ENVIRONMENT = ContextVar[Mapping[str, str]]("ENVIRONMENT")
 """What `env` gave the program that is running."""
+FOLDER = ContextVar[str]("FOLDER")
+"""The folder that `env` started it in."""
 
 
 def register(registry: Registry) -> None:
@@ -25,11 +27,14 @@ async def _echo(call: Call) -> None:
 async def _env(call: Call) -> None:
     words = call.args[1:] if call.args[:1] == ["-i"] else call.args
     settings = list(takewhile(lambda word: "=" in word, words))
-    before = ENVIRONMENT.set(dict(each.partition("=")[::2] for each in settings))
+    given = dict(each.partition("=")[::2] for each in settings)
+    folder = FOLDER.set(given.pop("--chdir", "/"))
+    before = ENVIRONMENT.set(given)
     try:
         code, output = await call.machine.execute(words[len(settings) :])
     finally:
         ENVIRONMENT.reset(before)
+        FOLDER.reset(folder)
     raise Exit(output, code)
 
 

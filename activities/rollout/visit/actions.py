@@ -1,4 +1,4 @@
-"""What a NodeRollout asks of an agent, besides its own commands."""
+"""What an agent does to reboot a node. Its actions on packages are in `core.packages`."""
 
 from typing import ClassVar
 

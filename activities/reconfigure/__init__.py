@@ -1,0 +1,1 @@
+"""Reconfigurations: changes to what kubeadm and the kubelets were configured with."""
