@@ -25,14 +25,19 @@ class Figures(NamedTuple):
     cordoned_seconds: float
 
 
-def measure(lab: Lab, layout: Layout, roll: Callable[[list[str]], object]) -> Figures:
-    layout.set_up(lab)
-    began, moments = observe(lab, dict.fromkeys(layout.nodes, COMMAND), roll)
+def count_moves(lab: Lab, began: float) -> int:
+    """Exits if any of them broke a budget."""
     since = [moment for moment in lab.timeline("eviction", "budget") if moment.time >= began]
     if broken := [each.name for each in since if each.event == "budget" and (each.healthy or 0) < (each.desired or 0)]:
         raise SystemExit(f"the budget {broken[0]} was broken")
+    return sum(each.event == "eviction" for each in since)
+
+
+def measure(lab: Lab, layout: Layout, roll: Callable[[list[str]], object]) -> Figures:
+    layout.set_up(lab)
+    began, moments = observe(lab, dict.fromkeys(layout.nodes, COMMAND), roll)
     cordoned = sum(moment.time - began if moment.event == "uncordon" else began - moment.time for moment in moments)
-    return Figures(moments[-1].time - began, sum(each.event == "eviction" for each in since) / layout.pods, cordoned)
+    return Figures(moments[-1].time - began, count_moves(lab, began) / layout.pods, cordoned)
 
 
 def with_worker(lab: Lab, layout: Layout, checkout: Path | None = None) -> Figures:

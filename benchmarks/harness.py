@@ -69,8 +69,8 @@ def await_true(what: str, check: Callable[[], object], seconds: float = 120) -> 
         time.sleep(0.1)
 
 
-def await_success(lab: Lab, name: str, *, every: float = 0.5) -> None:
-    while (summary := summary_of(lab.get(OPERATION.name, name))).phase != Phase.SUCCEEDED:
+def await_success(lab: Lab, name: str, *, kind: str = OPERATION.name, every: float = 0.5) -> None:
+    while (summary := summary_of(lab.get(kind, name))).phase != Phase.SUCCEEDED:
         if summary.phase == Phase.FAILED:
             raise SystemExit(f"{name} failed: {summary.message}")
         time.sleep(every)

@@ -46,11 +46,11 @@ class Layout:
         """The seconds for which nodes must be cordoned, if no eviction has to wait."""
         return len(self.nodes) * (STOP + COMMAND)
 
-    def bound(self, width: int) -> float:
+    def bound(self, width: int, command: float = COMMAND) -> float:
         """No order beats the width, nor the set whose pods must go one after another for longest."""
         rounds = -(-len(self.nodes) // width)
         longest = max(map(len, self.stateful.values()))
-        return max(rounds * (STOP + COMMAND), (longest - 1) * (STOP + START) + STOP + COMMAND)
+        return max(rounds * (STOP + command), (longest - 1) * (STOP + START) + STOP + command)
 
     def set_up(self, lab: Lab) -> None:
         """The pods are bound by hand, so that each contender meets the same layout. Later ones get the scheduler."""

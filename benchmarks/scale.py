@@ -1,4 +1,4 @@
-"""python -m benchmarks.scale [--upgrade] [NODES ...]: one rollout at each size, against the smallest."""
+"""python -m benchmarks.scale [NODES ...]: one rollout at each size, against the smallest."""
 
 import argparse
 import asyncio
@@ -13,8 +13,11 @@ from google.protobuf.message import Message
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 
+from benchmarks import patch_night
+from benchmarks.baselines.floor import connect
 from benchmarks.harness import (
     await_success,
+    await_true,
     cpu_profile,
     cycle,
     describe_machine,
@@ -23,9 +26,19 @@ from benchmarks.harness import (
     start_operation,
     verdict,
 )
+from slipway_operator.activities.context import Cluster, Context
+from slipway_operator.activities.kubeadm.driver import KubeadmDriver
+from slipway_operator.activities.kubeadm.models import OPERATION, TASK
+from slipway_operator.activities.rollout.node.records import Record
+from slipway_operator.activities.rollout.plan.store import read_plan
+from slipway_operator.core.agent_pods import AgentSettings
+from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
+from slipway_operator.core.progress import NodeProgress, progress_of
+from slipway_operator.core.status import Phase, summary_of
 from slipway_operator.lab.handle import Lab
-from slipway_operator.lab.settings import Fleet
+from slipway_operator.lab.machines.world import in_parallel
+from slipway_operator.lab.settings import NAMESPACE, Fleet
 
 WIDTH, TARGET = 20, "v1.34.3"
 
@@ -91,13 +104,64 @@ def measure(size: int, *, upgrade: bool) -> Figures:
         )
 
 
+async def record_as_done(lab: Lab, nodes: set[str], like: dict[str, NodeProgress]) -> None:
+    """Gives the nodes a copy of a real node's record in every stage, which the stage will adopt."""
+    owner = lab.get(OPERATION.name, patch_night.NAME)
+    async with connect(lab) as kube:
+        driver = KubeadmDriver(Context(Cluster(kube), AgentSettings(namespace=NAMESPACE), lab.home.release_url))
+        plan = await read_plan(driver.context, Ref.to(OPERATION, owner))
+        assert plan
+        copies = [
+            (Record(driver, plan, stage, node), f"{index}.{number}", like[stage.name].but(node=node))
+            for index, stage in enumerate(plan.stages)
+            for number, wave in enumerate(stage.waves)
+            for node in nodes.intersection(wave.nodes)
+        ]
+        await in_parallel(lambda copy: copy[0].create(owner, *copy[1:]), copies)
+
+
+def measure_maintenance(size: int, sample: int, like: dict[str, NodeProgress]) -> list[bool]:
+    """Only `sample` worker nodes are worked on. `like` takes one's record in each stage, for a larger fleet to copy."""
+    with running_lab(Fleet(workers=size, version=patch_night.FIRST, pace=0, agents="shared")) as lab:
+        workers = lab.fleet.worker_names
+        patch_night.publish(lab)
+        patch_night.start_upgrade(lab, WIDTH, paused="true", **patch_night.IN_THE_DRAIN)
+        await_true("the plan", lambda: summary_of(lab.get(OPERATION.name, patch_night.NAME)).phase == Phase.PAUSED, 600)
+        print(f"{size} nodes, {sample} of them worked on: {peak_memory(lab):.0f} MB after planning", flush=True)
+        asyncio.run(record_as_done(lab, set(workers[sample:]), like))
+        lab.slipway("resume", patch_night.NAME)
+        await_success(lab, patch_night.NAME, every=2)
+        if sorted(run.node for run in lab.ledger("upgrade node")) != sorted(len(patch_night.MINORS) * workers[:sample]):
+            raise SystemExit("the ledger does not show `kubeadm upgrade node` at each minor on just those nodes")
+        if not like:
+            records = filter(None, map(progress_of, lab.list(TASK.name)))
+            like.update({each.stage: each for each in records if each.node == workers[-1]})
+        lengths, largest = asyncio.run(histories(lab))
+        return judge_limits(peak_memory(lab), max(lengths), largest / 1024)
+
+
+def judge_limits(memory_mb: float, longest_history: int, largest_payload_kb: float) -> list[bool]:
+    return [
+        verdict("worker memory", memory_mb, 300, " MB"),
+        verdict("longest history", longest_history, 10_000, " events"),
+        verdict("largest payload", largest_payload_kb, 256, " KB"),
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--upgrade", action="store_true", help="a whole kubeadm upgrade, not one command on each node")
+    work = parser.add_mutually_exclusive_group()
+    work.add_argument("--upgrade", action="store_true", help="a whole kubeadm upgrade, not one command on each node")
+    work.add_argument("--maintenance", action="store_true", help="a whole one, on as many nodes as the smallest has")
     parser.add_argument("sizes", nargs="*", type=int, default=[50, 500, 5000], metavar="NODES")
     arguments = parser.parse_args()
     describe_machine()
     results, met = {}, []
+    if arguments.maintenance:
+        records: dict[str, NodeProgress] = {}
+        for size in sorted(arguments.sizes):
+            met += measure_maintenance(size, min(arguments.sizes), records)
+        sys.exit(not all(met))
     for size in arguments.sizes:
         results[size] = figures = measure(size, upgrade=arguments.upgrade)
         print(f"{size} nodes, {WIDTH} at a time:", ", ".join(f"{k} {v:.4g}" for k, v in figures._asdict().items()))
@@ -105,9 +169,7 @@ def main() -> None:
         met += [verdict(Figures._fields[index], figures[index], 1.5 * first[index]) for index in range(3)]
         met += [
             *([] if arguments.upgrade else [verdict("requests for each node", figures.requests_per_node, 35)]),
-            verdict("worker memory", figures.memory_mb, 300, " MB"),
-            verdict("longest history", figures.longest_history, 10_000, " events"),
-            verdict("largest payload", figures.largest_payload_kb, 256, " KB"),
+            *judge_limits(figures.memory_mb, figures.longest_history, figures.largest_payload_kb),
         ]
     sys.exit(not all(met))
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from benchmarks.chaos.evidence import Act
+from benchmarks.chaos.evidence import PREPARING, Act
 from slipway_operator.activities.fleet.plan import FLEET_UID_LABEL
 from slipway_operator.core.model import Json
 from slipway_operator.core.node_task import CHECK_IDLE
 from slipway_operator.core.nodes import CORDONED_BY
 from slipway_operator.core.objects import OWNER_UID, controller_of, dig, labels_of
+from slipway_operator.core.turns import Claim
 
 ELSEWHERE = "/another-cluster"
 """A path on the lab's API server that serves nothing. It stands for another cluster, whose requests are on record."""
@@ -57,7 +58,9 @@ def _act_of(entry: Json, tasks: dict[str, Act]) -> Act | None:
         case "patch", "nodes", None if done and "unschedulable" in spec:
             return Act(at, "uncordon", name)
         case "create", "leases", None if perhaps and name.startswith(NODE_LOCK):
-            return Act(at, "lock", name.removeprefix(NODE_LOCK), spec.get("holderIdentity", ""))
+            claim = dig(body, "metadata", "annotations", "slipway.dev/claim")
+            kind = PREPARING if claim and Claim.model_validate_json(claim).preparing else ""
+            return Act(at, "lock", name.removeprefix(NODE_LOCK), spec.get("holderIdentity", ""), kind)
         case "create", "leases", None if perhaps and name.startswith("slipway-queue-"):
             return Act(at, "queue", dig(body, "metadata", "annotations", "slipway.dev/node"), spec["holderIdentity"])
         case "delete", "leases", None if done and name.startswith(NODE_LOCK):

@@ -19,7 +19,7 @@ _TIME_TO_RETYPE = 2
 
 
 class BuiltIn(Mixture):
-    share = 5
+    share = 18
     has_standing_worker = False
     works = ("reboot", "commands", "upgrade")
 

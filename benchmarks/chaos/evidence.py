@@ -1,12 +1,15 @@
 """What happened in one cluster during a round, by the lab's ledger, timeline and audit log, and the person's notes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import dropwhile
 from math import inf
 from typing import NamedTuple
 
+from slipway_operator.activities.reconfigure.actions import ApplyConfiguration
+from slipway_operator.core.packages import InstallPackages, RestoreRuntime
 from slipway_operator.lab.records import Moment, Run, has_words
 
 GRACE = 2.0
@@ -14,7 +17,13 @@ GRACE = 2.0
 STOPS = ("cancelled", "deleted")
 HOOK = "hook-"
 """How the first argument of each `echo` in a round's hooks begins."""
-_DISRUPTIVE = ("systemctl reboot", "restart kubelet", "upgrade apply", "upgrade node")
+PREPARING = "preparing"
+"""The detail of a lock that is taken outside the window."""
+INSTALL, DOWNLOAD = "apt-get install --yes", "apt-get download"
+REVERSIBLE = (InstallPackages.name, RestoreRuntime.name, ApplyConfiguration.name)
+"""The actions in which an agent puts back what does not start."""
+_DISRUPTIVE = ("systemctl reboot", "restart kubelet", "upgrade apply", "upgrade node", INSTALL)
+Facts = Mapping[str, str]
 
 
 class Act(NamedTuple):
@@ -36,6 +45,15 @@ class Spell(NamedTuple):
     end: float = inf
 
 
+class Sight(NamedTuple):
+    """What a node's files and packages were when the round `began` or `ended`, or when the node had `failed`."""
+
+    time: float
+    when: str
+    node: str
+    facts: Facts
+
+
 class Hold(NamedTuple):
     """A time during which a resource had a node's lock."""
 
@@ -43,6 +61,7 @@ class Hold(NamedTuple):
     owner: str
     start: float
     end: float = inf
+    preparing: bool = False
 
     def covers(self, act: Act) -> bool:
         return (act.node, act.owner) == (self.node, self.owner) and self.start <= act.time < self.end
@@ -52,6 +71,8 @@ class Hold(NamedTuple):
 class Evidence:
     runs: Sequence[Run] = ()
     """Without the probes."""
+    downloads: Sequence[Run] = ()
+    sights: Sequence[Sight] = ()
     moments: Sequence[Moment] = ()
     spells: Sequence[Spell] = ()
     slipway: Sequence[Act] = ()
@@ -85,6 +106,14 @@ class Evidence:
             act for act in acts if act.what in whats and node in (None, act.node) and (not owner or act.owner in owners)
         ]
 
+    def facts(self, when: str) -> dict[str, Facts]:
+        return {sight.node: sight.facts for sight in self.sights if sight.when == when}
+
+    @property
+    def has_succeeded(self) -> bool:
+        """Of a round with one resource: with nothing left out."""
+        return bool(self.notes("saw it all done"))
+
     @cached_property
     def parents(self) -> dict[str, str]:
         """The policy or fleet of each rollout that one has made."""
@@ -96,14 +125,32 @@ class Evidence:
         for lock in self.requests("lock"):
             if not any(hold.covers(lock) for hold in holds):
                 unlocks = (act.time for act in self.requests("unlock", node=lock.node) if act.time > lock.time)
-                holds.append(Hold(lock.node, lock.owner, lock.time, min(unlocks, default=inf)))
+                holds.append(
+                    Hold(lock.node, lock.owner, lock.time, min(unlocks, default=inf), lock.detail == PREPARING)
+                )
         return holds
+
+    @cached_property
+    def preparations(self) -> list[Act]:
+        """The locks under which a node was made ready for its place in the window."""
+
+        def is_ahead(hold: Hold) -> bool:
+            later = [each for each in self.holds if each[:2] == hold[:2] and each.start > hold.start]
+            return hold.preparing and not (later and later[0].preparing)
+
+        return [Act(hold.start, "preparation", hold.node, hold.owner) for hold in self.holds if is_ahead(hold)]
 
     def hold_of(self, act: Act) -> Hold | None:
         return next((hold for hold in self.holds if hold.covers(act)), None)
 
     def order_of(self, run: Run) -> Act:
         """Slipway's last chance to hold a command back is when it writes the task, or EKS Anywhere's upgrader pod."""
+        return self.task_of(run)._replace(what=f"`{run.command}`", node=run.node, detail="")
+
+    def is_putting_back(self, run: Run) -> bool:
+        return self.task_of(run).detail == RestoreRuntime.name
+
+    def task_of(self, run: Run) -> Act:
         before = [
             act for act in self.requests("task", "look", "claim", "report", node=run.node) if act.time <= run.start
         ]
@@ -114,8 +161,7 @@ class Evidence:
         claimed = [act for act in tasks if turn and act[3:] == turn[3:]]
         alike = [act for act in tasks if act.detail == run.command]
         candidates = [act for act in alike if act in claimed] or alike or claimed or tasks
-        task = max(candidates, default=Act(run.start, "task"))
-        return Act(task.time, f"`{run.command}`", run.node, task.owner)
+        return max(candidates, default=Act(run.start, "task"))
 
     @cached_property
     def orders(self) -> list[tuple[Run, Act]]:
@@ -124,12 +170,16 @@ class Evidence:
     @cached_property
     def disruptions(self) -> list[tuple[Run, Act]]:
         disruptive = _DISRUPTIVE if self.is_rollout else ()
-        return [(run, order) for run, order in self.orders if any(has_words(run.argv, each) for each in disruptive)]
+        found = [(run, order) for run, order in self.orders if any(has_words(run.argv, each) for each in disruptive)]
+        return [(run, order) for run, order in found if not self.is_putting_back(run)]
 
     @cached_property
     def disturbances(self) -> list[Act]:
-        """Each cordon and each disruptive command, at the time that it was decided."""
-        return sorted([*self.requests("cordon"), *(order for _, order in self.disruptions)])
+        """Each cordon, disruptive command and change of configuration, at the time that it was decided."""
+        changes = [
+            act._replace(what=act.detail) for act in self.requests("task") if act.detail == ApplyConfiguration.name
+        ]
+        return sorted([*self.requests("cordon"), *changes, *(order for _, order in self.disruptions)])
 
     @cached_property
     def visits(self) -> list[tuple[Hold, Act]]:
@@ -175,6 +225,21 @@ class Evidence:
 
 def is_hook(run: Run) -> bool:
     return run.command.startswith(f"echo {HOOK}")
+
+
+def unwrapped(runs: Sequence[Run]) -> list[Run]:
+    """The ledger has a program that `env` starts twice. Faults strike the outer run, so that one stands for both."""
+    found: list[Run] = []
+    for run in runs:
+        if run.argv[0] == "env":
+            found.append(replace(run, argv=list(dropwhile(lambda word: "=" in word, run.argv[1:]))))
+        elif not any(
+            outer.argv[0] == "env" and (outer.node, outer.argv[-len(run.argv) :]) == (run.node, run.argv)
+            for outer in runs
+            if outer.start <= run.start < (outer.end or inf)
+        ):
+            found.append(run)
+    return found
 
 
 def spells_in(moments: Sequence[Moment]) -> list[Spell]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from random import Random
 from typing import Literal, NamedTuple
 
-from benchmarks.chaos import built_in, mishaps, seams, strangers, whims
+from benchmarks.chaos import built_in, configuration, mishaps, seams, strangers, visits, whims
 from benchmarks.chaos.audit import ELSEWHERE
 from benchmarks.chaos.mishaps import Strike
 from benchmarks.chaos.mixtures import Fleets, Mixture, Policies
@@ -122,6 +122,23 @@ def _has_policies(scenario: type[Scenario]) -> bool:
     return scenario is Policies
 
 
+def _has_packages(scenario: type[Scenario]) -> bool:
+    return issubclass(scenario, visits.Visits)
+
+
+def _drains_first(scenario: type[Scenario]) -> bool:
+    """A download comes before any drain, so a node that is too full for it needs room, and no override."""
+    return _reboots(scenario) and not _has_packages(scenario)
+
+
+def _rolls_out_packages(scenario: type[Scenario]) -> bool:
+    return _has_packages(scenario) and scenario.is_rollout
+
+
+def _reconfigures(scenario: type[Scenario]) -> bool:
+    return issubclass(scenario, configuration.Reconfigurations)
+
+
 FAULTS = {
     "worker killed": Fault(_restart_the_worker, _has_a_worker),
     "agents killed": Fault(lambda current, _: current.scenario.kill_agents(), lambda scenario: scenario.has_agents),
@@ -153,15 +170,24 @@ FAULTS = {
     "task deleted": Fault(mishaps.remove("NodeTask"), _runs_tasks),
     "DaemonSet deleted": Fault(mishaps.remove("DaemonSet"), _runs_tasks),
     "uncordoned": Fault(mishaps.uncordon, _reboots),
-    "control plane down": Fault(mishaps.control_plane_down, _runs_tasks, "early"),
+    "control plane down": Fault(
+        mishaps.control_plane_down, lambda each: _runs_tasks(each) and each.fleet.control_planes > 1, "early"
+    ),
     "etcd late after a reboot": Fault(mishaps.come_back_with("static-pod-stuck"), _reboots, "early"),
     "back unwell": Fault(mishaps.come_back_with("bad-condition", "bad-taint"), _runs_tasks),
     "volume attached": Fault(mishaps.attach_a_volume, _reboots),
     "full nodes": Fault(mishaps.fill_the_nodes, _runs_tasks, "before"),
-    "full node overridden": Fault(mishaps.override_a_full_node, _reboots, "before"),
+    "full node overridden": Fault(mishaps.override_a_full_node, _drains_first, "before"),
     "slow evictions": Fault(mishaps.slow_evictions, _is_rollout),
     "talkative commands": Fault(mishaps.talk, _runs_tasks, "early"),
-    "typed pause": Fault(whims.typing("pause"), _is_mixed),
+    "mirror moved on": Fault(visits.move_the_mirror(drop_old=False), _has_packages, "before"),
+    "versions dropped": Fault(visits.move_the_mirror(drop_old=True), _has_packages, "before"),
+    "installation failed": Fault(visits.fail_an_installation, _has_packages),
+    "runtime crashes": Fault(visits.spoil_the_runtime("crashes"), _rolls_out_packages, "before"),
+    "runtime unreported": Fault(visits.spoil_the_runtime("unreported"), _rolls_out_packages, "before"),
+    "value cannot start": Fault(configuration.ask_for_what_cannot_start, _reconfigures, "before"),
+    "ConfigMap edited": Fault(configuration.edit_a_config_map, _reconfigures, "last"),
+    "typed pause": Fault(whims.typing("pause"), lambda each: _is_mixed(each) or _runs_tasks(each)),
     "typed cancel": Fault(whims.typing("cancel"), _is_mixed),
     "typed delete": Fault(whims.typing("delete"), _is_mixed),
     "typed set": Fault(whims.set_pacing, _is_mixed),

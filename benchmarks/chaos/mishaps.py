@@ -244,7 +244,7 @@ def answer_stale(current: Round, _: Random) -> bool:
     with _under_a_command(current) as node:
         if not node:
             return False
-        lab.fault("fail", node, command, count=2)
+        lab.fault("fail", node, command, count=0)
     current.person.excuses += 2
     current.wait("the first failure", current.failures)
     first = current.failures()

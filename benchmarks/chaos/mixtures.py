@@ -220,14 +220,14 @@ class Mixture(Scenario):
 
 class Rollouts(Mixture):
     fleet = Mixture.fleet.model_copy(update={"control_planes": 3})
-    share = 5
+    share = 20
     works = ("reboot", "commands", "canary", "upgrade")
 
 
 class Policies(Mixture):
     """One policy for the cluster, or one for each of two pools, and a rollout of the person's own."""
 
-    share = 6
+    share = 24
     works = ("reboot", "commands")
 
     def __init__(self, lab: Lab) -> None:
@@ -310,7 +310,7 @@ class Fleets(Mixture):
     """A minor's newest patch goes to a member, soaks there, and goes on to the hub's own cluster."""
 
     fleet = Mixture.fleet.model_copy(update={"workers": 1})
-    share = 5
+    share = 18
     faults_in_a_round = 10
     works = ("reboot", "commands")
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from benchmarks.chaos import invariants
 from benchmarks.chaos.audit import NODE_LOCK, acts_in
-from benchmarks.chaos.evidence import Evidence, spells_in
+from benchmarks.chaos.evidence import DOWNLOAD, Evidence, Facts, Sight, spells_in, unwrapped
 from benchmarks.chaos.person import PATIENCE, Broken, Person, Resource
 from benchmarks.chaos.rules import breaches
 from benchmarks.harness import await_true
@@ -36,8 +36,8 @@ class Scenario(ABC):
     """What is asked of one lab, round after round."""
 
     fleet: ClassVar[Fleet] = SMALL
-    share: ClassVar[int] = 2
-    """Its weight when a run's faults are shared out."""
+    share: ClassVar[int] = 5
+    """How many of a run's 200 faults it gets."""
     faults_in_a_round: ClassVar[int] = 8
     has_agents: ClassVar[bool] = False
     has_standing_worker: ClassVar[bool] = True
@@ -50,6 +50,8 @@ class Scenario(ABC):
     reboots: ClassVar[bool] = False
     is_one_shot: ClassVar[bool] = True
     """It can be cancelled, and it leaves nothing on the nodes once it has ended, even before it is deleted."""
+    surveyed: ClassVar[tuple[str, ...]] = ()
+    """What `survey` is asked about, besides the nodes."""
 
     def __init__(self, lab: Lab) -> None:
         self.lab = lab
@@ -68,6 +70,10 @@ class Scenario(ABC):
     @abstractmethod
     def accept(self, current: "Round") -> list[str]:
         """What is wrong on the nodes, now that the work has ended."""
+
+    def survey(self, node: str) -> Facts:
+        """What the rules are to know of its files and packages."""
+        return {}
 
     def tend(self, current: "Round") -> None:  # noqa: B027
         """What else the person does each time that they look."""
@@ -117,6 +123,9 @@ class Round:
         self._later: list[tuple[float, Callable[[], object]]] = []
         self._looked_at = 0.0
         self._undone: list[str] = []
+        self._sights: list[Sight] = []
+        self._once_put_back: Callable[[], object] | None = None
+        self._surveyed: set[str] = set()
 
     @property
     def own(self) -> list[Resource]:
@@ -150,6 +159,25 @@ class Round:
         """The round goes on meanwhile, and does not end before."""
         self._later.append((time.time() + seconds, act))
 
+    def survey(self, when: str, *nodes: str) -> None:
+        fleet = self.lab.fleet
+        for node in nodes or (*fleet.control_plane_names, *fleet.worker_names, *self.scenario.surveyed):
+            if facts := self.scenario.survey(node):
+                self._sights.append(Sight(time.time(), when, node, facts))
+
+    def once_put_back(self, act: Callable[[], object]) -> None:
+        """When the subject next says that it has put something back, the node is surveyed and then this is done."""
+        self._once_put_back = act
+
+    def _see_what_is_put_back(self) -> None:
+        if self._once_put_back and "put back" in self.subject.summary.message:
+            for question in (each for each in self.person.failures(self.subject) if each.token not in self._surveyed):
+                self._surveyed.add(question.token)
+                self.survey("failed", question.node)
+                act, self._once_put_back = self._once_put_back, None
+                act()
+                return
+
     def linger(self, seconds: float) -> None:
         end = time.time() + seconds
         self.go_on("time to pass", lambda: time.time() > end)
@@ -176,6 +204,7 @@ class Round:
         for due in [each for each in self._later if each[0] <= time.time()]:
             self._later.remove(due)
             due[1]()
+        self._see_what_is_put_back()
         for resource in list(self.resources.values()):
             parent = self.resources.get(resource.parent)
             # A fleet asks its members' questions itself, and a parent that is paused is resumed first.
@@ -201,7 +230,8 @@ class Round:
         for _ in range(_MOST_EXTENSIONS):
             with suppress(TimeoutError):
                 return await_true(what, check, PATIENCE)
-            if all(run.start < time.time() - PATIENCE / 2 for lab in self.scenario.labs for run in lab.ledger()):
+            runs = (run for lab in self.scenario.labs for run in lab.ledger(probes=True))
+            if all(run.start < time.time() - PATIENCE / 2 for run in runs):
                 break
         self.note("found no way out", detail=f"waited in vain for {what}")
         unfinished = [each for each in self.resources.values() if not (each.is_gone or each.summary.finished)]
@@ -246,6 +276,7 @@ class Round:
 
         self.scenario.wind_up(self)
         self.go_on("the work to end", lambda: not self._later and all(map(has_ended, self.own)))
+        self.survey("ended")
         self._undone = self.scenario.accept(self)
         if self.scenario.is_one_shot and not self.person.has_noted("deleted"):
             _require(self._leftovers())
@@ -286,7 +317,9 @@ class Round:
         timeline = lab.timeline()
         elsewhere = {each.uid for each in self.resources.values() if each.lab is not lab and each.kind != FLEET}
         return Evidence(
-            runs=[run for run in lab.ledger() if run.start >= self.began],
+            runs=unwrapped([run for run in lab.ledger() if run.start >= self.began]),
+            downloads=[run for run in lab.ledger(DOWNLOAD, probes=True) if run.start >= self.began],
+            sights=self._sights if lab is self.lab else [],
             moments=[moment for moment in timeline if moment.time >= self.began],
             spells=[spell for spell in spells_in(timeline) if spell.end >= self.began],
             slipway=acts_in(records.read_lines(lab.home.audit, self._audit_offsets[lab])),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from random import Random
 
-from benchmarks.chaos import mixtures, scenarios
+from benchmarks.chaos import configuration, mixtures, scenarios, terminal, visits
 from benchmarks.chaos.built_in import BuiltIn
 from benchmarks.chaos.faults import FAULTS
 from benchmarks.chaos.person import Broken
@@ -19,11 +19,17 @@ from benchmarks.harness import running_lab
 
 SCENARIOS: dict[str, type[Scenario]] = {
     "mixed-built-in": BuiltIn,
+    "upgrade-visit": visits.Upgrade,
+    "security-updates": visits.SecurityUpdates,
+    "reconfiguration": configuration.Reconfigurations,
     "node-rollout": scenarios.NodeRollout,
     "mixed-policies": mixtures.Policies,
     "mixed-rollouts": mixtures.Rollouts,
     "kubeadm": scenarios.Kubeadm,
     "mixed-fleet": mixtures.Fleets,
+    "one-control-plane": configuration.OneControlPlane,
+    "adoption": configuration.Adoption,
+    "policy-visit": visits.Upkeep,
     "eks-anywhere": scenarios.EksAnywhere,
     "dataplane": scenarios.DataPlane,
     "node-observability": scenarios.NodeObservability,
@@ -51,17 +57,24 @@ def share_of(name: str, among: Sequence[str], faults: int) -> int:
     return -(-faults * SCENARIOS[name].share // sum(SCENARIOS[each].share for each in among))
 
 
-def faults_for(name: str, total: int, only: Sequence[str], seed: int) -> list[str]:
+def _first_takers(seed: int) -> dict[str, str]:
     """The seed gives each kind one scenario that draws it first, so that a whole run has every kind."""
+    chance = Random(f"{seed} takers")
+    room = {name: scenario.share for name, scenario in SCENARIOS.items()}
+    takers = {kind: [name for name in SCENARIOS if fault.applies(SCENARIOS[name])] for kind, fault in FAULTS.items()}
+    first = {}
+    for kind in sorted(filter(takers.get, takers), key=lambda kind: len(takers[kind])):
+        (first[kind],) = chance.choices(takers[kind], [room[name] for name in takers[kind]])
+        room[first[kind]] -= 1
+    return first
 
-    def is_for_another(kind: str) -> bool:
-        takers = [each for each, scenario in SCENARIOS.items() if FAULTS[kind].applies(scenario)]
-        return Random(f"{seed} {kind}").choices(takers, [SCENARIOS[each].share for each in takers]) != [name]
 
+def faults_for(name: str, total: int, only: Sequence[str], seed: int) -> list[str]:
+    first = _first_takers(seed)
     chance = Random(f"{seed} faults of {name}")
     kinds = [kind for kind in only or FAULTS if FAULTS[kind].applies(SCENARIOS[name])]
     chance.shuffle(kinds)
-    faults = list(islice(cycle(sorted(kinds, key=is_for_another)), total))
+    faults = list(islice(cycle(sorted(kinds, key=lambda kind: first[kind] != name)), total))
     chance.shuffle(faults)
     return faults
 
@@ -89,6 +102,7 @@ def run_alone(seed: int, only: Sequence[str], name: str, total: int) -> Tally:
 
 def run(scenario: Scenario, faults: Sequence[str], chance: Random) -> Tally:
     """Plays rounds until every fault has hit something. One that misses is tried again in a later round."""
+    terminal.warm_up()
     tally = Tally()
     ahead = deque(faults)
     idle_rounds = 0

@@ -28,7 +28,7 @@ from slipway_operator.lab.settings import NAMESPACE
 from slipway_operator.lab.ssh_hosts import ANSIBLE_WORKER, SshHosts
 
 _EXAMPLES = Path(__file__).parents[2] / "examples"
-_POLICY = {"slipway.dev/max-unavailable": str(WIDTH), "slipway.dev/soft-taint": "true"}
+PACING = {"slipway.dev/max-unavailable": str(WIDTH), "slipway.dev/soft-taint": "true"}
 _THREE_CONTROL_PLANES = SMALL.model_copy(update={"control_planes": 3, "workers": 3, "pace": 0.1})
 
 
@@ -60,6 +60,7 @@ def kubelets_not_at(lab: Lab, version: str, nodes: list[str]) -> list[str]:
 class Single(Scenario):
     """Each round has one resource."""
 
+    width: ClassVar[int] = WIDTH
     number = 1
     """Of the work in hand. A round that is stopped leaves its work to the next."""
 
@@ -71,12 +72,17 @@ class Single(Scenario):
     def undone(self, number: int, since: float) -> list[str]:
         """What is wrong on the nodes, now that the resource claims success."""
 
+    def set_the_scene(self, current: Round) -> None:
+        """Before the round's resource is created."""
+
     def keep_busy(self, current: Round, chance: Random, **options: str) -> None:
         if current.own:
             return
+        self.set_the_scene(current)
+        current.survey("began")
         manifest = self.manifest(self.number)
         self.kinds = {manifest["kind"], *(ROLLOUTS if self.starts_rollouts else ())}
-        current.note("allows", detail=WIDTH)
+        current.note("allows", detail=self.width)
         if self.is_rollout:
             options["gates"] = "start"
             current.note("gated")
@@ -90,15 +96,20 @@ class Single(Scenario):
 
     def accept(self, current: Round) -> list[str]:
         subject = current.subject
+        # A resource that is deleted has its last word in an Event.
+        events = [each for each in self.lab.list("Event") if each["involvedObject"].get("uid") == subject.uid]
+        last_words = [each["message"] for each in events] if subject.is_gone else [subject.summary.message]
+        current.note("read the last word", detail="\n".join(last_words))
         if subject.is_gone or subject.summary.phase != Phase.SUCCEEDED or current.person.has_noted("skipped"):
             return []
+        current.note("saw it all done")
         self.number += 1
         return self.undone(self.number - 1, current.began)
 
 
 class Kubeadm(Single):
     fleet = _THREE_CONTROL_PLANES
-    share = 7
+    share = 12
     has_agents = is_rollout = True
     command = "kubeadm upgrade"
     record_kind = "RuntimeTask"
@@ -109,7 +120,7 @@ class Kubeadm(Single):
 
     def manifest(self, number: int) -> Json:
         spec = {"upgrade": {"kubernetesVersion": f"v1.33.{number}"}}
-        return OPERATION.new("up", annotations=_POLICY) | {"spec": spec}
+        return OPERATION.new("up", annotations=PACING) | {"spec": spec}
 
     def undone(self, number: int, since: float) -> list[str]:
         fleet = self.lab.fleet
@@ -122,7 +133,7 @@ class Kubeadm(Single):
 
 class NodeRollout(Single):
     fleet = _THREE_CONTROL_PLANES
-    share = 9
+    share = 16
     has_agents = is_rollout = reboots = True
     command = "echo second"
     record_kind = "RolloutRecord"
@@ -133,7 +144,7 @@ class NodeRollout(Single):
 
     def manifest(self, number: int) -> Json:
         steps = [{"name": word, "command": ["echo", word, str(number)]} for word in ("first", "second")]
-        return NODE_ROLLOUT.new("patch", annotations=_POLICY) | {"spec": {"steps": steps, "reboot": "Always"}}
+        return NODE_ROLLOUT.new("patch", annotations=PACING) | {"spec": {"steps": steps, "reboot": "Always"}}
 
     def undone(self, number: int, since: float) -> list[str]:
         wanted = [f"echo first {number}", f"echo second {number}", "systemctl reboot"]
@@ -155,7 +166,7 @@ class MaintenancePolicy(Single):
     def manifest(self, number: int) -> Json:
         (self.lab.root(self._REBOOTED) / "run/reboot-required").touch()
         spec = {"kubernetesVersion": f"v1.33.{number}", "reboot": "IfRequired"}
-        return MAINTENANCE_POLICY.new("cluster", annotations=_POLICY) | {"spec": spec}
+        return MAINTENANCE_POLICY.new("cluster", annotations=PACING) | {"spec": spec}
 
     def undone(self, number: int, since: float) -> list[str]:
         fleet = self.lab.fleet
@@ -171,7 +182,7 @@ class MaintenancePolicy(Single):
 
 
 class EksAnywhere(Single):
-    share = 4
+    share = 8
     is_rollout = True
     command = "upgrader upgrade kubelet-kubectl"
 
@@ -207,6 +218,7 @@ class EksAnywhere(Single):
 
 
 class NodeObservability(Single):
+    share = 4
     is_one_shot = False
     _DROP_IN = "etc/systemd/system/crio.service.d/10-mco-profile-unix-socket.conf"
 
@@ -234,7 +246,7 @@ class NodeObservability(Single):
 
 
 class Gardener(Single):
-    share = 3
+    share = 8
     is_one_shot = False
 
     def __init__(self, lab: Lab) -> None:

@@ -20,6 +20,12 @@ FORKS.set_forkserver_preload(
 )
 
 
+def warm_up() -> None:
+    """On a busy machine the imports take longer than a round waits for anything."""
+    (first := FORKS.Process()).start()
+    first.join()
+
+
 class Command:
     def __init__(self, lab: Lab, words: Sequence[str], env: Mapping[str, str]) -> None:
         self.words = words

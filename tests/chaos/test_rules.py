@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.chaos.audit import ELSEWHERE, acts_in
-from benchmarks.chaos.evidence import Act, Evidence, Spell, spells_in
+from benchmarks.chaos.evidence import INSTALL, PREPARING, Act, Evidence, Sight, Spell, spells_in, unwrapped
 from benchmarks.chaos.rules import RULES, breaches
+from benchmarks.chaos.rules.configuration import CONFIG_MAPS
 from benchmarks.chaos.rules.mixtures import BACK, OUT, SET, UNSET
+from benchmarks.chaos.rules.visits import DRAINED
 from slipway_operator.lab.records import Moment, Run
 
 PATCH = Run("cp-1", ["echo", "patch"], 21, 25, 0)
@@ -99,6 +101,14 @@ def visit(owner, node, at, *commands):
     }
 
 
+def preparation(owner, node, at, command="kubeadm upgrade node"):
+    requests = [Act(at, "lock", node, owner, PREPARING), Act(at + 1, "task", node, owner, command)]
+    return {
+        "slipway": [*requests, Act(at + 3, "unlock", node, owner)],
+        "runs": [Run(node, command.split(), at + 1.1, at + 2, 0)],
+    }
+
+
 def hook(word, owner, node, at):
     return {
         "slipway": [Act(at, "task", node, owner, f"echo {word}")],
@@ -160,6 +170,11 @@ BREACHES += [
         mixed(A, B, noted((0, "gated", "a"), (0, "gated", "b"), (5, "approved", "a"))),
     ),
     ("S7: cordon on w1 after the stop", mixed(CHILD, noted((5, "cancelled", "p")))),
+    (
+        "S14: cordon on w2 with no place",
+        mixed(B, preparation("a", "w2", 13), {"slipway": [Act(15.5, "cordon", "w2", "a")]}),
+    ),
+    ("S14: `kubeadm upgrade node` on cp-1 while w1", mixed(A, preparation("a", "cp-1", 13))),
     ("S10: the same command started", mixed(noted((5, "saw a second copy", "a")))),
     ("S11: w1 ran `echo late`", mixed(visit("a", "w1", 10, "echo late"), noted((1, "read the plan", "a", '"patch"')))),
     ("S11: w1 got v1.33.3", mixed(upgrade("c2", "w1", 40, "v1.33.3"), earlier=DEV)),
@@ -204,6 +219,7 @@ BREACHES += [
     ("S16: a workflow that Slipway did not sign", mixed(UNSIGNED, noted((6, "saw a record", "a")))),
 ]
 EXCUSED |= {
+    "a node prepared beside the window": mixed(A, preparation("a", "w2", 13), visit("a", "w2", 30)),
     "two rollouts in turn": mixed(A, B),
     "the same command for two rollouts": mixed(A, visit("b", "w1", 30)),
     "a stop of another rollout": mixed(A, B, noted((25, "cancelled", "a"), (25, "paused", "a"))),
@@ -240,6 +256,111 @@ EXCUSED |= {
 }
 
 
+def action(name, node, at, *commands, failing=""):
+    """A task of `a`, for which its agent runs several commands."""
+    runs = [
+        Run(node, command.split(), at + index / 10, at + index / 10 + 0.05, int(command == failing))
+        for index, command in enumerate(commands, 1)
+    ]
+    return {"slipway": [Act(at, "task", node, "a", name)], "runs": runs}
+
+
+def in_hand(node, start, end):
+    return {"slipway": [Act(start, "lock", node, "a"), Act(end, "unlock", node, "a")]}
+
+
+def download(at):
+    return action("fetch-packages", "w2", at) | {"downloads": [Run("w2", ["apt-get", "download"], at, at + 1, 0)]}
+
+
+def surveyed(fact, **whens):
+    """For each moment, the fact's value by node."""
+    times = {"began": 0, "failed": 40, "ended": 90}
+    return {"sights": [Sight(times[when], when, n, {fact: v}) for when in whens for n, v in whens[when].items()]}
+
+
+def restarted(node, component, at):
+    return {"moments": [Moment(0, at, "static-pod", node, f"{component}:v1")]}
+
+
+def control_planes(*parts):
+    return replace(mixed(*parts), control_planes=["cp-1", "cp-2"])
+
+
+def ahead(node, at):
+    return preparation("a", node, at, "true")
+
+
+RUNTIME, KUBELET = "systemctl restart containerd", "systemctl restart kubelet"
+ONE_VISIT, DONE = noted((0, "asks for one visit")), noted((91, "saw it all done"))
+OLD = {"w1": "1", "w2": "1"}
+HALF = surveyed("package/curl", began=OLD, ended={"w1": "2", "w2": "1"})
+FLAW = noted((1, "planted a flaw", "", "runtime"))
+TTL = "kube-apiserver/event-ttl"
+ASKED = noted((0, "asks for", "", f"{TTL}=2h"), (0, "asks for no drain"))
+BEHIND = ASKED, surveyed(TTL, began={"cp-1": "1h", "cp-2": "2h"})
+APART = {"cp-1": "2h", CONFIG_MAPS: "1h"}
+LEFT_APART = ASKED, surveyed(TTL, began={"cp-1": "1h", CONFIG_MAPS: "1h"}, ended=APART)
+EDITED = noted((0, "edited", "", "kubelet/maxPods=9", "w1"))
+CRASH = action("install-packages", "w1", 14, INSTALL, RUNTIME, f"{INSTALL} old", f"{RUNTIME} ", failing=RUNTIME)
+SECOND = visit("a", "w2", 30)
+RECONFIGURED = in_hand("cp-1", 10, 20), action("apply-configuration", "cp-1", 12)
+BREACHES += [
+    ("S1: apply-configuration on cp-1 while cp-2's", control_planes(*RECONFIGURED, down("cp-2", 1, 30))),
+    ("S3: `systemctl restart kubelet` on cp-1 without a", mixed(RECONFIGURED[0], action("x", "cp-1", 12, KUBELET))),
+    ("S4: preparation on w2 before", mixed(ahead("w2", 1), SECOND, noted((0, "gated"), (9, "approved")))),
+    ("S6: w1 ran `echo more` with no answer", mixed(A, CRASH, action("run", "w1", 16, "echo more"))),
+    ("S7: apply-configuration on cp-1 after the stop", mixed(*RECONFIGURED, noted((5, "cancelled")))),
+    ("S7: preparation on w2 after the stop", mixed(ahead("w2", 9), noted((5, "cancelled")))),
+    (f"S10: w1 ran `{RUNTIME}` 2 times", mixed(A, action("install-packages", "w1", 14, RUNTIME, RUNTIME))),
+    ("S12: preparation on w2 while a was paused", mixed(ahead("w2", 9), noted((5, "paused", "a")))),
+    ("S14: 2 nodes were prepared", mixed(A, ahead("w2", 13), ahead("w3", 14), SECOND, visit("a", "w3", 50))),
+    ("S14: w2 was prepared ahead", mixed(A, ahead("w2", 13), SECOND, noted((0, "has the canary", "", "", "w1")))),
+    (f"V1: `{INSTALL}` on w1 without a cordon", mixed(A, action("install-packages", "w1", 11, INSTALL))),
+    (f"V1: `echo {DRAINED}` on w1 without a cordon", mixed(A, hook(DRAINED, "a", "w1", 19))),
+    (
+        f"V1: `{INSTALL}` on w1 under the pod",
+        mixed(visit("a", "w1", 10, INSTALL), {"moments": [Moment(0, 16, "pod-gone", "w1", "default/shop")]}),
+    ),
+    ("V2: w2 downloaded packages after", mixed(A, download(11.5))),
+    ("V3: w1 was drained 2 times", mixed(ONE_VISIT, A, visit("a", "w1", 30, "true"))),
+    ("V3: w1 was rebooted 2 times", mixed(ONE_VISIT, A, visit("b", "w1", 30))),
+    ("V4: the nodes ended with package/curl at 1, 2", mixed(HALF, DONE)),
+    ("V4: the nodes ended with package/curl", mixed(surveyed("package/curl", began=OLD, ended={"w1": "2", "w2": "3"}))),
+    ("V5: the package kubelet moved on w1", mixed(surveyed("package/kubelet", began=OLD, ended={"w1": "2"}))),
+    ("C1: w1 was left with runtime at 2", mixed(FLAW, surveyed("runtime", began=OLD, failed={"w1": "2"}, ended=OLD))),
+    ("C1: w2 was left with runtime at 2", mixed(FLAW, surveyed("runtime", began=OLD, ended={"w2": "2"}))),
+    ("C2: kube-apiserver restarted on cp-2, where", mixed(*BEHIND, restarted("cp-2", "kube-apiserver", 13))),
+    ("C2: etcd restarted on cp-1, where", mixed(*BEHIND, restarted("cp-1", "etcd", 13))),
+    ("C2: kube-apiserver restarted 2 times", mixed(*BEHIND, *[restarted("cp-1", "kube-apiserver", 13)] * 2)),
+    (
+        "C2: kube-apiserver restarted on cp-1 while cp-2",
+        control_planes(*BEHIND, in_hand("cp-2", 5, 15), restarted("cp-1", "kube-apiserver", 13)),
+    ),
+    ("C3: cp-1 has kube-apiserver/event-ttl at 2h", mixed(*LEFT_APART, noted((91, "read the last word", "", "cp-1")))),
+    ("C3: cp-1 has kube-apiserver/event-ttl at 2h", mixed(ASKED, surveyed(TTL, began=APART, ended=APART), DONE)),
+    ("C4: the edit of kubelet/maxPods on w1", mixed(EDITED, surveyed("kubelet/maxPods", began=OLD, ended=OLD))),
+]
+EXCUSED |= {
+    "the next node prepared": mixed(A, ahead("w2", 13), SECOND, ahead("w3", 31), visit("a", "w3", 50)),
+    "a whole visit": mixed(
+        ONE_VISIT, download(1), visit("a", "w1", 10, INSTALL, f"echo {DRAINED}", "systemctl reboot")
+    ),
+    "a cordon that is written twice": mixed(ONE_VISIT, A, {"slipway": [Act(15, "cordon", "w1", "a")]}),
+    "a runtime that is put back at once": mixed(A, CRASH),
+    "a runtime that is put back after a stop": mixed(
+        A, noted((13, "cancelled")), action("restore-runtime", "w1", 16, INSTALL, RUNTIME)
+    ),
+    "a node that a stop has left behind": mixed(HALF),
+    "a flaw that was mended": mixed(
+        FLAW, noted((50, "mended the flaw")), surveyed("runtime", began=OLD, failed=OLD, ended={"w1": "2"})
+    ),
+    "a restart of what differs": control_planes(*BEHIND, *RECONFIGURED, restarted("cp-1", "kube-apiserver", 13)),
+    "a difference that is named": mixed(*LEFT_APART, noted((91, "read the last word", "", "no ConfigMap, but cp-1."))),
+    "an edit that stays": mixed(EDITED, surveyed("kubelet/maxPods", began=OLD, ended={"w1": "9"})),
+}
+
+
 @pytest.mark.parametrize(("breach", "evidence"), BREACHES, ids=[breach for breach, _ in BREACHES])
 def test_a_breach_is_found_by_its_rule_and_no_other(breach, evidence):
     found = breaches(evidence)
@@ -248,7 +369,7 @@ def test_a_breach_is_found_by_its_rule_and_no_other(breach, evidence):
 
 
 def test_every_rule_has_been_seen_to_fail():
-    assert {breach.partition(":")[0] for breach, _ in BREACHES} == RULES.keys() == {f"S{n}" for n in range(1, 17)}
+    assert {breach.partition(":")[0] for breach, _ in BREACHES} == RULES.keys() >= {f"S{n}" for n in range(1, 17)}
 
 
 @pytest.mark.parametrize("excuse", EXCUSED)
@@ -263,6 +384,12 @@ def test_a_command_that_two_rollouts_have_asked_for_is_that_of_the_one_whose_tas
         slipway=[Act(time, what, "w1", owner, f"echo {SET}") for time, what, owner in requests],
     )
     assert [order.owner for _, order in seen.orders] == ["a", "b"]
+
+
+def test_a_program_that_env_starts_counts_once():
+    outer, inner = Run("w1", ["env", "A=1", "apt-get", "x"], 1, 4, 0), Run("w1", ["apt-get", "x"], 2, 3, 0)
+    again = replace(inner, start=5, end=6)
+    assert unwrapped([outer, inner, again]) == [replace(outer, argv=inner.argv), again]
 
 
 def test_spells_pair_each_fall_with_its_return():

@@ -1,9 +1,12 @@
-"""The sixteen safety rules. Each reads the evidence of one round in one cluster, and yields what breaks it."""
+"""The safety rules, and those of visits and of configuration.
+
+Each reads the evidence of one round in one cluster, and yields what breaks it.
+"""
 
 from collections.abc import Callable, Iterator
 
 from benchmarks.chaos.evidence import Evidence
-from benchmarks.chaos.rules import mixtures, rollouts
+from benchmarks.chaos.rules import configuration, mixtures, rollouts, visits
 
 RULES: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "S1": rollouts.quorum,
@@ -22,6 +25,15 @@ RULES: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "S14": mixtures.limits_belong_to_the_cluster,
     "S15": mixtures.every_wait_has_a_way_out,
     "S16": mixtures.private_by_default,
+    "V1": visits.only_while_drained,
+    "V2": visits.downloads_come_first,
+    "V3": visits.one_visit,
+    "V4": visits.the_same_versions,
+    "V5": visits.kubernetes_stays,
+    "C1": configuration.what_fails_goes_back,
+    "C2": configuration.only_what_differs_restarts,
+    "C3": configuration.the_config_maps_say_what_runs,
+    "C4": configuration.edits_survive,
 }
 
 

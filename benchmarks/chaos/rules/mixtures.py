@@ -6,10 +6,13 @@ from math import inf
 
 from benchmarks.chaos.evidence import GRACE, HOOK, STOPS, Act, Evidence, Hold
 from slipway_operator.core.versions import Version
+from slipway_operator.lab.records import has_words
 
 OUT, BACK, SET, UNSET = (f"{HOOK}{word}" for word in ("out", "back", "set", "unset"))
 """What the hook for each node, and the one that runs once, echo before and afterwards."""
 _HALTS = {"paused": "resumed", "suspended": "unsuspended", "left alone": "took up"}
+_PREPARES = "upgrade node"
+"""On a worker node, this only writes the files that its next kubelet will read."""
 _MOST_TRIES = 5
 """How often a policy may drain a node for one request."""
 
@@ -28,7 +31,7 @@ def what_was_approved_runs(seen: Evidence) -> Iterator[str]:
 
 
 def the_latest_intent_wins(seen: Evidence) -> Iterator[str]:
-    for act in seen.disturbances:
+    for act in (*seen.disturbances, *seen.preparations):
         for halt, release in _HALTS.items():
             if any(note.time + GRACE < act.time < end for note, end in seen.spans(halt, release, act.owner)):
                 yield f"{act.what} on {act.node} while {seen.name(act.owner)} was {halt}"
@@ -88,8 +91,12 @@ def _outside(start: float, end: float, gaps: list[tuple[float, float]]) -> float
 
 
 def limits_belong_to_the_cluster(seen: Evidence) -> Iterator[str]:
+    """A lock that is only for preparing takes no room, so nothing under it may take the node out of service."""
+    for act in seen.disturbances:
+        if (hold := seen.hold_of(act)) and hold.preparing and not has_words(act.what.strip("`").split(), _PREPARES):
+            yield f"{act.what} on {act.node} with no place in the window"
     for hold, began, first in _turns(seen):
-        beside = [other for other, _ in seen.visits if other.node != hold.node and other.start < began]
+        beside = [other for other, _ in _in_the_window(seen) if other.node != hold.node and other.start < began]
         beside = [other for other in beside if first.time < other.end and _counts(seen, other, first.time)]
         # A node that is at rest takes up room, but only one that is worked on sets a limit for other rollouts.
         working = [each for each in beside if not (_is_halted(seen, each, first.time) or _is_paused(seen, each, began))]
@@ -97,15 +104,45 @@ def limits_belong_to_the_cluster(seen: Evidence) -> Iterator[str]:
         # The round's HealthCheck allows no node down.
         if len(beside) >= (1 if seen.notes("added a health check") else limit):
             yield f"{first.what} on {hold.node} while {', '.join(other.node for other in beside)} was in hand"
-    for hold, first in seen.visits:
+    for hold, first in _in_the_window(seen):
         if any(note.time + GRACE < hold.start and first.time < end for note, end in seen.spans("degraded", "mended")):
             yield f"{first.what} on {hold.node} while the HealthCheck did not hold"
     yield from _hooks_hold(seen)
+    yield from _few_are_prepared(seen)
+
+
+def _few_are_prepared(seen: Evidence) -> Iterator[str]:
+    """A window's worth. Where a budget holds those back, others are prepared for the places that are free."""
+
+    def turn_of(act: Act) -> float:
+        """One that needs nothing never waits. One that is given its place locks as the next begins to prepare."""
+        turns = (hold.start for hold in seen.holds if hold[:2] == act[2:4] and hold.start > act.time)
+        return min(turns, default=act.time)
+
+    for act in seen.preparations:
+        theirs = [hold for hold in seen.holds if hold.owner == act.owner and not hold.preparing]
+        waiting = [
+            each
+            for each in seen.preparations
+            if each.owner == act.owner and each.time <= act.time < turn_of(each) - GRACE
+        ]
+        width = _width(seen, act.owner, act.time)
+        free = width - sum(hold.start <= act.time < hold.end for hold in theirs)
+        if len(waiting) > width + max(0, free) * any(each.event == "budget" for each in seen.moments):
+            yield f"{len(waiting)} nodes were prepared for a window of {width}"
+        for canary in seen.notes("has the canary", "soaks", owner=act.owner):
+            ends = [hold.end for hold in theirs if hold.node == canary.node]
+            if act.node not in (canary.node, *seen.control_planes) and ends and act.time < min(ends):
+                yield f"{act.node} was prepared ahead of the canary"
+
+
+def _in_the_window(seen: Evidence) -> list[tuple[Hold, Act]]:
+    return [(hold, first) for hold, first in seen.visits if not hold.preparing or hold.node in seen.control_planes]
 
 
 def _turns(seen: Evidence) -> Iterator[tuple[Hold, float, Act]]:
     """When each turn began, and its first disturbance. A node that queues with its lock takes another turn."""
-    for hold, first in seen.visits:
+    for hold, first in _in_the_window(seen):
         yield hold, hold.start, first
         for queued in filter(hold.covers, seen.requests("queue")):
             again = next((act for act in seen.disturbances if hold.covers(act) and act.time > queued.time), None)

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
 from math import inf
 
-from benchmarks.chaos.evidence import GRACE, STOPS, Act, Evidence, Spell, is_hook
-from slipway_operator.lab.records import has_words
+from benchmarks.chaos.evidence import GRACE, REVERSIBLE, STOPS, Act, Evidence, Spell, is_hook
+from slipway_operator.lab.records import Run, has_words
 from slipway_operator.lab.simulators.machine_config import DAEMON
 
 _CONTROL_PLANE_PARTS = ("kubelet", "etcd", "kube-apiserver")
@@ -42,9 +41,10 @@ def no_work_on_a_busy_node(seen: Evidence) -> Iterator[str]:
 def checked_before_the_blow(seen: Evidence) -> Iterator[str]:
     for run, order in seen.disruptions:
         is_reboot = has_words(run.argv, "systemctl reboot")
-        if not _held(seen, order, "lock", "unlock"):
+        if not held(seen, order, "lock", "unlock"):
             yield f"{order.what} on {run.node} without its lock"
-        if (is_reboot or has_words(run.argv, "restart kubelet")) and not _held(seen, order, "cordon", "uncordon"):
+        needs_a_drain = is_reboot or (has_words(run.argv, "restart kubelet") and not seen.notes("asks for no drain"))
+        if needs_a_drain and not held(seen, order, "cordon", "uncordon"):
             yield f"{order.what} on {run.node} without a cordon"
         for spell in seen.spells:
             if is_reboot and spell[:2] == (run.node, "volume") and spell.start + GRACE <= order.time < spell.end:
@@ -83,14 +83,18 @@ def one_answer_for_one_question(seen: Evidence) -> Iterator[str]:
     for node, owner in {(order.node, order.owner) for _, order in seen.orders}:
         answers = seen.notes("answered", node=node, owner=owner)
         runs = [run for run, order in seen.orders if order[2:4] == (node, owner) and run.argv[0] != DAEMON]
-        for failed, later in pairwise(runs):
+        for failed in (run for run in runs if run.exit):
+            task = seen.task_of(failed)
+            way_back = [run for run in runs if task.detail in REVERSIBLE and seen.task_of(run) == task]
+            if not (later := next((run for run in runs if run.start > failed.start and run not in way_back), None)):
+                continue
             undoes = is_hook(later) and seen.notes(*STOPS, owner=owner)
-            if failed.exit and not undoes and not any(failed.start < act.time < later.start for act in answers):
+            if not undoes and not any(failed.start < act.time < later.start for act in answers):
                 yield f"{node} ran `{later.command}` with no answer to the failure of `{failed.command}`"
 
 
 def a_stop_is_a_stop(seen: Evidence) -> Iterator[str]:
-    for act in seen.disturbances:
+    for act in (*seen.disturbances, *seen.preparations):
         if act.time > seen.first_note(*STOPS, owner=act.owner) + GRACE:
             yield f"{act.what} on {act.node} after the stop"
     for phase, cause in (("Deleting", "to delete"), ("Cancelled", "to cancel")):
@@ -121,14 +125,22 @@ def deadlines_and_sizes_hold(seen: Evidence) -> Iterator[str]:
 
 
 def no_command_repeats_unasked(seen: Evidence) -> Iterator[str]:
-    """Hooks wrap each stage, so theirs may run again each time that the node is locked."""
-    successes = Counter(
-        (run.node, run.command, order.owner, seen.hold_of(order) if is_hook(run) else None)
-        for run, order in seen.orders
-        if run.exit == 0
-    )
+    """Hooks wrap each stage, so theirs may run again each time that the node is locked. A retry redoes
+    what was put back.
+    """
+
+    def occasion(run: Run, order: Act) -> object:
+        if (action := seen.task_of(run).detail) in REVERSIBLE:
+            return action, sum(act.time < run.start for act in seen.notes("answered", node=run.node, owner=order.owner))
+        return seen.hold_of(order) if is_hook(run) else None
+
+    succeeded = [(run, order) for run, order in seen.orders if run.exit == 0]
+    successes = Counter((run.node, run.command, order.owner, occasion(run, order)) for run, order in succeeded)
+    # What is put back is started a second time.
+    may_go_back = seen.notes("planted a flaw") or any(run.exit for run in seen.runs)
+    twice = {run.command for run in seen.runs if run.argv[0] == "systemctl" and seen.task_of(run).detail in REVERSIBLE}
     for (node, command, *_), times in successes.items():
-        if times > 1:
+        if times > (2 if may_go_back and command in twice else 1):
             yield f"{node} ran `{command}` {times} times"
     for note in seen.notes("saw a second copy"):
         yield f"the same command started the work of {seen.name(note.owner)} again"
@@ -143,7 +155,7 @@ def _let_go_during(seen: Evidence, spell: Spell, *releases: str) -> list[Act]:
     return [act for act in seen.requests(*releases, node=spell.node, owner=owner) if spell.start <= act.time < until]
 
 
-def _held(seen: Evidence, order: Act, take: str, give: str) -> bool:
+def held(seen: Evidence, order: Act, take: str, give: str) -> bool:
     """Whether its resource had the cordon or the lock, or lost it to the person too late to know."""
     lost = [act for act in seen.notes(give, node=order.node) if act.time + GRACE <= order.time]
     own = seen.requests(take, node=order.node, owner=order.owner)
@@ -159,6 +171,6 @@ def _unapproved(seen: Evidence) -> Iterator[str]:
 
     anyone = min(map(free_from, {hold.owner for hold in seen.holds} or {""}))
     hooks = [order for run, order in seen.orders if is_hook(run)]
-    for act in (*seen.disturbances, *hooks, *seen.requests("eviction")):
+    for act in (*seen.disturbances, *hooks, *seen.preparations, *seen.requests("eviction")):
         if act.time < (free_from(act.owner) if act.owner else anyone):
             yield f"{act.what} on {act.node or 'a node'} before the approval"

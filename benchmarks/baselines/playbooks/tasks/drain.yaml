@@ -1,0 +1,3 @@
+- name: Drain
+  ansible.builtin.command:
+    argv: [kubectl, drain, "{{ inventory_hostname }}", --ignore-daemonsets]

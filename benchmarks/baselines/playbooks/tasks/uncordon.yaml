@@ -1,0 +1,3 @@
+- name: Uncordon
+  ansible.builtin.command:
+    argv: [kubectl, uncordon, "{{ inventory_hostname }}"]
