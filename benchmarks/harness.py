@@ -21,6 +21,8 @@ from slipway_operator.lab.settings import Fleet
 def running_lab(
     fleet: Fleet, *, audit: bool = False, worker: bool = True, tuned: bool = True, temporal: bool = True
 ) -> Iterator[Lab]:
+    # An install has bytecode. Without it, Temporal's sandbox would compile the workflows anew for every node.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory(prefix="slipway-benchmark-") as folder:
         lab = Lab.up(Path(folder), fleet, audit=audit, worker=False, temporal=temporal, detached=False)
         try:

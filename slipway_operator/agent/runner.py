@@ -21,6 +21,7 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.watch import watch_objects
 
 _WHILE_BUSY = 1.0
+_BETWEEN_NOTES = 1.0
 
 
 class Agent:
@@ -98,11 +99,13 @@ class Agent:
         await self._write_status(task, lambda _: {"status": status})
 
     async def _tell(self, task: Json, notes: asyncio.Queue[str]) -> None:
-        """Only the latest note is written, so that a slow API server holds nothing up."""
+        """Only the latest note is written, and late, so that a brief task costs the API server no write for them."""
         while True:
             note = await notes.get()
-            if notes.empty():
-                task = await self._write_status(task, partial(_note, note)) or task
+            await asyncio.sleep(_BETWEEN_NOTES)
+            while not notes.empty():
+                note = notes.get_nowait()
+            task = await self._write_status(task, partial(_note, note)) or task
 
     async def _write_status(self, task: Json, change: Callable[[Json], Json]) -> Json | None:
         pause = 0.2
