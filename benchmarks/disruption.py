@@ -68,7 +68,7 @@ def run_layout(lab: Lab, seed: int, against: Path | None, *, baselines: bool) ->
         )
     ours = results.pop(_OURS)
     return [
-        verdict("time against the bound", ours.seconds / bound, 1.15, "x"),
+        verdict("time against the bound", ours.seconds / bound, 1.05, "x"),
         *(verdict(f"time against {name}", ours.seconds, theirs.seconds, " s") for name, theirs in results.items()),
         verdict("moves for each pod", ours.moves_per_pod, 1.2),
         verdict("cordoned node-seconds against the work", ours.cordoned_seconds / layout.work, 1.2, "x"),
