@@ -274,9 +274,13 @@ def download(at):
 
 
 def surveyed(fact, **whens):
-    """For each moment, the fact's value by node."""
+    """For each moment, the fact's value by node, or None where it has none."""
     times = {"began": 0, "failed": 40, "ended": 90}
-    return {"sights": [Sight(times[when], when, n, {fact: v}) for when in whens for n, v in whens[when].items()]}
+    return {
+        "sights": [
+            Sight(times[when], when, n, {fact: v} if v else {}) for when in whens for n, v in whens[when].items()
+        ]
+    }
 
 
 def restarted(node, component, at):
@@ -295,6 +299,7 @@ RUNTIME, KUBELET = "systemctl restart containerd", "systemctl restart kubelet"
 ONE_VISIT, DONE = noted((0, "asks for one visit")), noted((91, "saw it all done"))
 OLD = {"w1": "1", "w2": "1"}
 HALF = surveyed("package/curl", began=OLD, ended={"w1": "2", "w2": "1"})
+ON_ONE = {"w1": "1", "w2": None}
 FLAW = noted((1, "planted a flaw", "", "runtime"))
 TTL = "kube-apiserver/event-ttl"
 ASKED = noted((0, "asks for", "", f"{TTL}=2h"), (0, "asks for no drain"))
@@ -326,6 +331,10 @@ BREACHES += [
     ("V3: w1 was drained 2 times", mixed(ONE_VISIT, A, visit("a", "w1", 30, "true"))),
     ("V3: w1 was rebooted 2 times", mixed(ONE_VISIT, A, visit("b", "w1", 30))),
     ("V4: the nodes ended with package/curl at 1, 2", mixed(HALF, DONE)),
+    (
+        "V4: the nodes ended with package/linux-1 at 1, none",
+        mixed(DONE, surveyed("package/linux-1", began=dict.fromkeys(OLD), ended=ON_ONE)),
+    ),
     ("V4: the nodes ended with package/curl", mixed(surveyed("package/curl", began=OLD, ended={"w1": "2", "w2": "3"}))),
     ("V5: the package kubelet moved on w1", mixed(surveyed("package/kubelet", began=OLD, ended={"w1": "2"}))),
     ("C1: w1 was left with runtime at 2", mixed(FLAW, surveyed("runtime", began=OLD, failed={"w1": "2"}, ended=OLD))),
@@ -352,6 +361,7 @@ EXCUSED |= {
         A, noted((13, "cancelled")), action("restore-runtime", "w1", 16, INSTALL, RUNTIME)
     ),
     "a node that a stop has left behind": mixed(HALF),
+    "a kernel that an earlier stop left on one": mixed(DONE, surveyed("package/linux-1", began=ON_ONE, ended=ON_ONE)),
     "a flaw that was mended": mixed(
         FLAW, noted((50, "mended the flaw")), surveyed("runtime", began=OLD, failed=OLD, ended={"w1": "2"})
     ),

@@ -49,10 +49,12 @@ def one_visit(seen: Evidence) -> Iterator[str]:
 
 
 def the_same_versions(seen: Evidence) -> Iterator[str]:
-    """Work that was stopped or skipped leaves some nodes where they were."""
+    """Work that was stopped or skipped leaves some nodes where they were, and with kernels that the others skip."""
     before, after = seen.facts("began"), seen.facts("ended")
     for fact in {fact for facts in after.values() for fact in facts if fact.startswith(PACKAGE)}:
-        counted = [node for node in after if seen.has_succeeded or after[node].get(fact) != before[node].get(fact)]
+        changed = [node for node in after if after[node].get(fact) != before[node].get(fact)]
+        is_for_all = seen.has_succeeded and (changed or all(fact in facts for facts in after.values()))
+        counted = after if is_for_all else changed
         if len(versions := {after[node].get(fact, "none") for node in counted}) > 1:
             yield f"the nodes ended with {fact} at {', '.join(sorted(versions))}"
 
