@@ -41,6 +41,8 @@ from slipway_operator.lab.machines.world import in_parallel
 from slipway_operator.lab.settings import NAMESPACE, Fleet
 
 WIDTH, TARGET = 20, "v1.34.3"
+_LARGEST_SAMPLE = 199
+"""With the control plane, one page. A later page reads no records, so each copy would take a workflow to adopt."""
 
 
 class Figures(NamedTuple):
@@ -155,6 +157,8 @@ def main() -> None:
     work.add_argument("--maintenance", action="store_true", help="a whole one, on as many nodes as the smallest has")
     parser.add_argument("sizes", nargs="*", type=int, default=[50, 500, 5000], metavar="NODES")
     arguments = parser.parse_args()
+    if arguments.maintenance and min(arguments.sizes) > _LARGEST_SAMPLE:
+        parser.error(f"--maintenance needs a fleet of at most {_LARGEST_SAMPLE} nodes as its sample")
     describe_machine()
     results, met = {}, []
     if arguments.maintenance:
