@@ -28,7 +28,10 @@ def test_three_control_planes_finish_kubeadm_before_any_kubelet_is_replaced(make
     wait_until(lambda: agents(lab) == ["controller-agent-up"])
     up.until("Succeeded")
 
-    assert [(run.node, run.command) for run in lab.ledger() if "daemon-reload" not in run.argv] == [
+    ran = [(run.node, run.command) for run in lab.ledger() if "daemon-reload" not in run.argv]
+    # The second worker node is prepared while the first is drained, so either of those two commands may come first.
+    ran[7:9] = sorted(ran[7:9])
+    assert ran == [
         ("cp-1", f"kubeadm upgrade apply {TARGET} --yes"),
         ("cp-2", "kubeadm upgrade node"),
         ("cp-3", "kubeadm upgrade node"),

@@ -44,6 +44,11 @@ def children(lab):
     return [marks["policy.slipway.dev/work"] for marks in found]
 
 
+def await_children(lab, *works):
+    """A policy deletes a child only after its status has the result."""
+    wait_until(lambda: tuple(children(lab)) == works, f"the policy's children to be {works}")
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "whole", [pytest.param(False, id="short"), pytest.param(True, id="whole", marks=pytest.mark.slow)]
@@ -93,7 +98,7 @@ def test_a_cluster_is_kept_up_with_kubectl_alone(make_lab, whole):
             lab.execute(node, "touch", "/run/reboot-required")
         assert not (lab.root(node) / "run/reboot-required").exists()
 
-    wait_until(lambda: children(lab) == ["upgrade", "reboot" if whole else "upgrade", "reboot"])
+    await_children(lab, "upgrade", "reboot" if whole else "upgrade", "reboot")
     assert_nothing_left(lab)
     assert "Up to date: 3 nodes at v1.34.3" in lab.slipway("list", "mpol").stdout
     if not whole:
@@ -114,7 +119,8 @@ def test_with_everything_due_each_node_is_cordoned_once(make_lab):
 
     assert [each.node for each in lab.timeline("cordon")] == nodes
     assert [run.node for run in lab.ledger("systemctl reboot")] == nodes
-    assert (set(kubelets(lab).values()), children(lab)) == ({"v1.34.3"}, ["upgrade"])
+    assert set(kubelets(lab).values()) == {"v1.34.3"}
+    await_children(lab, "upgrade")
     for node in nodes:
         assert lab.call("installed", node=node).items() >= (updates | {"curl": "8.0.1-1"}).items()
     expiry = datetime.fromisoformat(policy.status["certificates"]["expiry"])
@@ -196,11 +202,12 @@ def test_what_holds_a_policy_back(make_lab):
     await_reason(policy, "AwaitingApproval")
     lab.kubectl("delete", policy.status["active"], "--wait=false")
     await_reason(policy, "RolloutDeleted")
+    await_children(lab, "upgrade")
     stays(lambda: children(lab) == ["upgrade"], seconds=1)
     assert lab.slipway("retry", "cluster").exit_code == 0
     await_reason(policy, "AwaitingApproval")
     policy.delete()
-    wait_until(lambda: not children(lab))
+    await_children(lab)
     assert lab.ledger("kubeadm upgrade") == []
 
     lab.delete("ValidatingAdmissionPolicyBinding", COMMANDS_POLICY)
@@ -267,7 +274,8 @@ def test_certificate_expiry_is_a_metric(make_lab):
         return [round((value - time.time()) / 86400) for value in values]
 
     wait_until(lambda: days_left() == [100])
-    assert (children(lab), lab.ledger()) == ([], [])
+    await_children(lab)
+    assert lab.ledger() == []
 
 
 def test_an_edit_after_the_end_and_a_node_left_out_show_in_the_status(make_lab):
