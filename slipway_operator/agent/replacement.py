@@ -5,11 +5,9 @@ kubelet cannot start the agent's pod anew without an API server, so systemd puts
 if the agent is away for too long, before the new ones have proved themselves.
 """
 
-import asyncio
 import shlex
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -18,8 +16,6 @@ from slipway_operator.agent.host import sync_folder
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.node_task import Action
 
-SHORTEST_PROBATION = 2.0
-_LONGEST_PROBATION = 10.0
 _MARGIN = timedelta(minutes=2)
 """Covers a probation and the last slow probe, so that the timer never overtakes an agent that is alive."""
 _SCRIPT = "put-back.sh"
@@ -162,25 +158,3 @@ async def _disarm(work: Work) -> None:
     (host.path(_WANTED) / _AT_BOOT).unlink(missing_ok=True)
     host.path(f"{_UNITS}/{_AT_BOOT}").unlink(missing_ok=True)
     await host.execute(["systemctl", "stop", f"{_TIMER}.timer"])
-
-
-async def until_clear(obstacle: Callable[[], Awaitable[str]], patience: timedelta, *, probation: float = 0) -> str:
-    """Returns the obstacle that outlasted the patience.
-
-    A component can answer and then die. With a `probation`, the way must stay clear for that long, and also for as
-    long as it took to clear, within reason.
-    """
-    began = time.monotonic()
-    cleared_after = None
-    while True:
-        why = await obstacle()
-        waited = time.monotonic() - began
-        if why:
-            cleared_after = None
-            if waited >= patience.total_seconds():
-                return why
-        else:
-            cleared_after = waited if cleared_after is None else cleared_after
-            if not probation or waited - cleared_after >= max(probation, min(cleared_after, _LONGEST_PROBATION)):
-                return ""
-        await asyncio.sleep(0.25)

@@ -1,9 +1,9 @@
 """Restarting one of the node's services, and telling whether it has come up. None of it needs the API server."""
 
-import asyncio
-import time
+from datetime import timedelta
 
 from slipway_operator.agent.host import Host
+from slipway_operator.agent.probation import CrashLoop, Probation, until_clear
 from slipway_operator.agent.work import Check, Tell, Work
 from slipway_operator.core.text import count
 
@@ -23,36 +23,24 @@ async def restart(work: Work, unit: str, name: str) -> None:
 async def comes_up(
     host: Host, unit: str, answers: Check | None, patience: float, tell: Tell, probation: float = 0
 ) -> bool:
-    """A service can answer and then die, so it must stay well for twice as long as it took to get there.
+    """`probation` is the least time for which it must stay well. One that cannot be asked gets the longest."""
+    seen: list[int] = []
 
-    `probation` is the least time for which it must stay well.
-    """
-    began = time.monotonic()
-    first_restarts = None
-    well_since = None
-    waited = 0.0
-    told = -1
-    while True:
+    async def obstacle() -> str:
         state = await host.unit_state(unit, "ActiveState,NRestarts")
         restarts = int(state.get("NRestarts") or 0)
-        first_restarts = restarts if first_restarts is None else first_restarts
-        if state.get("ActiveState") == "failed" or restarts - first_restarts >= _CRASH_LOOP:
-            return False
-        if (crashes := restarts - first_restarts) != told:
-            told = crashes
+        crashes = restarts - (seen[0] if seen else restarts)
+        if state.get("ActiveState") == "failed" or crashes >= _CRASH_LOOP:
+            raise CrashLoop("it keeps crashing")
+        if restarts not in seen:
+            seen.append(restarts)
             crashed = f"; it has crashed {count(crashes, 'time')}{await _last_error(host, unit)}" if crashes else ""
             tell(f"{'the kubelet' if unit == 'kubelet' else unit} to come up{crashed}")
-        if state.get("ActiveState") == "active" and (not answers or await answers()):
-            well_since = waited if well_since is None else well_since
-            due = min(2 * well_since, _LONGEST_PROBATION) if answers else _LONGEST_PROBATION
-            if waited - well_since >= max(due, probation):
-                return True
-        elif waited >= patience:
-            return False
-        else:
-            well_since = None
-        await asyncio.sleep(0.25)
-        waited = time.monotonic() - began
+        is_well = state.get("ActiveState") == "active" and (not answers or await answers())
+        return "" if is_well else "it does not answer"
+
+    least = probation if answers else _LONGEST_PROBATION
+    return not await until_clear(obstacle, timedelta(seconds=patience), Probation(least, _LONGEST_PROBATION))
 
 
 async def last_log_lines(host: Host, unit: str) -> str:

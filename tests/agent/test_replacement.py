@@ -13,8 +13,9 @@ import pytest
 from slipway_operator.activities.kubeadm.actions import Rehearse
 from slipway_operator.agent import containers, kubelet
 from slipway_operator.agent.host import Finished, Host
+from slipway_operator.agent.probation import Probation, until_clear
 from slipway_operator.agent.reconfiguration.restarts import ControlPlane, StaticPod
-from slipway_operator.agent.replacement import Restart, is_unsettled, keep, replace, until_clear
+from slipway_operator.agent.replacement import Restart, is_unsettled, keep, replace
 from slipway_operator.agent.work import Work, unfinished_task
 
 FILES = ("/etc/kubernetes/manifests/etcd.yaml", "/etc/kubernetes/pki/a.key", "/etc/kubernetes/manifests/api.yaml")
@@ -153,7 +154,7 @@ async def test_a_component_that_answers_and_then_dies_has_not_come_up():
     async def obstacle():
         return next(answers)
 
-    assert await until_clear(obstacle, timedelta(0), probation=3600) == "dead"
+    assert await until_clear(obstacle, timedelta(0), Probation(3600)) == "dead"
 
 
 async def test_only_a_container_of_another_pod_counts_and_a_crash_loop_is_given_up_on(tmp_path, monkeypatch):

@@ -8,8 +8,9 @@ from slipway_operator.activities.kubeadm.cluster import with_tag
 from slipway_operator.activities.kubeadm.etcd import version_of
 from slipway_operator.agent import containers, static_pods
 from slipway_operator.agent.etcd import MANIFEST, Etcd
+from slipway_operator.agent.probation import Probation, until_clear
 from slipway_operator.agent.releases import fetch_images
-from slipway_operator.agent.replacement import SHORTEST_PROBATION, Restart, is_unsettled, keep, replace, until_clear
+from slipway_operator.agent.replacement import Restart, is_unsettled, keep, replace
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.etcd import CheckEtcd
 from slipway_operator.core.model import Json
@@ -48,7 +49,7 @@ class _Member(Restart):
                 return str(error)
             return await etcd.ailment(etcd.urls[0]) if is_wanted(running) else f"the kubelet still runs {running}"
 
-        return await until_clear(obstacle, self.action.patience, probation=SHORTEST_PROBATION)
+        return await until_clear(obstacle, self.action.patience, Probation())
 
 
 async def upgrade_etcd(action: UpgradeEtcd, work: Work) -> None:

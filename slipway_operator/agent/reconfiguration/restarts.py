@@ -11,8 +11,9 @@ from functools import partial
 from slipway_operator.activities.kubeadm.cluster import mapping_in
 from slipway_operator.agent import containers, kubelet, static_pods
 from slipway_operator.agent.host import Host
-from slipway_operator.agent.replacement import SHORTEST_PROBATION, Restart, kept_copy, until_clear
-from slipway_operator.agent.work import ActionFailed, Work
+from slipway_operator.agent.probation import SHORTEST_PROBATION, CrashLoop, Probation, until_clear
+from slipway_operator.agent.replacement import Restart, kept_copy
+from slipway_operator.agent.work import Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.text import count, format_duration, parse_duration
 
@@ -101,17 +102,14 @@ class StaticPod(Restart):
                 seen.append(container)
                 crashes = container.restarts - seen[0].restarts
                 if is_new and crashes >= _CRASH_LOOP:
-                    raise ActionFailed(f"it crashed {count(crashes, 'time')}")
+                    raise CrashLoop(f"it crashed {count(crashes, 'time')}")
                 if crashes:
                     self.work.tell(f"{self.name} to come up; it has crashed {count(crashes, 'time')}")
                     return "it keeps crashing"
             return await ailment(host, self.name)
 
         probation = max(probation, SHORTEST_PROBATION if containers.probe_url(self._pod()) else _WITHOUT_A_PROBE)
-        try:
-            return await until_clear(obstacle, self.patience, probation=probation)
-        except ActionFailed as crashing:
-            return str(crashing)
+        return await until_clear(obstacle, self.patience, Probation(probation))
 
 
 def _time_to_lead(flags: Mapping[str, str]) -> float:
