@@ -26,8 +26,6 @@ from slipway_operator.core.text import some
 from slipway_operator.kube.client import Kube
 
 _MOST_NAMED = 20
-_NOT_SEEN_TO_END = ("timed out after", "given up on")
-"""The log of a node that was skipped keeps only these words of the engine's to show that."""
 
 
 def has_it(progress: NodeProgress) -> bool:
@@ -71,8 +69,8 @@ class Standing:
 
     def _see(self, progress: NodeProgress) -> None:
         node = progress.node
-        failures = [entry.message for entry in progress.log if entry.title == APPLY and entry.result == "failed"]
-        is_unseen = any(words in message for message in failures[-1:] for words in _NOT_SEEN_TO_END)
+        failures = [entry for entry in progress.log if entry.title == APPLY and entry.result == "failed"]
+        is_unseen = bool(failures) and failures[-1].gave_up
         if UNDO in progress.data:
             self.undos[node] = Undo.model_validate(progress.data[UNDO])
         if _was_changed(progress):

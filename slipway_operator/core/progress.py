@@ -64,6 +64,8 @@ class Outcome(Model):
     """The node's `busy` from now on. None leaves it as it is."""
     lost_turn: bool = False
     """Its rollout was cancelled meanwhile, so another may have gone ahead, even if that was taken back."""
+    gave_up: bool = False
+    """It failed because a wait was ended, so nobody knows how the thing that it waited for went."""
 
     @classmethod
     def failure(cls, message: str) -> Self:
@@ -90,6 +92,7 @@ class LogEntry(Model):
     output: str = ""
     message: str = ""
     """A failure's cause."""
+    gave_up: bool = False
 
 
 class NodeState(Model):
@@ -264,6 +267,7 @@ class NodeProgress(NodeState):
             exit_code=outcome.exit_code,
             output=outcome.output,
             message=first_line(outcome.message)[:500] if result == "failed" else "",
+            gave_up=outcome.gave_up,
         )
         return self.but(log=_within_limits([*self.log, entry]))
 

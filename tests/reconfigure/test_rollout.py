@@ -144,6 +144,21 @@ def test_a_later_failure_leaves_one_command_that_mends_it(make_lab, in_full):
     assert_nothing_left(lab)
 
 
+def test_a_node_whose_change_was_not_seen_to_end_may_have_it(make_lab):
+    lab = make_lab(workers=0, pace=0)
+    before = stored(lab, KUBELET)
+    lab.fault("hang", "cp-1", "restart kubelet")
+    job = reconfigure(lab, kubelet={"containerLogMaxFiles": 7})
+    wait_until(lambda: lab.ledger("restart kubelet"))
+    job.set(command_timeout="1s")
+    job.until("Failed", "timed out")
+    job.set(command_timeout=None)
+    lab.clear_faults()
+    job.answer("skip-node")
+    assert "kubelet-config, but it may be on cp-1." in job.until("Succeeded").message
+    assert (stored(lab, KUBELET), kubelet_setting(lab, "cp-1", "containerLogMaxFiles")) == (before, 7)
+
+
 def test_one_that_has_lost_its_plan_still_names_the_nodes_that_it_reached(make_lab):
     lab = make_lab(workers=1, pace=0)
     lab.fault("fail", "worker-1", "restart kubelet")

@@ -38,7 +38,7 @@ _SIGNAL_TIMEOUT = timedelta(seconds=3)
 MAY_STILL_RUN = "a command may still run there"
 GIVEN_UP = Outcome.failure(
     "its command was given up on, and may still run.\nTo leave the node out, skip it with --whole-node."
-)
+).but(gave_up=True)
 
 
 class WaitReason(NamedTuple):
@@ -238,8 +238,8 @@ class NodeRun:
             )
         finally:
             await reporter.close()
-        waited = format_duration(limit(self.policy))
-        return outcome or Outcome.failure(f"timed out after {waited}, waiting for {self.unanswered or reporter.reason}")
+        why = f"timed out after {format_duration(limit(self.policy))}, waiting for {self.unanswered or reporter.reason}"
+        return outcome or Outcome.failure(why).but(gave_up=True)
 
     async def _in_full(self, reason: WaitReason, interruptible: bool) -> WaitReason:
         """Whatever is awaited, a node that is not Ready is named. That, or a cancellation, calls for a way out."""
