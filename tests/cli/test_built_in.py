@@ -365,9 +365,12 @@ def test_a_bad_image_is_named_a_failure_lets_others_finish_and_a_damaged_databas
     mirror = {"SLIPWAY_PYTHON_IMAGE": "mirror.example/python:3.13"}
     assert "Succeeded" in slipway(*reboot, **mirror).stdout
 
-    lab.fault("hang", "worker-1", "upgrade node")
+    lab.fault("hang", "worker-1", "restart kubelet")
+    lab.fault("hang", "worker-2", "upgrade node")
     lab.fault("fail", "worker-2", "restart kubelet")
     failing = start(*UPGRADE, "--max-unavailable", "2", "--yes", **mirror)
+    wait_until(lambda: lab.ledger("restart kubelet", node="worker-1"))
+    lab.clear_faults("hang", "worker-2")
     failing.until_it_says(f"Staying until operation/{NAME}")
     lab.clear_faults("hang")
     assert (failing.exit_code(), cordoned(lab), kubelets(lab)["worker-1"]) == (1, {"worker-2"}, TARGET)
@@ -381,9 +384,9 @@ def test_a_bad_image_is_named_a_failure_lets_others_finish_and_a_damaged_databas
 @pytest.mark.slow
 def test_helm_takes_over_in_the_middle(bare):
     lab, slipway, start = bare()
-    lab.fault("hang", "worker-1", "upgrade node")
+    lab.fault("hang", "worker-1", "restart kubelet")
     command = start(*UPGRADE, "--yes")
-    wait_until(lambda: lab.ledger("upgrade node"))
+    wait_until(lambda: lab.ledger("restart kubelet", node="worker-1"))
 
     # Its hook and its pods would need a container engine, so the test runs what they would.
     helm = install(["kubernetes-helm=4.2.0", "docker-compose=5.5.1"]) / "helm"

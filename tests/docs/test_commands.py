@@ -61,6 +61,10 @@ def test_the_readme(read):
     reader.words["--soak 10m"] = "--soak 1s"
     reader.types("slipway upgrade")
     assert set(kubelets(lab).values()) == {TARGET}
+    lab.call("real_packages")
+    lab.call("publish", packages={"openssl": "3.0.2-1"}, security=True)
+    reader.types("slipway reboot")
+    assert {lab.call("installed", node=node)["openssl"] for node in kubelets(lab)} == {"3.0.2-1"}
 
 
 @pytest.mark.slow
@@ -236,6 +240,8 @@ def test_install(read):
     reader.words |= {"/UID": f"/{job.uid}", "helm install": "helm install --dry-run=server --take-ownership"}
     reader.words["helm upgrade"] = "helm upgrade --install --dry-run=server --take-ownership --set temporal.address=t:1"
     reader.types("helm upgrade")
+    reader.words["workflow terminate"] = "workflow terminate --yes"
+    assert "Started batch" in reader.types("temporal workflow terminate")
 
 
 @pytest.mark.slow
