@@ -111,7 +111,7 @@ def run(scenario: Scenario, faults: Sequence[str], chance: Random) -> Tally:
         before = tally.struck.total()
         tally.rounds += 1
         try:
-            for share, name in _draw(ahead, scenario.faults_in_a_round, chance):
+            for share, name in _draw(ahead, scenario.faults_in_a_round, idle_rounds, chance):
                 if hit := _strike(current, name, share, chance):
                     tally.struck[name] += 1
                 else:
@@ -131,8 +131,11 @@ def run(scenario: Scenario, faults: Sequence[str], chance: Random) -> Tally:
     return tally
 
 
-def _draw(ahead: deque[str], most: int, chance: Random) -> list[tuple[float, str]]:
-    """A round's faults in their order, each with the share of the work that is to be done before it strikes."""
+def _draw(ahead: deque[str], most: int, idle_rounds: int, chance: Random) -> list[tuple[float, str]]:
+    """A round's faults in their order, each with the share of the work that is to be done before it strikes.
+
+    Where all nodes finish together, only a small share is reached in time. So each round without a hit halves them.
+    """
     names: list[str] = []
     for name in list(ahead):
         when = FAULTS[name].when
@@ -141,7 +144,7 @@ def _draw(ahead: deque[str], most: int, chance: Random) -> list[tuple[float, str
             names.append(name)
             ahead.remove(name)
     names.sort(key=lambda name: _ORDER.index(FAULTS[name].when))
-    shares = sorted(chance.uniform(0, 0.8) for _ in names)
+    shares = sorted(chance.uniform(0, 0.8 / 2**idle_rounds) for _ in names)
     return [(share * (FAULTS[name].when in ("any", "last")), name) for share, name in zip(shares, names, strict=True)]
 
 
