@@ -19,9 +19,11 @@ from benchmarks.harness import (
     verdict,
 )
 from benchmarks.timing import median_first_action, median_hand_off, observe, slipway
+from slipway_operator.core.objects import dig
 from slipway_operator.lab.handle import Lab
 from slipway_operator.lab.settings import Fleet
 from slipway_operator.worker.registry import all_apis, served_by
+from slipway_operator.worker.signing.key import KEY_SECRET
 
 _HAND_OFFS, _STARTS, _IDLE_SECONDS = 7, 7, 20
 
@@ -74,8 +76,12 @@ def idle(lab: Lab, nodes: list[str]) -> list[bool]:
     before = len(lab.audit())
     time.sleep(_IDLE_SECONDS)
     served = {each.kind.plural for each in served_by(all_apis())}
-    requests = [(entry["verb"], entry.get("objectRef", {}).get("resource")) for entry in lab.audit()[before:]]
-    others = [(verb, what) for verb, what in requests if verb != "watch" and not (verb == "list" and what in served)]
+    of_resync = {("get", "secrets", KEY_SECRET), *(("list", each, None) for each in served)}
+    requests = [
+        (entry["verb"], dig(entry, "objectRef", "resource"), dig(entry, "objectRef", "name"))
+        for entry in lab.audit()[before:]
+    ]
+    others = [each for each in requests if each[0] != "watch" and each not in of_resync]
     print(f"idle for {_IDLE_SECONDS} s: {len(requests)} requests, of which other than watch or resync: {others}")
     return [verdict("requests while idle, beyond watches and the resync", len(others), 0)]
 
