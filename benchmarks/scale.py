@@ -31,6 +31,7 @@ from slipway_operator.activities.kubeadm.driver import KubeadmDriver
 from slipway_operator.activities.kubeadm.models import OPERATION, TASK
 from slipway_operator.activities.rollout.node.records import Record
 from slipway_operator.activities.rollout.plan.store import read_plan
+from slipway_operator.activities.rollout.stage import PAGE
 from slipway_operator.core.agent_pods import AgentSettings
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
@@ -41,7 +42,7 @@ from slipway_operator.lab.machines.world import in_parallel
 from slipway_operator.lab.settings import NAMESPACE, Fleet
 
 WIDTH, TARGET = 20, "v1.34.3"
-_LARGEST_SAMPLE = 199
+_LARGEST_SAMPLE = PAGE - 1
 """With the control plane, one page. A later page reads no records, so each copy would take a workflow to adopt."""
 
 

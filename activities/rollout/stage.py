@@ -24,7 +24,7 @@ from slipway_operator.core.schedule import failure_token
 from slipway_operator.core.status import Event
 from slipway_operator.kube import events
 
-_PAGE = 200
+PAGE = 200
 _MOST_TOLD = 20
 _TAINTS_AT_ONCE = 10
 _AGENTS_AT_ONCE = 10
@@ -56,12 +56,12 @@ class WaveActivities:
                 return Page(nodes=begun, done=done, begun=True, stands_in=True)
             if fresh:
                 return Page(nodes=[NodeState(node=fresh[0])], done=done, begun=bool(known), stands_in=True)
-        more = len(fresh) > _PAGE
+        more = len(fresh) > PAGE
         return Page(
-            nodes=[*begun, *(NodeState(node=node) for node in fresh[:_PAGE])],
+            nodes=[*begun, *(NodeState(node=node) for node in fresh[:PAGE])],
             done=done,
             more=more,
-            end=order.index(fresh[_PAGE]) if more else 0,
+            end=order.index(fresh[PAGE]) if more else 0,
             begun=bool(known or call.finished),
         )
 
@@ -145,7 +145,7 @@ class WaveActivities:
         for start in range(0, len(wanted), _AGENTS_AT_ONCE):
             if await agents.start(wanted[start : start + _AGENTS_AT_ONCE]) and wanted[start + _AGENTS_AT_ONCE :]:
                 await asyncio.sleep(_BETWEEN_AGENTS)
-        if len(plan.agent_nodes) > _PAGE:
+        if len(plan.agent_nodes) > PAGE:
             await agents.keep_only(set(wanted))
 
     @activity.defn(name="soak-canaries")

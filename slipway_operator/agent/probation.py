@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 SHORTEST_PROBATION = 2.0
+CRASHES_IN_A_LOOP = 3
 
 
 class Probation(NamedTuple):

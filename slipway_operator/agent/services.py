@@ -3,11 +3,10 @@
 from datetime import timedelta
 
 from slipway_operator.agent.host import Host
-from slipway_operator.agent.probation import CrashLoop, Probation, until_clear
+from slipway_operator.agent.probation import CRASHES_IN_A_LOOP, CrashLoop, Probation, until_clear
 from slipway_operator.agent.work import Check, Tell, Work
 from slipway_operator.core.text import count
 
-_CRASH_LOOP = 3
 _LONGEST_PROBATION = 30.0
 
 
@@ -30,7 +29,7 @@ async def comes_up(
         state = await host.unit_state(unit, "ActiveState,NRestarts")
         restarts = int(state.get("NRestarts") or 0)
         crashes = restarts - (seen[0] if seen else restarts)
-        if state.get("ActiveState") == "failed" or crashes >= _CRASH_LOOP:
+        if state.get("ActiveState") == "failed" or crashes >= CRASHES_IN_A_LOOP:
             raise CrashLoop("it keeps crashing")
         if restarts not in seen:
             seen.append(restarts)

@@ -238,8 +238,10 @@ class NodeRun:
             )
         finally:
             await reporter.close()
+        if outcome:
+            return outcome
         why = f"timed out after {format_duration(limit(self.policy))}, waiting for {self.unanswered or reporter.reason}"
-        return outcome or Outcome.failure(why).but(gave_up=True)
+        return Outcome.failure(why).but(gave_up=True)
 
     async def _in_full(self, reason: WaitReason, interruptible: bool) -> WaitReason:
         """Whatever is awaited, a node that is not Ready is named. That, or a cancellation, calls for a way out."""

@@ -11,13 +11,12 @@ from functools import partial
 from slipway_operator.activities.kubeadm.cluster import mapping_in
 from slipway_operator.agent import containers, kubelet, static_pods
 from slipway_operator.agent.host import Host
-from slipway_operator.agent.probation import SHORTEST_PROBATION, CrashLoop, Probation, until_clear
+from slipway_operator.agent.probation import CRASHES_IN_A_LOOP, SHORTEST_PROBATION, CrashLoop, Probation, until_clear
 from slipway_operator.agent.replacement import Restart, kept_copy
 from slipway_operator.agent.work import Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.text import count, format_duration, parse_duration
 
-_CRASH_LOOP = 3
 _WITHOUT_A_PROBE = 30.0
 """The kubelet restarts a crashed container within this time, which is then the only sign of the crash."""
 _USUAL_LEASE = timedelta(seconds=15)
@@ -101,7 +100,7 @@ class StaticPod(Restart):
             if container not in seen:
                 seen.append(container)
                 crashes = container.restarts - seen[0].restarts
-                if is_new and crashes >= _CRASH_LOOP:
+                if is_new and crashes >= CRASHES_IN_A_LOOP:
                     raise CrashLoop(f"it crashed {count(crashes, 'time')}")
                 if crashes:
                     self.work.tell(f"{self.name} to come up; it has crashed {count(crashes, 'time')}")
