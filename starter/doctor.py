@@ -17,6 +17,7 @@ from slipway_operator.activities.context import Context
 from slipway_operator.activities.fleet import api as fleet
 from slipway_operator.activities.fleet import tokens
 from slipway_operator.activities.fleet.members import list_members
+from slipway_operator.activities.rollout.plan.warnings import read_trial_notice
 from slipway_operator.core.agent_pods import AGENT_ACCOUNT
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import SERVICE_ACCOUNT, Kind
@@ -127,6 +128,9 @@ class Doctor:
         version = await context.kube.request("GET", "/version")
         server = (await context.kube.credentials.current()).server
         yield _ok("cluster", f"{server} runs {version['gitVersion']}")
+        if notice := await read_trial_notice(context.kube):
+            detail, _, fix = notice.partition(". ")
+            yield _fault("trial", detail, fix, serious=False)
         if (served := await built_in_apis(context.kube, self._settings)) is not None:
             self._built_in = True
             async for finding in _built_in(context, select_apis(self._settings.apis or served or ["kubeadm"])):

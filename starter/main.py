@@ -52,7 +52,7 @@ _JOBS = {
     },
     "Check and repair a cluster": {
         "certs": ("recover.certs", "Show when the control planes' certificates expire."),
-        "rollback": ("recover.rollback", "Drain nodes, and put back the kubelets that they ran before an upgrade."),
+        "rollback": ("recover.rollback", "Put back the kubelets, or the control plane, from before an upgrade."),
     },
     "Work on many clusters": {"fleet": ("fleet.COMMANDS", "Manage the clusters that a FleetRollout can reach.")},
     "Look after Slipway": {

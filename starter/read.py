@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from slipway_operator.activities.rollout.plan.warnings import read_trial_notice
 from slipway_operator.core.errors import BadInput
 from slipway_operator.starter.built_in import is_unattended, see_through
 from slipway_operator.starter.flags import (
@@ -49,10 +50,12 @@ async def status(
 ) -> None:
     async with named(scope, name, announce=False) as resource:
         rows = [NodeRow.of(progress) async for progress in resource.records()]
+        trial = await read_trial_notice(resource.context.kube)
         if output == Format.JSON:
-            say_json(resource_json(resource) | {"nodes": [row.json() for row in most_telling(rows, len(rows))]})
+            nodes = [row.json() for row in most_telling(rows, len(rows))]
+            say_json(resource_json(resource) | {"nodes": nodes} | ({"trial": trial} if trial else {}))
         else:
-            say(*status_lines(resource, rows, len(rows) if every_row else _MOST_ROWS))
+            say(*status_lines(resource, rows, len(rows) if every_row else _MOST_ROWS), *(["", trial] if trial else []))
         if await is_unattended(resource):
             warn(f"No command is working on it now. To go on, run: slipway watch {resource.ref.argument}")
 

@@ -13,16 +13,23 @@ import typer
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.kubeadm.certificates import Certificate
 from slipway_operator.activities.kubeadm.discovery import read_control_plane
-from slipway_operator.activities.kubeadm.models import OPERATION, REPORT_CERTIFICATES, ROLL_BACK
+from slipway_operator.activities.kubeadm.models import (
+    OPERATION,
+    REPORT_CERTIFICATES,
+    ROLL_BACK,
+    ROLL_BACK_CONTROL_PLANE,
+)
 from slipway_operator.activities.kubeadm.plan import certificate_report_spec
 from slipway_operator.activities.kubeadm.rollback import is_rollback, nodes_asked_for, part_asked_for, rollback_spec
 from slipway_operator.activities.kubeadm.steps import KUBELET_BEFORE
+from slipway_operator.activities.kubeadm.trial import refuse_if_committed
+from slipway_operator.activities.kubeadm.way_back import version_before, way_back_spec
 from slipway_operator.activities.rollout.plan.store import read_plan
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.nodes import essentials, kubelet_version
+from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, essentials, kubelet_version
 from slipway_operator.core.objects import annotations_of, dig, fit, name_of
 from slipway_operator.core.progress import State
 from slipway_operator.core.status import PREFIX, Phase
@@ -32,7 +39,7 @@ from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import changes_to
 from slipway_operator.starter.built_in import built_in_for
 from slipway_operator.starter.flags import Format, Launch, OnlyPlan, Output, PacingFlags, ScopeFlags, Wait, Yes
-from slipway_operator.starter.launch import launch
+from slipway_operator.starter.launch import First, launch
 from slipway_operator.starter.resources import Resource, connected, everything, find, kind_named, served_kinds
 from slipway_operator.starter.steer import request_cancel
 from slipway_operator.starter.views.status import unheard
@@ -42,7 +49,8 @@ _INHERITED = (
     *("binary-dir", "drain-force", "drain-delete-emptydir-data", "drain-grace-period", "drain-timeout"),
     *("ignore-do-not-evict", "wait-for-pods"),
 )
-_WITHOUT_IT = "If the upgrade has been deleted, leave out its name, and give the kubelet's version with --to."
+_PURPOSE = f"{PREFIX}purpose"
+_WITHOUT_IT = "If the upgrade has been deleted, leave out its name, and give the earlier version with --to."
 _REPORT_PATIENCE = timedelta(minutes=5)
 _UNHEARD_AFTER = timedelta(seconds=10)
 
@@ -53,7 +61,12 @@ async def rollback(
     selector: Annotated[
         str, typer.Option("--selector", "-l", metavar="SELECTOR", help="The nodes with these labels.")
     ] = "",
-    to: Annotated[str, typer.Option("--to", metavar="VERSION", help="A kubelet that the nodes have kept.")] = "",
+    control_plane: Annotated[
+        bool, typer.Option("--control-plane", help="Take back a trial or a patch of the control plane, not kubelets.")
+    ] = False,
+    to: Annotated[
+        str, typer.Option("--to", metavar="VERSION", help="A kubelet that the nodes have kept, or the earlier patch.")
+    ] = "",
     cancel: Annotated[bool, typer.Option("--cancel", help="First cancel the upgrade, unless it has ended.")] = False,
     plan: OnlyPlan = False,
     output: Output = Format.TEXT,
@@ -63,19 +76,59 @@ async def rollback(
     scope: ScopeFlags,
     pacing: PacingFlags,
 ) -> None:
-    if not (name or to):
+    if not (name or to or control_plane):
         raise BadInput("Give the NAME of the upgrade, or the kubelet's version with --to.")
     if cancel and not name:
         raise BadInput("--cancel: give the NAME of the upgrade that is to be cancelled.")
-    if bool(node) == bool(selector):
-        raise BadInput("Say which nodes to roll back, with either --node or --selector.")
+    if bool(node) + bool(selector) + control_plane != 1:
+        raise BadInput("Say which nodes to roll back, with one of --node, --selector and --control-plane.")
     try:
         version = Version.parse(to) if to else None
     except ValueError as error:
         raise BadInput(f"--to: {error}.") from None
     how = Launch(plan=plan, output=output, wait=wait, yes=yes)
     async with connected(scope) as context:
-        await _roll_back(context, name, node or [], selector, version, pacing, how, cancel=cancel)
+        if control_plane:
+            await _roll_back_control_plane(context, name, version, pacing, how, cancel=cancel)
+        else:
+            await _roll_back(context, name, node or [], selector, version, pacing, how, cancel=cancel)
+
+
+async def _roll_back_control_plane(
+    context: Context, name: str, to: Version | None, pacing: Mapping[str, str], how: Launch, *, cancel: bool
+) -> None:
+    upgrade = await _find_upgrade(context, name) if name else None
+    if upgrade and not dig(upgrade.obj, "spec", "upgrade"):
+        raise BadInput(f"{upgrade.ref} is not an upgrade. To see those that there are, run: slipway list operation")
+    plane = await read_control_plane(context.kube)
+    version = to or version_before(plane, await read_plan(context, upgrade.ref) if upgrade else None)
+    refuse_if_committed(plane, await context.kube.list(NODE, labels=CONTROL_PLANE_LABEL), version)
+    under_way = await _under_way(context)
+    for each in [] if how.plan else under_way:
+        is_named = upgrade and each.ref == upgrade.ref
+        if dig(each.obj, "spec", "upgrade") and not (Controls.of(each.obj).stop or (cancel and is_named)):
+            end = "Add --cancel to end it" if is_named else f"Name it, and add --cancel: {each.ref.argument}"
+            raise BadInput(f"{each.ref} has not ended, and would undo the rollback. {end}")
+    if not (under_way or plane.trials or max([plane.configured or version, *plane.versions()]) > version):
+        raise BadInput(f"The control plane is not on trial, and is no newer than {version}. Nothing is to go back.")
+    options = _inherited(upgrade, "binary-dir", "ignore-findings") | {**pacing, _PURPOSE: ROLL_BACK_CONTROL_PLANE}
+    first = _cancelling(upgrade) if cancel else None
+    await launch(context, OPERATION, "rollback-control-plane", way_back_spec(version), options, how, first)
+
+
+async def _under_way(context: Context) -> list[Resource]:
+    operations = [served for served in served_kinds() if served.kind == OPERATION]
+    return [each for each in await everything(context, None, operations) if not each.summary.finished]
+
+
+def _inherited(upgrade: Resource | None, *options: str) -> dict[str, str]:
+    given = annotations_of(upgrade.obj) if upgrade else {}
+    return {PREFIX + key: given[PREFIX + key] for key in options if PREFIX + key in given}
+
+
+def _cancelling(upgrade: Resource | None) -> First:
+    is_going_on = upgrade and not upgrade.summary.finished
+    return partial(request_cancel, upgrade, wait=False, needs_worker=False) if upgrade and is_going_on else None
 
 
 async def _roll_back(
@@ -98,8 +151,7 @@ async def _roll_back(
     if upgrade and (untouched := set(names) - versions.keys() if versions else set(asked)):
         ref = upgrade.ref
         raise BadInput(f"{ref} has replaced no kubelet on {some(untouched)}. See: slipway status {ref.argument}")
-    operations = [served for served in served_kinds() if served.kind == OPERATION]
-    under_way = [each for each in await everything(context, None, operations) if not each.summary.finished]
+    under_way = await _under_way(context)
     wanted = _begun_already(under_way, versions, asked) or {
         node: version
         for node, version in versions.items()
@@ -116,12 +168,9 @@ async def _roll_back(
     if going_on and not cancel:
         warn(f"warning: {going_on.ref} goes on with its other nodes. To end it: slipway cancel {going_on.ref.argument}")
     spec = rollback_spec(wanted, everyone, (await read_control_plane(context.kube)).versions())
-    given = annotations_of(upgrade.obj) if upgrade else {}
-    options = {PREFIX + key: given[PREFIX + key] for key in _INHERITED if PREFIX + key in given}
-    options |= {**pacing, f"{PREFIX}purpose": ROLL_BACK}
+    options = _inherited(upgrade, *_INHERITED) | {**pacing, _PURPOSE: ROLL_BACK}
     stem = fit(f"rollback-{min(wanted)}" + (f"-and-{len(wanted) - 1}-more" if len(wanted) > 1 else ""), 60)
-    first = partial(request_cancel, going_on, wait=False, needs_worker=False) if going_on and cancel else None
-    await launch(context, OPERATION, stem, spec, options, how, first)
+    await launch(context, OPERATION, stem, spec, options, how, _cancelling(upgrade) if cancel else None)
 
 
 async def _find_upgrade(context: Context, name: str) -> Resource:
@@ -186,12 +235,12 @@ async def _ask_for_report(context: Context, *, alone: bool) -> list[Resource]:
         each
         for each in await everything(context, None, [served])
         if re.fullmatch("certs-[0-9a-f]{6}", each.ref.name)
-        and annotations_of(each.obj).get(f"{PREFIX}purpose") == REPORT_CERTIFICATES
+        and annotations_of(each.obj).get(_PURPOSE) == REPORT_CERTIFICATES
         and (alone or datetime.fromisoformat(each.obj["metadata"]["creationTimestamp"]) < stale_at)
     ]
     for each in left:
         await context.kube.delete(each.ref)
-    options = {f"{PREFIX}purpose": REPORT_CERTIFICATES, f"{PREFIX}agent-timeout": "3m"}
+    options = {_PURPOSE: REPORT_CERTIFICATES, f"{PREFIX}agent-timeout": "3m"}
     manifest = OPERATION.new(f"certs-{secrets.token_hex(3)}", annotations=options)
     created = await context.kube.create(OPERATION, manifest | {"spec": certificate_report_spec()})
     return [*left, Resource(context, served, created)]

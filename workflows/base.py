@@ -30,7 +30,7 @@ from slipway_operator.workflows.calls import (
     show_in_ui,
 )
 
-GENERATION = 5
+GENERATION = 6
 """Raise it with any change to what a workflow calls. Workers then replace the running workflows; see worker.migrate."""
 GENERATION_MEMO = "generation"
 """Versions 0.1.0 and 0.2.0 wrote none."""

@@ -1,4 +1,4 @@
-"""One stage: its waves in order, each through a sliding window of nodes, with approvals and the canaries' soak."""
+"""One stage: its waves in order, each through a sliding window of nodes, with approvals, a soak or a trial."""
 
 import asyncio
 
@@ -18,6 +18,8 @@ from slipway_operator.activities.rollout.payloads import (
     Page,
     StageJob,
     StageResult,
+    TrialCall,
+    TrialNews,
     WaveCall,
 )
 from slipway_operator.activities.rollout.stage import WaveActivities
@@ -36,6 +38,7 @@ from slipway_operator.core.schedule import (
     WaveState,
     decide,
 )
+from slipway_operator.core.status import Question
 from slipway_operator.core.text import format_duration
 from slipway_operator.workflows.base import (
     CHANGED,
@@ -109,6 +112,8 @@ class StageWorkflow:
                     return False
                 case NextPage():
                     self._continue_as_new(wave, 0 if self._state.nodes else page.end)
+                case Done() if self._state.at.stage.is_trial:
+                    wave += await self._trial()
                 case Done() if page.stands_in:
                     await self._soak()
                 case Done():
@@ -229,6 +234,26 @@ class StageWorkflow:
         lasted = await run_activity(WaveActivities.soak, _wave_call(self._state.at), "Soak the canaries")
         self._inbox.put(ControlsChanged())
         return lasted
+
+    async def _trial(self) -> bool:
+        """True commits. False means that it has failed or was stopped, so that the wave must be looked at again."""
+        state = self._state
+        await self._children.stop_agents(state.at)
+        news = TrialNews()
+        while not (news.ending or state.controls.stop or state.controls.lost):
+            if history_is_long():
+                self._continue_as_new(state.at.wave_index, 0)
+            if news.reason:
+                asked = [Question(answer="approve", token=news.token)] if news.token else []
+                await self._status.show(state, Wait(news.reason, asked))
+            controls = state.controls
+            call = TrialCall(
+                **dict(_wave_call(state.at)), fingerprint=controls.fingerprint, approved=controls.approve, shown=news
+            )
+            news = await run_activity(WaveActivities.watch_trial, call, "Watch the trial")
+            self._inbox.put(ControlsChanged())
+            await self._apply_events()
+        return news.ending == "passed"
 
     async def _cancel_resource(self, _: object = None) -> None:
         await cancel_resource(self._job.owner)

@@ -32,7 +32,7 @@ from slipway_operator.activities.eks_anywhere.plan import (
     stages_for,
 )
 from slipway_operator.activities.eks_anywhere.status import node_upgrade_status, refusal_status
-from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS, ControlPlane
+from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.rollout.node.records import owner_of_record
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason, now
 from slipway_operator.activities.rollout.plan.store import read_plan
@@ -49,6 +49,7 @@ from slipway_operator.core.progress import NodeProgress, Outcome
 from slipway_operator.core.status import Phase, summary_of
 from slipway_operator.core.steps import ApiStep
 from slipway_operator.core.text import format_duration, some
+from slipway_operator.core.trial import CONTROL_PLANE_PODS
 from slipway_operator.core.versions import Version
 from slipway_operator.kube.waits import Subject
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from slipway_operator.activities.fleet.models import MOST_CLUSTERS, ClusterStatus, FleetSpec, FleetTemplate, Member
 from slipway_operator.activities.kubeadm import models as kubeadm
-from slipway_operator.activities.kubeadm.models import KubeadmOptions
-from slipway_operator.activities.kubeadm.visits import refuse_visit_of_custom
+from slipway_operator.activities.kubeadm.models import KubeadmOptions, refuse_misplaced_options
 from slipway_operator.activities.node_rollout import models as node_rollout
 from slipway_operator.activities.reconfigure import models as reconfigure
 from slipway_operator.activities.rollout.visit.models import PINS_OPTION
@@ -58,7 +57,7 @@ def _check(template: FleetTemplate) -> None:
     resource = _as_resource(template)
     try:
         if template.kind == kubeadm.OPERATION.name:
-            refuse_visit_of_custom(kubeadm.spec_of(resource, exact=True), KubeadmOptions.of(resource))
+            refuse_misplaced_options(kubeadm.spec_of(resource, exact=True), KubeadmOptions.of(resource))
         else:
             models = reconfigure if template.kind == reconfigure.RECONFIGURATION.name else node_rollout
             models.spec_of(resource, exact=True)

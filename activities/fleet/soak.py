@@ -6,10 +6,10 @@ from typing import NamedTuple
 from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.fleet.models import ClusterStatus
 from slipway_operator.activities.fleet.plan import RECORD_KINDS
+from slipway_operator.activities.kubeadm.discovery import read_control_plane
 from slipway_operator.activities.rollout.health.health_checks import judge
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.activities.rollout.plan.store import read_plan
-from slipway_operator.core.commands import NODE_NAME
 from slipway_operator.core.controls import overrides_of
 from slipway_operator.core.health import NodeBaseline, problems_of, shortfalls
 from slipway_operator.core.health_checks import HEALTH_CHECK, checks_for
@@ -159,6 +159,7 @@ async def verdict_on(kube: Kube, cluster: ClusterStatus, change: Change | None, 
             if change.includes(node):
                 watched.add(name_of(node))
                 found += [*losses(node, change, cluster.old_software), *lost_offers(node, change, overrides)]
+    found += (await read_control_plane(kube)).behind(change.kubelet) if change.kubelet and not found else []
     if found:
         return Verdict(some(found))
     if missing := absence(change, watched):
@@ -169,8 +170,7 @@ async def verdict_on(kube: Kube, cluster: ClusterStatus, change: Change | None, 
 async def _broken_check(kube: Kube, labels: dict[str, dict[str, str]], overrides: list[str]) -> str:
     for check in checks_for(await kube.list_if_served(HEALTH_CHECK), labels):
         nodes = sorted(node for node in check.only_on or labels if not check.is_overridden(node, overrides))
-        by_node = "nodeName" in check.spec.expression or NODE_NAME in check.spec.target.describe()
-        for name in nodes if by_node else nodes[:1]:
+        for name in nodes if check.spec.names_the_node else nodes[:1]:
             if finding := await judge(kube, check.spec, name):
                 if finding.forbidden:  # A server that is starting says the same.
                     raise NotYet(f"HealthCheck {check.name}: {finding.what}. {finding.fix}")

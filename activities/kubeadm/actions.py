@@ -107,6 +107,12 @@ class BackUp(Action):
     etcd: bool = False
     certificates_dir: str = DEFAULT_FOLDER
     copy_to: str = ""
+    keep: int = 0
+    """How many backups the node keeps. The plans and the agents of earlier releases know none of the rest."""
+    folder: str = ""
+    """Its name, which the backups of all control planes share."""
+    snapshot_on: str = ""
+    """The node that takes the snapshot which belongs to it."""
 
     def describe(self) -> str:
         return f"back up {'etcd, ' if self.etcd else ''}the PKI and the manifests"
@@ -127,6 +133,35 @@ class UpgradeEtcd(Action):
 
     def describe(self) -> str:
         return f"upgrade etcd to {self.tag}"
+
+
+class SwitchControlPlane(Action):
+    name: ClassVar[str] = "switch-control-plane"
+
+    version: str
+    on_trial: bool = False
+    """Without it, this goes back."""
+    node: str = ""
+    pull: bool = True
+    patience: Duration = timedelta(minutes=5)
+    """How long each component may take to come up before all are put back."""
+    without_images: bool = False
+    """A person has agreed that the images need not be on the node beforehand."""
+
+    def describe(self) -> str:
+        if self.on_trial:
+            return f"put the control plane on trial at {self.version}"
+        return f"put the control plane back to {self.version}"
+
+
+class RestoreKubeadm(WithBinaries):
+    name: ClassVar[str] = "restore-kubeadm"
+
+    version: str
+    """A kubeadm that is no newer than this stays."""
+
+    def describe(self) -> str:
+        return "put back the kept kubeadm"
 
 
 class Install(FromMirror):

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from slipway_operator.activities.kubeadm.addon_edits import AddonEdit, adopted_in, edits_in, patch_for
 from slipway_operator.activities.kubeadm.adopted import ADOPT, ADOPTED
-from slipway_operator.activities.kubeadm.cluster import image_version, upgrade_configuration
+from slipway_operator.activities.kubeadm.cluster import upgrade_configuration
 from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.activities.kubeadm.rules import Defect, Trait, has, rules_of, suffers
 from slipway_operator.core.kinds import DAEMON_SET, DEPLOYMENT
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
 from slipway_operator.core.text import some
-from slipway_operator.core.versions import Version
+from slipway_operator.core.versions import Version, image_version
 
 COREDNS = "coredns"
 KUBE_PROXY = "kube-proxy"

@@ -4,8 +4,14 @@ from slipway_operator.activities.admission import admission_grants
 from slipway_operator.activities.api import Api, Related, Served
 from slipway_operator.activities.kubeadm.driver import KubeadmDriver
 from slipway_operator.activities.kubeadm.findings import CSI_DRIVER
-from slipway_operator.activities.kubeadm.models import OPERATION, TASK, TASK_GROUP, crds, spec_of
-from slipway_operator.activities.kubeadm.visits import refuse_visit_of_custom
+from slipway_operator.activities.kubeadm.models import (
+    OPERATION,
+    TASK,
+    TASK_GROUP,
+    crds,
+    refuse_misplaced_options,
+    spec_of,
+)
 from slipway_operator.activities.reconfigure.models import RECONFIGURATION
 from slipway_operator.activities.rollout.node.records import owner_of_record
 from slipway_operator.core.kinds import CONFIG_MAP, Ref
@@ -17,7 +23,7 @@ from slipway_operator.kube.client import Kube
 
 
 def _validate(operation: Json) -> None:
-    refuse_visit_of_custom(spec_of(operation, exact=True), KubeadmDriver.options(operation))
+    refuse_misplaced_options(spec_of(operation, exact=True), KubeadmDriver.options(operation))
 
 
 async def _operation_of(_: Kube, task: Json) -> list[Ref]:
@@ -45,6 +51,7 @@ API = Api(
         Grant(TASK, MANAGE),
         status_of(TASK),
         Grant(CONFIG_MAP, ("get",), names=("kubeadm-config", "kubelet-config", "coredns", "kube-proxy")),
+        Grant(CONFIG_MAP, ("patch",), names=("kubeadm-config",)),  # A rollback puts its version back.
         Grant(CSI_DRIVER, ("list",)),  # They say whose volumes SELinuxMount affects.
         Grant(RECONFIGURATION, ("list",)),  # None may be under way.
         UrlGrant("/metrics"),  # It says which deprecated APIs are in use.

@@ -10,10 +10,9 @@ import yaml
 from slipway_operator.activities.kubeadm.rules import Trait, has, rules_of
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import dig, is_true, labels_of
+from slipway_operator.core.trial import COMPONENTS, emulated, pod_version
 from slipway_operator.core.versions import Version
 
-COMPONENTS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
-CONTROL_PLANE_PODS = f"component in ({','.join(COMPONENTS)})"
 STATIC_PODS = f"component in (etcd,{','.join(COMPONENTS)})"
 Running = tuple[Version, bool]
 """A static pod's version, and whether it is ready."""
@@ -55,10 +54,6 @@ def upgrade_configuration(text: str) -> Json:
     return next((each for each in documents if dig(each, "kind") == "UpgradeConfiguration"), {})
 
 
-def image_version(image: str) -> Version | None:
-    return Version.find(image.partition("@")[0].rpartition("/")[2].partition(":")[2])
-
-
 def flags_of(pod: Json) -> dict[str, list[str]]:
     container = pod["spec"]["containers"][0]
     flags = dict[str, list[str]]()
@@ -77,30 +72,31 @@ def with_tag(image: str, tag: str) -> str:
     return f"{repository}{slash}{name.partition(':')[0]}:{tag}"
 
 
-def pod_version(pod: Json) -> Version | None:
-    return image_version(pod["spec"]["containers"][0]["image"])
-
-
 @dataclass(frozen=True)
 class ControlPlane:
     pods: dict[str, dict[str, Running]]
-    """By node and component."""
+    """By node and component. One that is on trial counts as the release that it emulates."""
     configured: Version | None
     """What `kubeadm upgrade apply` last wrote to kubeadm-config. `upgrade node` goes by it."""
     etcd: dict[str, Running] = field(default_factory=dict)
     """By node. Empty for an external etcd."""
+    trials: dict[str, Version] = field(default_factory=dict)
+    """The release that is on trial, by node."""
 
     @classmethod
     def read(cls, pods: Iterable[Json], kubeadm_config: Json | None) -> Self:
         found: dict[str, dict[str, Running]] = {}
         etcd = {}
+        trials: dict[str, Version] = {}
         for pod in pods:
             if (version := pod_version(pod)) and (node := pod["spec"].get("nodeName")):
                 if (component := labels_of(pod)["component"]) == "etcd":
                     etcd[node] = version, is_true(pod, "Ready")
                 else:
-                    found.setdefault(node, {})[component] = version, is_true(pod, "Ready")
-        return cls(found, Version.find(str(cluster_configuration(kubeadm_config).get("kubernetesVersion"))), etcd)
+                    found.setdefault(node, {})[component] = emulated(pod) or version, is_true(pod, "Ready")
+                    trials |= {node: version} if emulated(pod) else {}
+        configured = Version.find(str(cluster_configuration(kubeadm_config).get("kubernetesVersion")))
+        return cls(found, configured, etcd, trials)
 
     @property
     def oldest_etcd(self) -> Version | None:

@@ -6,13 +6,14 @@ from dataclasses import replace
 from slipway_operator.activities.admission import admit_packages
 from slipway_operator.activities.api import RolloutDriver
 from slipway_operator.activities.context import Context, NotYet
-from slipway_operator.activities.kubeadm import preflight, status, worker_steps
+from slipway_operator.activities.kubeadm import backups, preflight, status, trial_steps, worker_steps
 from slipway_operator.activities.kubeadm.actions import (
     FromMirror,
     InstallKubeadm,
     KubeadmUpgrade,
     Preflight,
     RestoreKubelet,
+    SwitchControlPlane,
     UpgradeEtcd,
     UpgradeKubelet,
     WithBinaries,
@@ -32,9 +33,12 @@ from slipway_operator.activities.kubeadm.models import OPERATION, TASK, TASK_GRO
 from slipway_operator.activities.kubeadm.plan import plan_operation
 from slipway_operator.activities.kubeadm.rolled_back import RollbackMark
 from slipway_operator.activities.kubeadm.steps import LIVE_OPTIONS
+from slipway_operator.activities.kubeadm.trial import COMMITTING
 from slipway_operator.activities.kubeadm.upgrade import open_minors
+from slipway_operator.activities.reconfigure.rivals import reconfigurations_under_way
 from slipway_operator.activities.rollout.engine import keep
 from slipway_operator.activities.rollout.node.run import NodeRun, now
+from slipway_operator.activities.rollout.plan.warnings import read_trial_notice
 from slipway_operator.activities.rollout.visit.models import PACKAGES_OPTION
 from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
@@ -99,7 +103,7 @@ class KubeadmDriver(RolloutDriver):
 
     def objection(self, owner: Json, plan: Plan) -> str:
         if self.options(owner).restored:
-            return f"{worker_steps.STOPPED}."
+            return f"{backups.STOPPED}."
         if spec_of(owner).execution_mode == "DryRun" and not plan.dry_run:
             return "spec.executionMode: it is too late for DryRun, since this operation has begun. Undo it, or cancel."
         return ""
@@ -110,9 +114,11 @@ class KubeadmDriver(RolloutDriver):
 
     async def plan(self, owner: Json) -> Blueprint:
         environment = await read_environment(self.context, self.options(owner))
-        nodes = [essentials(node) async for node in self.kube.each(NODE)]
+        nodes = [essentials(node, COMMITTING) async for node in self.kube.each(NODE)]
         spec = spec_of(owner)
         plane = await read_control_plane(self.kube)
+        if spec.upgrade and plane.trials:
+            await trial_steps.refuse_anothers_trial(self.kube, owner)
         if spec.upgrade and plane.versions():
             minors = open_minors(spec.upgrade, max(plane.versions()), environment.options.via)
             latest = await latest_patches(environment.release_url, environment.release_ca, minors)
@@ -120,6 +126,7 @@ class KubeadmDriver(RolloutDriver):
         plan = plan_operation(spec, environment, nodes, plane)
         if not (hops := preflight.hops_of(plan)):
             return plan
+        await trial_steps.refuse_unfit(self.kube, environment, plan)
         found = await preflight.check_cluster(self.kube, environment, plan, hops)
         told = [f"{each} This will block." for each in found if each.blocks(environment.options.ignore_findings)]
         told += [str(each) for each in found if not each.blocks(environment.options.ignore_findings)]
@@ -148,7 +155,7 @@ class KubeadmDriver(RolloutDriver):
 
     async def show(self, owner: Json, plan: Plan | None, overview: Overview) -> None:
         if plan and overview.stage is not None and not is_deleting(owner):
-            await worker_steps.notice_a_restore(self.kube, owner, plan, overview)
+            await backups.notice_a_restore(self.kube, owner, plan, overview)
             await self._show_group(owner, plan, plan.stages[overview.stage], overview)
         wanted = status.operation_status(owner, overview, now())
         news = status.pause_events(OPERATION.name, owner, wanted)
@@ -189,6 +196,9 @@ class KubeadmDriver(RolloutDriver):
         """kubeadm's options, etcd's tags and the package mirror are read afresh, so that a retry uses a fix."""
         if step.action == RestoreKubelet.name:
             await self._mark_rollback(run, RestoreKubelet.model_validate(step.arguments).version)
+        if step.action == SwitchControlPlane.name:
+            switch = await trial_steps.before_switch(run, SwitchControlPlane.model_validate(step.arguments))
+            return step.but(arguments=switch.wire())
         if step.action == UpgradeEtcd.name:
             return step.but(arguments=_corrected_etcd(run, UpgradeEtcd.model_validate(step.arguments)).wire())
         action = _CORRECTABLE.get(step.action)
@@ -211,6 +221,8 @@ class KubeadmDriver(RolloutDriver):
         if isinstance(fitted, KubeadmUpgrade) and run.plan.nodes[run.node].control_plane:
             for addon in await worker_steps.addons_of(self.context, run.owner_object):
                 fitted = fitted.but(patches=fitted.patches | addon.adopted_patches)
+            if not (fitted.dry_run or fitted.only_kube_proxy):
+                fitted = await trial_steps.before_kubeadm(run, fitted)
         if isinstance(fitted, Preflight):
             patches = {
                 release: chosen_tag(tag, options.etcd_tag)
@@ -223,15 +235,22 @@ class KubeadmDriver(RolloutDriver):
     async def _mark_rollback(self, run: NodeRun, kubelet: str) -> None:
         """The mark goes ahead of the command, so that no crash or cancel leaves the old kubelet without it."""
         running = max((await read_control_plane(self.kube)).versions(), default=Version.parse(kubelet))
-        mark = RollbackMark(operation=run.plan.owner.uid, kubelet=kubelet, cluster=str(running))
+        mark = RollbackMark(operation=run.plan.owner.uid, version=kubelet, cluster=str(running))
         await run.edit_node(lambda *_: mark.patch())
 
     async def perform(self, run: NodeRun, step: ApiStep) -> Outcome:
         return await worker_steps.perform(run, step)
 
     async def describe_node(self, run: NodeRun, node: Json) -> str:
-        running = (await read_control_plane(self.kube)).version_on(run.node)
+        plane = await read_control_plane(self.kube)
+        running = f"{plane.trials[run.node]} on trial" if run.node in plane.trials else plane.version_on(run.node)
         return await super().describe_node(run, node) + (f" and its control plane runs {running}" if running else "")
+
+    async def holds_commit(self) -> str:
+        return next((f"{each} to end" for each in await reconfigurations_under_way(self.kube)), "")
+
+    async def break_off(self, owner: Ref, plan: Plan | None) -> list[str]:
+        return list(filter(None, [await read_trial_notice(self.kube)]))
 
     async def complete(self, owner: Json, plan: Plan) -> list[str]:
         """A node may have joined after planning or been skipped, and somebody should know."""

@@ -3,7 +3,7 @@
 Only an Operation's status has more fields, which upstream's CRD prunes.
 """
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -13,13 +13,13 @@ from slipway_operator.activities.kubeadm.etcd import check_tags
 from slipway_operator.activities.kubeadm.findings import CHECKS
 from slipway_operator.activities.rollout.visit.models import VisitOptions
 from slipway_operator.core.crd import Column, definition
-from slipway_operator.core.errors import did_you_mean
+from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json, Model, parse, stored_as
 from slipway_operator.core.policy import Flag, Url
 from slipway_operator.core.selectors import LabelSelector, SelectorText
-from slipway_operator.core.status import LeftOut, ObservedStatus
-from slipway_operator.core.text import Names
+from slipway_operator.core.status import PREFIX, LeftOut, ObservedStatus
+from slipway_operator.core.text import Duration, Names
 from slipway_operator.core.versions import VersionOrMinor, VersionText
 
 GROUP = "operator.kubeadm.x-k8s.io"
@@ -31,6 +31,8 @@ TASK = Kind(api_version=f"{GROUP}/v1alpha1", name="RuntimeTask", plural="runtime
 
 CERTIFICATES = ("all", *LEAVES)
 ROLL_BACK = "roll-back"
+ROLL_BACK_CONTROL_PLANE = "roll-back-control-plane"
+ROLLBACKS = (ROLL_BACK, ROLL_BACK_CONTROL_PLANE)
 REPORT_CERTIFICATES = "report-certificates"
 
 
@@ -233,9 +235,16 @@ class KubeadmOptions(VisitOptions):
         "drain_once",
         "control_plane_only",
         "selector",
+        "reversible",
+        "trial",
+        "keep_backups",
     }
     ONCE_PLANNED: ClassVar[frozenset[str]] = frozenset({"kubeadm_config", "kubeadm_patches", "ignore_preflight_errors"})
 
+    reversible: Annotated[bool, Flag("Put each minor on trial, from which it can go back, until you approve.")] = False
+    trial: Annotated[
+        Duration, Flag("As --reversible, and commit by itself after this much healthy time, such as 24h.", "DURATION")
+    ] = timedelta()
     drain_once: Annotated[
         bool, Flag("Across several minors, drain each worker as seldom as the skew policy allows.")
     ] = False
@@ -262,9 +271,20 @@ class KubeadmOptions(VisitOptions):
     backup_copy_dir: Annotated[str, Flag("A folder on the control planes that gets a copy of each backup.", "PATH")] = (
         Field(default="", pattern=r"^(/[\w.-]+)*$")
     )
+    keep_backups: Annotated[int, Flag("How many backups each control plane keeps. Default: 5.", "N")] = Field(
+        default=5, ge=1
+    )
 
     taking_snapshot: str = ""
     restored: bool = False
     """These two are Slipway's own marks, by which it tells that etcd was restored."""
-    purpose: Annotated[str, one_of(ROLL_BACK, REPORT_CERTIFICATES)] = ""
+    purpose: Annotated[str, one_of(*ROLLBACKS, REPORT_CERTIFICATES)] = ""
     """Marks a custom workflow as one of Slipway's operations for which upstream's schema has no field."""
+
+
+def refuse_misplaced_options(spec: OperationSpec, options: KubeadmOptions) -> None:
+    if spec.custom and options.visit:
+        option = "packages" if options.packages else "reboot"
+        raise BadInput(f"{PREFIX}{option}: only an upgrade or a renewal takes this. Remove it, and use a NodeRollout.")
+    if not spec.upgrade and (options.reversible or options.trial):
+        raise BadInput(f"{PREFIX}{'trial' if options.trial else 'reversible'}: only an upgrade takes this. Remove it.")

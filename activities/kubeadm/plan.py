@@ -7,11 +7,13 @@ from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.kubeadm.models import (
     REPORT_CERTIFICATES,
     ROLL_BACK,
+    ROLL_BACK_CONTROL_PLANE,
     Custom,
     KubeadmOptions,
     OperationSpec,
     RenewCertificates,
     TaskCommand,
+    refuse_misplaced_options,
 )
 from slipway_operator.activities.kubeadm.steps import (
     CONTROL_PLANES,
@@ -24,7 +26,8 @@ from slipway_operator.activities.kubeadm.steps import (
     stage_of,
 )
 from slipway_operator.activities.kubeadm.upgrade import UpgradePlanner, control_planes
-from slipway_operator.activities.kubeadm.visits import drain_for_visit, refuse_visit_of_custom, visiting
+from slipway_operator.activities.kubeadm.visits import drain_for_visit, visiting
+from slipway_operator.activities.kubeadm.way_back import plan_way_back
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import kubelet_version
@@ -40,13 +43,15 @@ def plan_operation(
 ) -> Blueprint:
     everyone = sorted(nodes, key=name_of)
     chosen = _selected(without_excluded(everyone, environment.options), environment.options)
-    refuse_visit_of_custom(spec, environment.options)
+    refuse_misplaced_options(spec, environment.options)
     if spec.upgrade:
         plan = UpgradePlanner(spec.upgrade, environment, everyone, chosen, control_plane).plan()
         plan = visiting(plan, environment, chosen)
     elif spec.renew_certificates:
         masters = control_planes(chosen)
         plan = visiting(_plan_renewal(spec.renew_certificates, environment, masters), environment, masters)
+    elif spec.custom and environment.options.purpose == ROLL_BACK_CONTROL_PLANE:
+        plan = plan_way_back(spec.custom, environment, control_planes(chosen), control_plane)
     else:
         plan = _plan_workflow(spec.custom or Custom(workflow=[]), environment, chosen)
     refuse_nodes_without_agents(plan.stages, chosen)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 
 from slipway_operator.activities.kubeadm import etcd, findings, removals
 from slipway_operator.activities.kubeadm.actions import Preflight
@@ -27,6 +28,7 @@ from slipway_operator.activities.kubeadm.upgrade import (
     ETCD_STAGE,
     FOLLOW_STAGE,
     PREFLIGHT_STAGE,
+    RECHECK_STAGE,
     stage_named,
 )
 from slipway_operator.activities.reconfigure.rivals import findings_for_an_upgrade
@@ -54,7 +56,6 @@ from slipway_operator.kube import events
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 
-_DEPRECATED = b"apiserver_requested_deprecated_apis{"
 _MOST_SHOWN = 10
 _MOST_REMARKS = 5
 _RESOURCES = ("cpu", "memory")
@@ -65,7 +66,7 @@ _HOW_TO_ACCEPT = "To accept a finding, add its name to the annotation slipway.de
 def hops_of(plan: Blueprint) -> list[Version]:
     """The releases that the plan installs, in order. Each begins with a preflight."""
     steps = (step for stage in plan.stages for step in stage.steps if isinstance(step, ApiStep))
-    return [Version.parse(step.arguments["version"]) for step in steps if step.name == RunPreflight.name]
+    return sorted({Version.parse(step.arguments["version"]) for step in steps if step.name == RunPreflight.name})
 
 
 async def check_cluster(
@@ -86,7 +87,7 @@ async def check_cluster(
     found = [
         *await _check_apis(kube, hops[-1]),
         *removals.check_releases(hops, environment.cluster),
-        *removals.check_settings(await _read_settings(kube, environment), hops, environment.images),
+        *removals.check_settings(await read_settings(kube, environment), hops, environment.images),
         *findings.check_runtimes(node_infos, hops, asked_for),
         *await _check_selinux_mount(kube, node_infos, hops),
         *(each for addon in environment.addons for each in addon.check(hops, environment.patches)),
@@ -157,7 +158,7 @@ async def _check_etcd(
     return etcd.check_members(plane.etcd) + etcd.check_path(plane.oldest_etcd, path, prepared)
 
 
-async def _read_settings(kube: Kube, environment: KubeadmEnvironment) -> list[removals.Setting]:
+async def read_settings(kube: Kube, environment: KubeadmEnvironment) -> list[removals.Setting]:
     found = [*removals.in_cluster_configuration(environment.cluster), *removals.in_patches(environment.patches)]
     kubelet = await read_kubelet_configuration(kube)
     found += removals.in_configuration(removals.KUBELET, "the ConfigMap kube-system/kubelet-config", kubelet)
@@ -179,13 +180,20 @@ async def _check_selinux_mount(kube: Kube, nodes: Mapping[str, Json], hops: Sequ
     return [findings.warn_of_selinux_mount(exposed, drivers)] if drivers else []
 
 
-async def _check_apis(kube: Kube, target: Version) -> list[Finding]:
+async def read_metric(kube: Kube, name: str) -> list[str] | None:
+    """The API server's lines for it. None for someone who may not read them."""
+    start = f"{name}{{".encode()
     try:
         async with kube.open("GET", "/metrics") as response:
-            lines = [line.decode() async for line in response.content if line.startswith(_DEPRECATED)]
+            return [line.decode() async for line in response.content if line.startswith(start)]
     except KubeError as error:
         if error.code != 403:
             raise
+        return None
+
+
+async def _check_apis(kube: Kube, target: Version) -> list[Finding]:
+    if (lines := await read_metric(kube, "apiserver_requested_deprecated_apis")) is None:
         text = "Cannot read the API server's /metrics to look for removed APIs. Grant get on that URL."
         return [Finding(check="removed-apis", subject="unknown", text=text)]
     return findings.check_removed_apis(lines, target)
@@ -277,7 +285,7 @@ async def _action(run: NodeRun, shared: Preflight, environment: KubeadmEnvironme
     """The plan's action, with this node's own part and with what the cluster holds now."""
     node = run.plan.nodes[run.node]
     running = Version.parse(node.detail[KUBELET_BEFORE])
-    is_first = run.stage is next(stage for stage in run.plan.stages if not has_part(stage, "download"))
+    is_first = run.stage is next(stage for stage in run.plan.stages if stage.name.endswith(PREFLIGHT_STAGE))
     titles = [
         each.title
         for stage in run.plan.stages
@@ -307,7 +315,9 @@ async def _action(run: NodeRun, shared: Preflight, environment: KubeadmEnvironme
 async def skipped_findings(run: NodeRun, version: Version) -> str:
     """Skipping the preflight step does not accept what it found. Only naming each finding does."""
     ignored = ignored_findings(run.owner_object)
-    stage = stage_named(run.plan, version, PREFLIGHT_STAGE)
+    earlier = run.plan.but(stages=[*takewhile(lambda stage: stage is not run.stage, run.plan.stages)])
+    stages = [stage_named(earlier, version, name) for name in (RECHECK_STAGE, PREFLIGHT_STAGE)]
+    stage = next((each for each in stages if each and run.node in each.nodes), None)
     progress = stage and await Record(run.engine.driver(run.plan.owner), run.plan, stage, run.node).progress()
     names = [name for name in progress.data.get("blocking", []) if not is_ignored(name, ignored)] if progress else []
     return f"preflight found {some(names)}, and was skipped. {_HOW_TO_ACCEPT}" if names else ""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from slipway_operator.activities.kubeadm import actions
-from slipway_operator.activities.kubeadm.models import ROLL_BACK
+from slipway_operator.activities.kubeadm.models import ROLLBACKS
 from slipway_operator.activities.kubeadm.rules import most_minors_behind
 from slipway_operator.activities.kubeadm.steps import (
     DrainNode,
@@ -51,7 +51,7 @@ def procedure(written: list[KubeadmStep]) -> list[KubeadmStep]:
 
 
 def is_rollback(operation: Json) -> bool:
-    return user_annotations(operation).get("purpose") == ROLL_BACK
+    return user_annotations(operation).get("purpose") in ROLLBACKS
 
 
 def nodes_asked_for(everyone: Sequence[Json], names: Sequence[str], selector: str) -> list[Json]:

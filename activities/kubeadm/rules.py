@@ -23,6 +23,8 @@ class Trait(Enum):
     """`kubeadm upgrade` can skip an addon, and run it alone."""
     VERIFIES_SYSTEM = auto()
     """`kubeadm upgrade` checks each node's kernel and cgroups."""
+    EMULATES = auto()
+    """The control plane can emulate the minor before it."""
     REFUSES_CGROUP_V1 = auto()
     """The kubelet does not start on cgroup v1, unless failCgroupV1 is false."""
     NEEDS_ETCD_3_6 = auto()
@@ -66,7 +68,7 @@ MINORS = {
         defects=((0, Defect.INSTALLS_DISABLED_ADDONS),),
     ),
     33: Minor(
-        begins=(Trait.VERIFIES_SYSTEM,),
+        begins=(Trait.VERIFIES_SYSTEM, Trait.EMULATES),
         etcd=Version(3, 5, 21),
         coredns=Version(1, 12, 0),
         removed_gates=("EtcdLearnerMode",),

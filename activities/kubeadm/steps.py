@@ -27,6 +27,8 @@ from slipway_operator.core.versions import Version
 
 KUBELET_BEFORE = "kubeletBefore"
 """In a node's progress: the version that `slipway rollback` returns it to."""
+CONTROL_PLANE_BEFORE = "controlPlaneBefore"
+"""In an upgrade's detail: the version that `slipway rollback --control-plane` returns to."""
 LIVE_OPTIONS = "liveOptions"
 """In a plan's detail: its steps read kubeadm's options afresh. The plans of 0.1.0 hold a copy instead."""
 CONTROL_PLANES = LabelSelector(match_expressions=[Requirement(key=CONTROL_PLANE_LABEL, operator="Exists")])
@@ -70,8 +72,8 @@ class KubeadmEnvironment:
         return chosen_tag(self.images.etcd_tag(patch), self.options.etcd_tag)
 
     def backup(self, before: str, *, etcd: bool) -> actions.BackUp:
-        copy_to = self.options.backup_copy_dir
-        return actions.BackUp(version=before, etcd=etcd, certificates_dir=self.certificates_dir, copy_to=copy_to)
+        action = actions.BackUp(version=before, etcd=etcd, certificates_dir=self.certificates_dir)
+        return action.but(copy_to=self.options.backup_copy_dir, keep=self.options.keep_backups)
 
     def kubeadm(self, **particulars: object) -> actions.KubeadmUpgrade:
         upgrade = actions.KubeadmUpgrade(
@@ -325,7 +327,7 @@ class CheckVersions(WorkerStep):
     name = "check-versions"
     title = "check versions"
 
-    part: Literal["cluster", "addons", "control-plane", "kubelet"]
+    part: Literal["trial", "cluster", "addons", "control-plane", "kubelet"]
     version: str
 
 
@@ -386,10 +388,10 @@ class SnapshotEtcdOnce(WorkerStep):
     name = "snapshot"
     title = "snapshot etcd, once"
 
-    tag: str
+    before: str
 
     def expand(self, environment: KubeadmEnvironment) -> list[Step]:
-        action = environment.backup(f"etcd-{self.tag}", etcd=True)
+        action = environment.backup(self.before, etcd=True)
         return [ApiStep(title=self.title, name=self.name, arguments=action.wire())]
 
 
@@ -401,8 +403,7 @@ class PatchEtcd(KubeadmStep):
         return [OnNode.doing(actions.UpgradeEtcd(tag=self.tag, certificates_dir=folder, pull=environment.images.pull))]
 
     def command(self) -> TaskCommand:
-        """Upstream has no command for this, and a RuntimeTask must show one."""
-        return TaskCommand.model_validate({"pass": {}})
+        return _no_command()
 
 
 class AwaitEtcd(WorkerStep):
@@ -411,3 +412,59 @@ class AwaitEtcd(WorkerStep):
 
     version: str
     patch: str
+
+
+class AwaitSwitch(WorkerStep):
+    name = "switched"
+    title = "wait for the control plane at {version}"
+
+    version: str
+    on_trial: bool = False
+
+
+class BeginTrial(KubeadmStep):
+    version: str
+
+    def expand(self, environment: KubeadmEnvironment) -> list[Step]:
+        switch = actions.SwitchControlPlane(version=self.version, on_trial=True, pull=environment.images.pull)
+        return [OnNode.doing(switch), *AwaitSwitch(version=self.version, on_trial=True).expand(environment)]
+
+    def command(self) -> TaskCommand:
+        return _no_command()
+
+
+class ConfirmTrial(WorkerStep):
+    name = "confirm-trial"
+    title = "check that the trial is still healthy"
+
+    version: str
+
+
+class SwitchBack(KubeadmStep):
+    version: str
+
+    def expand(self, environment: KubeadmEnvironment) -> list[Step]:
+        return [
+            OnNode.doing(actions.SwitchControlPlane(version=self.version, pull=environment.images.pull)),
+            *AwaitSwitch(version=self.version).expand(environment),
+            OnNode.doing(actions.RestoreKubeadm(**environment.with_binaries(), version=self.version)),
+        ]
+
+    def command(self) -> TaskCommand:
+        return TaskCommand(kubeadm_upgrade_apply=models.UpgradeApply(kubernetes_version=self.version))
+
+
+class WriteVersion(WorkerStep):
+    name = "write-version"
+    title = "write {version} to kubeadm's ConfigMap"
+    non_disruptive = True
+
+    version: str
+
+    def command(self) -> TaskCommand:
+        return _no_command()
+
+
+def _no_command() -> TaskCommand:
+    """For work that upstream has no command for. A RuntimeTask must show one."""
+    return TaskCommand.model_validate({"pass": {}})

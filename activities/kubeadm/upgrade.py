@@ -12,6 +12,7 @@ from slipway_operator.activities.kubeadm.findings import is_ignored
 from slipway_operator.activities.kubeadm.models import Upgrade
 from slipway_operator.activities.kubeadm.rules import Trait, has, most_minors_behind, rules_of
 from slipway_operator.activities.kubeadm.steps import (
+    CONTROL_PLANE_BEFORE,
     CONTROL_PLANES,
     WORKERS,
     KubeadmEnvironment,
@@ -20,19 +21,23 @@ from slipway_operator.activities.kubeadm.steps import (
     prepared_ahead,
     stage_of,
 )
+from slipway_operator.activities.kubeadm.trial import refuse_if_committed, why_committed
+from slipway_operator.activities.kubeadm.way_back import switch_back
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, is_control_plane, kubelet_version
 from slipway_operator.core.objects import dig, name_of
-from slipway_operator.core.plan import Blueprint, Stage
+from slipway_operator.core.plan import Blueprint, Stage, Trial
 from slipway_operator.core.selectors import LabelSelector
-from slipway_operator.core.text import count, some
+from slipway_operator.core.text import count, format_duration, some
 from slipway_operator.core.versions import Version, is_minor, suffix_of
 
 MOST_MINORS = 20
 _FIELD = "spec.upgrade.kubernetesVersion"
 _VIA = "slipway.dev/via"
 PREFLIGHT_STAGE = "00-preflight"
+TRIAL_STAGE = "00-trial"
+RECHECK_STAGE = "00-commit-preflight"
 ETCD_STAGE = "00-upgrade-etcd"
 APPLY_STAGE = "01-upgrade-apply"
 FOLLOW_STAGE = "02-upgrade-cp"
@@ -93,30 +98,88 @@ class UpgradePlanner:
         stops = self._kubelet_stops(releases)
         hops = [hop for version in releases if (hop := self._hop(version, stops)).nodes]
         etcd = self._etcd_patches([hop.version for hop in hops if hop.applying or hop.following])
-        stages = []
+        trials = self._trials(hops)
+        stages = list(self._undo_trial(hops))
         notes = {}
         for hop in hops:
             patch = etcd.get(hop.version)
-            stages.append(self._preflight(hop, hops, etcd))
+            stages.append(self._preflight(PREFLIGHT_STAGE, hop, hops, etcd))
+            if hop in trials:
+                # A trial can last for days, in which files are edited and the kubelet deletes unused images.
+                stages += [self._trial(hop.version), self._preflight(RECHECK_STAGE, hop, hops, etcd)]
             if patch:
                 stages.append(self._patch_etcd(hop.version, patch))
-            stages += self._upgrade_nodes(hop)
+            stages += self._upgrade_nodes(hop, was_on_trial=hop in trials)
             notes[f"Files and images for {hop.version}, fetched before the first cordon"] = self._files(
                 hop.version, patch
             )
-        detail = {"target": str(self._target), "notes": notes}
+        if trials:
+            notes["Trials"] = [self._trial_in_words(hop.version) for hop in trials]
+        detail = {
+            "target": str(self._target),
+            CONTROL_PLANE_BEFORE: str(min(self._components.values())),
+            "notes": notes,
+        }
         return Blueprint(
             goal=f"Upgrade to {self._target}", nodes={}, stages=stages, warnings=self._warnings, detail=detail
         )
 
-    def _preflight(self, hop: Hop, hops: Sequence[Hop], etcd: Mapping[Version, Version]) -> Stage:
+    def _trials(self, hops: Sequence[Hop]) -> list[Hop]:
+        """Each minor that no API server has run in earnest gets one."""
+        options = self._environment.options
+        if not (options.reversible or options.trial):
+            return []
+        trials = [
+            hop
+            for hop in hops
+            if (hop.applying or hop.following)
+            and not why_committed(self._control_plane, self._masters, hop.version.minor_before)
+        ]
+        if unable := [hop.version for hop in trials if not has(hop.version, Trait.EMULATES)]:
+            raise BadInput(
+                f"reversible: {some(map(str, unable))} cannot emulate an earlier minor, so there can be no trial. "
+                f"First upgrade to {unable[-1]} without this option."
+            )
+        if hops and not trials:
+            self._warnings.append(
+                f"There is no trial, since the control plane has reached {self._target.minor_text} already. "
+                "A patch needs none: slipway rollback --control-plane takes it back."
+            )
+        return trials
+
+    def _trial(self, version: Version) -> Stage:
+        stage = self._stage(
+            f"{version}-{TRIAL_STAGE}",
+            self._masters,
+            steps.CheckVersions(part="trial", version=str(version)),
+            steps.SnapshotEtcdOnce(before=f"trial-{version}"),
+            steps.BeginTrial(version=str(version)),
+        )
+        return stage.but(trial=Trial(release=str(version), length=self._environment.options.trial))
+
+    def _trial_in_words(self, version: Version) -> str:
+        length = self._environment.options.trial
+        end = f"it has been healthy for {format_duration(length)}, or you approve" if length else "you approve"
+        return f"{version} emulates {version.minor_before.minor_text}, and can go back, until {end}."
+
+    def _undo_trial(self, hops: Sequence[Hop]) -> Iterator[Stage]:
+        """A trial that was left behind is taken back, unless kubeadm's next run is for its minor."""
+        plane = self._control_plane
+        tried = [node for node in self._chosen if name_of(node) in plane.trials]
+        following = next((hop.version for hop in hops if hop.applying or hop.following), self._target)
+        if tried and following.minor < max(plane.trials.values()).minor:
+            refuse_if_committed(plane, self._masters, self._newest)
+            self._warnings.append(f"This first takes the trial back, to {self._newest}.")
+            yield switch_back(f"{self._newest}-00-undo-trial", self._newest, tried, plane, self._environment)
+
+    def _preflight(self, name: str, hop: Hop, hops: Sequence[Hop], etcd: Mapping[Version, Version]) -> Stage:
         """The first preflight fetches every release onto every node. A later one checks the control planes again."""
         environment = self._environment
         involved = {name_of(node) for each in hops for node in each.nodes}
         involved |= {name_of(node) for patch in etcd.values() for node in self._with_older_etcd(patch)}
         masters = [node for node in self._masters if name_of(node) in involved]
         workers = [node for node in self._workers if name_of(node) in involved]
-        is_first = hop is hops[0]
+        is_first = hop is hops[0] and name == PREFLIGHT_STAGE
         staged = [each.version for each in hops] if is_first else [hop.version]
         action = Preflight(
             **environment.from_mirror(local=self._upgrade.local),
@@ -129,7 +192,7 @@ class UpgradePlanner:
         procedure = [steps.RunPreflight(version=str(hop.version), action=action)]
         nodes = [*masters, *workers] if is_first or not masters else masters
         group = group_of(procedure, LabelSelector())
-        return stage_of(f"{hop.version}-{PREFLIGHT_STAGE}", nodes, procedure, group, environment)
+        return stage_of(f"{hop.version}-{name}", nodes, procedure, group, environment)
 
     def _patch_etcd(self, version: Version, patch: Version) -> Stage:
         tag = self._environment.etcd_tag(patch)
@@ -137,12 +200,12 @@ class UpgradePlanner:
             f"{version}-{ETCD_STAGE}",
             self._with_older_etcd(patch),
             steps.CheckEtcdVersion(version=str(version), patch=str(patch)),
-            steps.SnapshotEtcdOnce(tag=tag),
+            steps.SnapshotEtcdOnce(before=f"etcd-{tag}"),
             steps.PatchEtcd(tag=tag),
             steps.AwaitEtcd(version=str(version), patch=str(patch)),
         )
 
-    def _upgrade_nodes(self, hop: Hop) -> Iterator[Stage]:
+    def _upgrade_nodes(self, hop: Hop, *, was_on_trial: bool) -> Iterator[Stage]:
         """Every API server reaches the release before any kubelet does."""
         version = str(hop.version)
         defer = self._upgrade.upgrade_kube_proxy_at_last
@@ -158,6 +221,7 @@ class UpgradePlanner:
                 hop.applying,
                 steps.CheckVersions(part="addons" if is_applied else "cluster", version=version),
                 steps.BackUpWithEtcd(version=version),
+                *([steps.ConfirmTrial(version=version)] if was_on_trial else []),
                 kubeadm,
                 steps.RunUpgradeApply(version=version, defer_kube_proxy=defer),
                 steps.AwaitControlPlane(version=version),

@@ -3,22 +3,14 @@
 from collections.abc import Sequence
 
 from slipway_operator.activities.kubeadm import steps
-from slipway_operator.activities.kubeadm.models import KubeadmOptions, OperationSpec
+from slipway_operator.activities.kubeadm.models import KubeadmOptions
 from slipway_operator.activities.kubeadm.steps import GroupDetail, KubeadmEnvironment, KubeadmStep, group_of, stage_of
 from slipway_operator.activities.rollout.visit.plan import has_part, with_visit
-from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
 from slipway_operator.core.nodes import is_control_plane
 from slipway_operator.core.objects import name_of
 from slipway_operator.core.plan import Blueprint, Stage
 from slipway_operator.core.selectors import LabelSelector
-from slipway_operator.core.status import PREFIX
-
-
-def refuse_visit_of_custom(spec: OperationSpec, options: KubeadmOptions) -> None:
-    if spec.custom and options.visit:
-        option = "packages" if options.packages else "reboot"
-        raise BadInput(f"{PREFIX}{option}: only an upgrade or a renewal takes this. Remove it, and use a NodeRollout.")
 
 
 def drain_for_visit(options: KubeadmOptions) -> list[KubeadmStep]:

@@ -1,20 +1,15 @@
-"""Performs the steps of a plan that run in the worker: checks, backups, and proofs that an earlier step worked.
-
-An Operation carries a mark for just as long as its snapshot takes. The snapshot therefore holds the mark, and an
-Operation that shows it at any other time has come back from that snapshot.
-"""
+"""Performs the steps of a plan that run in the worker: checks, and proofs that an earlier step worked."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from slipway_operator.activities.context import Context
-from slipway_operator.activities.kubeadm import preflight, steps
+from slipway_operator.activities.kubeadm import backups, preflight, steps, trial_steps
 from slipway_operator.activities.kubeadm.actions import BackUp
 from slipway_operator.activities.kubeadm.addons import COREDNS, Addon
 from slipway_operator.activities.kubeadm.certificates import container_ids, restart_obstacle
-from slipway_operator.activities.kubeadm.cluster import CONTROL_PLANE_PODS, STATIC_PODS, ControlPlane
+from slipway_operator.activities.kubeadm.cluster import STATIC_PODS, ControlPlane
 from slipway_operator.activities.kubeadm.discovery import (
     correctable_options,
     ignored_findings,
@@ -26,81 +21,25 @@ from slipway_operator.activities.kubeadm.discovery import (
 from slipway_operator.activities.kubeadm.etcd import finding_for
 from slipway_operator.activities.kubeadm.findings import is_ignored
 from slipway_operator.activities.kubeadm.upgrade import ETCD_STAGE, stage_named
-from slipway_operator.activities.rollout.node.records import Record
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
-from slipway_operator.activities.rollout.node.tasks import run_on_node
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import POD, Ref
+from slipway_operator.core.kinds import POD
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.nodes import kubelet_version
-from slipway_operator.core.objects import annotate, annotations_of
-from slipway_operator.core.overview import Overview
-from slipway_operator.core.plan import Plan
+from slipway_operator.core.objects import annotations_of
 from slipway_operator.core.progress import Outcome
-from slipway_operator.core.steps import ApiStep, OnNode
+from slipway_operator.core.steps import ApiStep
 from slipway_operator.core.text import some
+from slipway_operator.core.trial import CONTROL_PLANE_PODS
 from slipway_operator.core.versions import Version
-from slipway_operator.kube.client import Kube
-from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import Subject
-
-_TAKING = "slipway.dev/taking-snapshot"
-_RESTORED = "slipway.dev/restored"
-STOPPED = (
-    "etcd was restored from this operation's snapshot, so Slipway's records are ahead of the cluster. "
-    "It will not go on. Cancel it, and start a new operation"
-)
 
 
 async def perform(run: NodeRun, step: ApiStep) -> Outcome:
     arguments, performer = PERFORMERS[step.name]
-    is_marked = annotations_of(run.owner_object or {}).keys() & {_TAKING, _RESTORED}
-    if is_marked and arguments is not BackUp:
-        return await _stop(run)
+    if backups.is_marked(run.owner_object or {}) and arguments is not BackUp:
+        return await backups.stop(run)
     return await performer(run, arguments.model_validate(step.arguments))
-
-
-async def _back_up(run: NodeRun, action: BackUp) -> Outcome:
-    kube = run.engine.kube
-    owner = run.plan.owner
-    if is_ignored("backup/etcd", ignored_findings(run.owner_object)):
-        action = action.but(etcd=False)
-    await _mark(kube, owner, _TAKING, run.stage.name)
-    try:
-        outcome = await run_on_node(run, OnNode.doing(action))
-    except KubeError as error:
-        if error.is_final:
-            await _mark(kube, owner, _TAKING, None)
-        raise
-    if outcome.data.get("restored"):
-        return await _stop(run)
-    await _mark(kube, owner, _TAKING, None)
-    return outcome
-
-
-async def _snapshot_once(run: NodeRun, action: BackUp) -> Outcome:
-    """The first member to be changed takes the snapshot. Earlier nodes of the stage may have been passed over."""
-    for node in takewhile(lambda node: node != run.node, run.stage.nodes):
-        progress = await Record(run.engine.driver(run.plan.owner), run.plan, run.stage, node).progress()
-        if progress and (folder := progress.data.get("backup")):
-            return Outcome(output=f"The snapshot is on {node}, in {folder}.")
-    return await _back_up(run, action)
-
-
-async def _stop(run: NodeRun) -> Outcome:
-    await _mark(run.engine.kube, run.plan.owner, _RESTORED, "true")
-    return Outcome.failure(STOPPED)
-
-
-async def notice_a_restore(kube: Kube, owner: Json, plan: Plan, overview: Overview) -> None:
-    """Between steps, a mark that names a stage which the workflow has left or failed can only come from a restore."""
-    stage = annotations_of(owner).get(_TAKING)
-    if stage and overview.stage is not None and (overview.failed or plan.stages[overview.stage].name != stage):
-        await _mark(kube, plan.owner, _RESTORED, "true")
-
-
-async def _mark(kube: Kube, owner: Ref, key: str, value: str | None) -> None:
-    await kube.edit(owner, lambda _: annotate({key: value}))
 
 
 async def _check_versions(run: NodeRun, step: steps.CheckVersions) -> Outcome:
@@ -111,6 +50,7 @@ async def _check_versions(run: NodeRun, step: steps.CheckVersions) -> Outcome:
     components = plane.version_on(run.node)
     is_passed = bool(components and components > version)
     needless = {
+        "trial": plane.trials.get(run.node) == version,
         "cluster": plane.is_applied(version),
         "addons": is_passed,
         # Only a new kubelet shows that kubeadm ran to its end here.
@@ -118,14 +58,15 @@ async def _check_versions(run: NodeRun, step: steps.CheckVersions) -> Outcome:
         "kubelet": kubelet_is_done,
     }
     if needless[step.part]:
-        return Outcome(result="needless", message=f"already at {version} or later")
+        state = f"on trial at {version}" if step.part == "trial" else f"at {version} or later"
+        return Outcome(result="needless", message=f"already {state}")
     if findings := await preflight.skipped_findings(run, version):
         return Outcome.failure(findings)
     if step.part == "kubelet":
         if (oldest := plane.oldest_api_server()) and oldest[0].minor < version.minor:
             return Outcome.failure(f"a kubelet may not be ahead of the API server on {oldest[1]}, at {oldest[0]}")
         return Outcome(data={steps.KUBELET_BEFORE: str(running)} if running else {})
-    if unpatched := _skipped_etcd_patch(run, plane, version):
+    if step.part != "trial" and (unpatched := _skipped_etcd_patch(run, plane, version)):
         return Outcome.failure(unpatched)
     if step.part == "control-plane" and not plane.is_applied(version):
         return Outcome.failure(f"kubeadm upgrade apply {version} has not succeeded on any control plane")
@@ -178,7 +119,10 @@ async def _await_control_plane(run: NodeRun, step: steps.AwaitControlPlane) -> O
 
     pods = Subject(POD, "kube-system", labels=CONTROL_PLANE_PODS)
     outcome = await run.wait(look, pods, limit=lambda policy: policy.ready_timeout)
-    return await _await_new_containers(run, steps.AwaitNewContainers()) if outcome.result == "done" else outcome
+    if outcome.result != "done":
+        return outcome
+    await trial_steps.after_kubeadm(run)
+    return await _await_new_containers(run, steps.AwaitNewContainers())
 
 
 async def _note_containers(run: NodeRun, _: steps.NoteContainers) -> Outcome:
@@ -249,13 +193,16 @@ async def _verify(run: NodeRun, step: steps.VerifyCluster) -> Outcome:
 PERFORMERS: dict[str, tuple[type[Model], Callable[[NodeRun, Any], Awaitable[Outcome]]]] = {
     steps.RunPreflight.name: (steps.RunPreflight, preflight.preflight),
     steps.CheckVersions.name: (steps.CheckVersions, _check_versions),
-    steps.BackUpWithEtcd.name: (BackUp, _back_up),
+    steps.BackUpWithEtcd.name: (BackUp, backups.back_up),
     steps.AwaitControlPlane.name: (steps.AwaitControlPlane, _await_control_plane),
     steps.VerifyCluster.name: (steps.VerifyCluster, _verify),
     steps.NoteContainers.name: (steps.NoteContainers, _note_containers),
     steps.AwaitNewContainers.name: (steps.AwaitNewContainers, _await_new_containers),
     steps.CheckEtcdVersion.name: (steps.CheckEtcdVersion, _check_etcd_version),
-    steps.SnapshotEtcdOnce.name: (BackUp, _snapshot_once),
+    steps.SnapshotEtcdOnce.name: (BackUp, backups.snapshot_once),
     steps.AwaitEtcd.name: (steps.AwaitEtcd, _await_etcd),
+    steps.AwaitSwitch.name: (steps.AwaitSwitch, trial_steps.await_switch),
+    steps.ConfirmTrial.name: (steps.ConfirmTrial, trial_steps.confirm_trial),
+    steps.WriteVersion.name: (steps.WriteVersion, trial_steps.write_version),
 }
 """By a step's stored name: the model of its stored arguments, and the function that performs it."""

@@ -68,7 +68,9 @@ def measure_gap(intent: Intent, nodes: Sequence[Json], plane: ControlPlane, late
     running = {name_of(node): _versions_on(node, plane) for node in nodes}
     target = _target(asked, [version for versions in running.values() for version in versions], latest)
     lagging = [node for node in nodes if min(running[name_of(node)], default=target) < target]
-    behind = [node for node in lagging if intent.claims(node)]
+    # A trial of a later minor is not at the target either, and an upgrade to that takes it back.
+    astray = {name_of(node) for node in lagging} | {name for name, tried in plane.trials.items() if tried > target}
+    behind = [node for node in nodes if name_of(node) in astray and intent.claims(node)]
     # An Operation refuses a cluster in which any node is ahead, so with work to do the others' nodes count too.
     compared = [name_of(node) for node in nodes if behind or intent.claims(node)]
     newest, where = max(((each, name) for name in compared for each in running[name]), default=(target, ""))
@@ -278,7 +280,7 @@ class _Agenda:
             return
         why = f"Not at {gap.target}: {some(map(name_of, gap.behind))}."
         self._owed.append(why)
-        rolled_back = held_by_rollbacks(self._at, gap.behind, gap.target)
+        rolled_back = held_by_rollbacks(self._at, gap.behind, gap.target, survey.control_plane)
         self._memory = self._memory.but(obstacles=[*self._memory.obstacles, *rolled_back])
         held |= {node for each in rolled_back for node in each.nodes}
         free = [node for node in gap.behind if name_of(node) not in held]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.kubeadm.models import spec_of
 from slipway_operator.activities.kubeadm.rollback import is_rollback
 from slipway_operator.activities.kubeadm.rolled_back import RollbackMark
@@ -47,23 +48,23 @@ def noting_rollbacks(at: Situation, memory: Memory) -> Memory:
     return memory.but(rollbacks=rollbacks, named_version=asked, obstacles=obstacles)
 
 
-def held_by_rollbacks(at: Situation, behind: Sequence[Json], target: Version) -> list[Trouble]:
+def held_by_rollbacks(at: Situation, behind: Sequence[Json], target: Version, plane: ControlPlane) -> list[Trouble]:
     """A patch that the mirror brings out is nobody's word, so a later target counts only if a person named it."""
     known = {each.operation: each for each in at.memory.rollbacks}
     under_way = [name_of(node) for node in behind if name_of(node) in at.rolling_back]
     marked: dict[tuple[str, str], list[str]] = {}
     for node in behind:
-        if name_of(node) in under_way or not (mark := RollbackMark.on(node)) or not mark.applies_to(node):
+        if name_of(node) in under_way or not (mark := RollbackMark.on(node)) or not mark.applies_to(node, plane):
             continue
         seen = known.get(mark.operation)
         is_renamed = seen and seen.version != at.memory.named_version and target > Version.parse(mark.cluster)
         if not (is_renamed or (seen and seen.released)):
-            marked.setdefault((mark.operation, mark.kubelet), []).append(name_of(node))
+            marked.setdefault((mark.operation, mark.version), []).append(name_of(node))
     found = [
-        trouble(at, Work.UPGRADE, ROLLED_BACK, f"{some(nodes)} was rolled back to {kubelet}, and stays so.", nodes).but(
+        trouble(at, Work.UPGRADE, ROLLED_BACK, f"{some(nodes)} was rolled back to {version}, and stays so.", nodes).but(
             token=_token(at, operation)
         )
-        for (operation, kubelet), nodes in sorted(marked.items())
+        for (operation, version), nodes in sorted(marked.items())
     ]
     if under_way:
         message = f"{some(under_way)} is being rolled back, and is left alone."

@@ -94,7 +94,9 @@ class Standing:
         )
         if decisive in reached or node in self.failed_installs:
             self.changed.add(node)
-        has_failed = progress.state == State.FAILED and node not in self.setbacks
+        # A node whose trial has failed is in service, so the policy may end the rollout and take the trial back.
+        is_back = bool(stage.trial and progress.finished_at)
+        has_failed = progress.state == State.FAILED and node not in self.setbacks and not is_back
         if has_failed or (progress.holding and decisive in reached):
             self.midway.add(node)
 

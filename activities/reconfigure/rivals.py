@@ -6,8 +6,8 @@ Each looks for the others once more after its own plan is frozen. So of two that
 from collections.abc import Callable
 
 from slipway_operator.activities.kubeadm.findings import Finding
-from slipway_operator.activities.kubeadm.models import OPERATION, ROLL_BACK
-from slipway_operator.activities.kubeadm.upgrade import PREFLIGHT_STAGE
+from slipway_operator.activities.kubeadm.models import OPERATION, ROLLBACKS
+from slipway_operator.activities.kubeadm.upgrade import PREFLIGHT_STAGE, RECHECK_STAGE, TRIAL_STAGE
 from slipway_operator.activities.reconfigure import config_maps
 from slipway_operator.activities.reconfigure.models import KUBE_PROXY, PARTS, PROXY_WORKLOAD, RECONFIGURATION
 from slipway_operator.activities.rollout.contract import Contract
@@ -24,17 +24,25 @@ async def rival_of(kube: Kube, reconfiguration: Json) -> str:
     """Why it may not go on, or nothing."""
     if dig(reconfiguration, "spec", "checkOnly"):
         return ""
-    # Adoption is how an upgrade that has stopped in preflight gets going again.
-    harmless = _has_failed_preflight if dig(reconfiguration, "spec", "adoptEdits") else lambda _: False
-    for rival in [*await _under_way(kube, RECONFIGURATION), *await _under_way(kube, OPERATION, but=harmless)]:
+
+    def harmless(operation: Json) -> bool:
+        """A trial runs no kubeadm. Adoption is how an upgrade that has stopped in preflight gets going again."""
+        adopts = bool(dig(reconfiguration, "spec", "adoptEdits"))
+        return summary_of(operation).stage_name.endswith(TRIAL_STAGE) or (adopts and _has_failed_preflight(operation))
+
+    for rival in [*await reconfigurations_under_way(kube), *await _under_way(kube, OPERATION, but=harmless)]:
         if (rival.kind, rival.name) != (RECONFIGURATION, name_of(reconfiguration)):
             return _in_the_way(rival)
     return ""
 
 
+async def reconfigurations_under_way(kube: Kube) -> list[Ref]:
+    return await _under_way(kube, RECONFIGURATION)
+
+
 async def findings_for_an_upgrade(kube: Kube) -> list[Finding]:
     try:
-        rivals = await _under_way(kube, RECONFIGURATION)
+        rivals = await reconfigurations_under_way(kube)
     except KubeError as error:
         if error.code != 403:
             raise
@@ -64,7 +72,7 @@ def _in_the_way(rival: Ref) -> str:
 
 def _has_failed_preflight(operation: Json) -> bool:
     summary = summary_of(operation)
-    return summary.phase == Phase.FAILED and summary.stage_name.endswith(PREFLIGHT_STAGE)
+    return summary.phase == Phase.FAILED and summary.stage_name.endswith((PREFLIGHT_STAGE, RECHECK_STAGE))
 
 
 async def _under_way(kube: Kube, kind: Kind, but: Callable[[Json], bool] = lambda _: False) -> list[Ref]:
@@ -79,5 +87,5 @@ def _rewrites_files(kind: Kind, obj: Json) -> bool:
     if kind == RECONFIGURATION:
         return not spec.get("checkOnly")
     purpose = user_annotations(obj).get("purpose", "")
-    upgrades = "upgrade" in spec or ("custom" in spec and purpose in ("", ROLL_BACK))
+    upgrades = "upgrade" in spec or ("custom" in spec and purpose in ("", *ROLLBACKS))
     return upgrades and spec.get("executionMode") != "DryRun"

@@ -105,6 +105,10 @@ class Contract(ABC, Generic[Run]):
         """What a person who is asked for an approval should know, beyond the plan."""
         return []
 
+    async def holds_commit(self) -> str:
+        """What a trial that has passed must still wait for."""
+        return ""
+
     async def adjust(self, run: Run, step: OnNode) -> OnNode:
         """The step as this attempt's task gets it. A person may have corrected an option since the plan was frozen."""
         return step

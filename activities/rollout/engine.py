@@ -22,7 +22,7 @@ from slipway_operator.activities.rollout.plan.store import (
     sha256_of,
     store_plan,
 )
-from slipway_operator.activities.rollout.plan.warnings import add_hooks, foresee, spare_pods
+from slipway_operator.activities.rollout.plan.warnings import add_hooks, foresee, read_trial_notice, spare_pods
 from slipway_operator.core.controls import Controls, overrides_of
 from slipway_operator.core.decisions import ANSWERS, log_of, new_log
 from slipway_operator.core.errors import BadInput
@@ -91,7 +91,8 @@ async def make_plan(driver: AnyDriver, kind: Kind, owner: Json) -> Plan:
         plan = await add_health_checks(kube, plan)
         plan = await foresee(kube, plan, driver.context.namespace)
     plan.check_limits()
-    return plan
+    notice = "" if plan.cluster else await read_trial_notice(driver.kube)
+    return plan.but(warnings=[notice, *plan.warnings]) if notice else plan
 
 
 def _frozen_hash(owner: Json) -> str:

@@ -69,6 +69,21 @@ class WaveCall(ResourceInput):
     """As in `Cursor`. When it is given, no record has to be read."""
 
 
+class TrialNews(Model):
+    ending: Literal["", "passed", "failed"] = ""
+    reason: str = ""
+    """What the commit waits for."""
+    token: str = ""
+    """It approves the commit. Empty when nobody is asked."""
+
+
+class TrialCall(WaveCall):
+    fingerprint: str
+    approved: list[str]
+    """As of that fingerprint, and without the answers that were refused."""
+    shown: TrialNews
+
+
 class Page(Model):
     nodes: list[NodeState] = []
     """Every node that has begun and not finished, then the next ones in order."""

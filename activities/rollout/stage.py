@@ -5,11 +5,11 @@ import asyncio
 from temporalio import activity
 
 from slipway_operator.activities.rollout.engine import Engine
-from slipway_operator.activities.rollout.health import soak
+from slipway_operator.activities.rollout.health import soak, trial
 from slipway_operator.activities.rollout.node.agents import Agents
 from slipway_operator.activities.rollout.node.records import Record, progress_in_wave
 from slipway_operator.activities.rollout.node.run import now
-from slipway_operator.activities.rollout.payloads import ControlsCall, Page, Placement, WaveCall
+from slipway_operator.activities.rollout.payloads import ControlsCall, Page, Placement, TrialCall, TrialNews, WaveCall
 from slipway_operator.activities.rollout.plan.store import sealed
 from slipway_operator.core import nodes
 from slipway_operator.core.controls import Controls
@@ -153,3 +153,8 @@ class WaveActivities:
         """Watch the canaries for the soak's length. False means that one failed or the resource changed."""
         plan = await self._engine.plan_to_work_by(call.owner)
         return await soak.watch(self._engine, plan, call) if plan else False
+
+    @activity.defn(name="watch-trial")
+    async def watch_trial(self, call: TrialCall) -> TrialNews:
+        plan = await self._engine.plan_to_work_by(call.owner)
+        return await trial.watch(self._engine, plan, call) if plan else call.shown

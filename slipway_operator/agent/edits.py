@@ -9,9 +9,9 @@ from typing import Any
 
 from slipway_operator.activities.kubeadm.adopted import ADOPTED_FOLDER
 from slipway_operator.activities.kubeadm.certificates import RESTARTED
-from slipway_operator.activities.kubeadm.cluster import COMPONENTS, mapping_in, pod_version, with_tag
+from slipway_operator.activities.kubeadm.cluster import mapping_in, with_tag
 from slipway_operator.activities.kubeadm.removals import KUBELET, SECTIONS, patches_in
-from slipway_operator.agent import adopted, kubelet, static_pods
+from slipway_operator.agent import adopted, kubelet, static_pods, trial
 from slipway_operator.agent.adopted import Patches
 from slipway_operator.agent.host import Host
 from slipway_operator.agent.rendering import Renderer
@@ -19,6 +19,7 @@ from slipway_operator.agent.work import ActionFailed
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, annotations_of, dig, patched
 from slipway_operator.core.text import parse_duration
+from slipway_operator.core.trial import COMPONENTS, pod_version
 
 IMAGE = "the image"
 PROGRAM = "the program"
@@ -61,9 +62,9 @@ def _word(name: str) -> str:
 
 
 def running_pods(host: Host) -> dict[str, Json]:
-    """By component. Empty without an API server, since kubeadm renders by its version and address."""
+    """By component, and off trial. Empty without an API server, since kubeadm renders by its version and address."""
     pods = {name: static_pods.read(host, static_pods.manifest_of(name)) for name in (*COMPONENTS, "etcd")}
-    pods = {name: pod for name, pod in pods.items() if pod}
+    pods = {name: trial.off_trial(pod) for name, pod in pods.items() if pod}
     return pods if "kube-apiserver" in pods and pod_version(pods["kube-apiserver"]) else {}
 
 

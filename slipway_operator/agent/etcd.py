@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from slipway_operator.activities.kubeadm.cluster import image_version
 from slipway_operator.agent import static_pods
 from slipway_operator.agent.host import Host
 from slipway_operator.agent.work import ActionFailed
 from slipway_operator.core.etcd import Member
 from slipway_operator.core.model import Json
-from slipway_operator.core.versions import Version
+from slipway_operator.core.versions import Version, image_version
 from slipway_operator.kube.in_pod import UNREACHABLE, cause_of, exchange, in_thread
 
 MANIFEST = static_pods.manifest_of("etcd")
@@ -83,10 +82,13 @@ class Etcd:
     async def snapshot_size(self) -> int:
         return int((await self._ask_any("/v3/maintenance/status")).get("dbSize", 0))
 
+    async def member_list(self) -> list[Json]:
+        return list((await self._ask_any("/v3/cluster/member/list"))["members"])
+
     async def members(self) -> list[Member]:
         """The members and their health. If the gateway does not list them, each known address counts as one."""
         try:
-            listed = (await self._ask_any("/v3/cluster/member/list"))["members"]
+            listed = await self.member_list()
         except ActionFailed:
             listed = [{"clientURLs": [url]} for url in self.urls]
 

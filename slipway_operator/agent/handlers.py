@@ -37,6 +37,8 @@ _HANDLERS: dict[type[Action], str] = {
     CheckConfiguration: "reconfigure.check_configuration",
     ApplyConfiguration: "reconfigure.apply_configuration",
     kubeadm.UpgradeEtcd: "etcd.upgrade_etcd",
+    kubeadm.SwitchControlPlane: "control_plane.switch_control_plane",
+    kubeadm.RestoreKubeadm: "kubeadm.restore_kubeadm",
     kubeadm.Preflight: "preflight.preflight",
     kubeadm.BackUp: "backup.back_up",
     kubeadm.InstallKubeadm: "kubeadm.install_kubeadm",

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 
 STATE = "/var/lib/slipway"
 BACKUPS = f"{STATE}/backups"
+KEPT = f"{STATE}/kept"
 RELEASES = f"{STATE}/releases"
 USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SELINUX_LABEL = "security.selinux"

@@ -13,8 +13,8 @@ from pathlib import PurePosixPath
 import yaml
 
 from slipway_operator.activities.kubeadm.cluster import mapping_in
-from slipway_operator.agent import services
-from slipway_operator.agent.host import STATE, Host
+from slipway_operator.agent import pruning, services
+from slipway_operator.agent.host import KEPT, Host
 from slipway_operator.agent.work import ActionFailed, Tell, Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
@@ -158,7 +158,7 @@ class Kept:
 
     @property
     def folder(self) -> str:
-        return f"{STATE}/kept/{self.version}"
+        return f"{KEPT}/{self.version}"
 
     @property
     def keeper(self) -> str:
@@ -172,6 +172,7 @@ class Kept:
     def save(self, owner_uid: str) -> None:
         """Only a resource's first call copies, and it passes over what kubeadm has written for a newer kubelet."""
         if self.keeper != owner_uid:
+            pruning.mark(self.host, self.folder, owner_uid)
             for file in self._files:
                 if not self._is_as_kubeadm_left_it(file):
                     self.host.copy(file, self.copy_of(file))

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from slipway_operator.activities.kubeadm.certificates import DEFAULT_FOLDER
-from slipway_operator.activities.kubeadm.cluster import mapping_in, pod_version, yaml_of
+from slipway_operator.activities.kubeadm.cluster import mapping_in, yaml_of
 from slipway_operator.agent import kubelet
 from slipway_operator.agent.host import USUAL_PATH, Host
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
+from slipway_operator.core.trial import pod_version
 from slipway_operator.core.versions import Version
 
 _ENDPOINT = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"

@@ -78,6 +78,10 @@ class HealthCheckSpec(Model):
         default=timedelta(), description="How long it must hold without a break after a node has returned."
     )
 
+    @property
+    def names_the_node(self) -> bool:
+        return "nodeName" in self.expression or NODE_NAME in self.target.describe()
+
 
 class PlannedCheck(Model):
     name: str

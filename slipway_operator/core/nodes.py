@@ -13,9 +13,11 @@ _KEEP_NODE = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter
 _ADDED = "slipway.dev/added-annotations"
 
 
-def essentials(node: Json) -> Json:
+def essentials(node: Json, *annotations: str) -> Json:
     """What planning needs of a Node. Thousands of whole ones, with their image lists, would fill the worker."""
     metadata = {key: node["metadata"].get(key) for key in ("name", "uid", "labels", "creationTimestamp")}
+    if kept := {key: value for key, value in annotations_of(node).items() if key in annotations}:
+        metadata["annotations"] = kept
     ready = [{"type": "Ready", "status": condition_of(node, "Ready").get("status")}]
     info = {key: dig(node, "status", "nodeInfo", key) for key in ("kubeletVersion", "architecture", "osImage")}
     return {"metadata": metadata, "spec": node.get("spec", {}), "status": {"nodeInfo": info, "conditions": ready}}

@@ -154,6 +154,8 @@ def _advice(state: WaveState, wait: Wait) -> list[str]:
         lines.append(f"To go on, run: slipway approve {name}")
     if state.controls.paused:
         lines.append(f"To go on, run: slipway resume {name}")
+    if state.at.stage.is_trial and (state.failed or not state.nodes):
+        lines.append(f"To go back and lose no write, run: slipway rollback {name} --control-plane --cancel")
     return lines
 
 

@@ -1,6 +1,7 @@
 """A plan: stages that run in order, each a list of steps for waves of nodes. Workflows carry only its outline."""
 
 from collections.abc import Collection, Sequence
+from datetime import timedelta
 from functools import cached_property
 from itertools import groupby
 from typing import Annotated, Literal, Self
@@ -15,7 +16,7 @@ from slipway_operator.core.objects import digest, labels_of, name_of
 from slipway_operator.core.policy import Policy, share
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.steps import ApiStep, AwaitHealthChecks, Drain, HealthGate, KeepPods, OnNode, Step
-from slipway_operator.core.text import some
+from slipway_operator.core.text import Duration, some
 
 MOST_NODES = 10_000
 MOST_WAVES = 300
@@ -57,6 +58,14 @@ class HookSide(Model):
     """The API's stage that it comes before or after. Its approval and its counts are that stage's."""
 
 
+class Trial(Model):
+    """Marks a stage that puts the control planes on trial. It ends with the commit."""
+
+    release: str
+    length: Duration = timedelta()
+    """After this much healthy time it commits by itself. Zero leaves that to a person."""
+
+
 class Stage(Model):
     name: str
     steps: list[Step]
@@ -69,6 +78,7 @@ class Stage(Model):
     """It changes objects of the cluster, and not its one node, so no hook runs around it."""
     detail: Json = {}
     hook: HookSide | None = None
+    trial: Trial | None = None
 
     @property
     def nodes(self) -> list[str]:
@@ -283,6 +293,7 @@ class StageOutline(Model):
     by_workloads: bool = False
     """It drains, so pods and budgets decide the order of its nodes."""
     hook: HookSide | None = None
+    is_trial: bool = False
 
     @property
     def size(self) -> int:
@@ -316,6 +327,7 @@ class Outline(Model):
                 taints=plan.taints(stage),
                 by_workloads=stage.drains and not plan.dry_run,
                 hook=stage.hook,
+                is_trial=bool(stage.trial),
             )
 
         return cls(

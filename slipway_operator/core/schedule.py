@@ -250,9 +250,13 @@ def _held_back(state: WaveState, questions: list[Question]) -> Wait | None:
         asked = Question(answer="approve", token=gate)
         return Wait(f"approval of {at.wave.name} in {at.stage.name}", [*questions, asked])
     if not controls.window_open and not at.stage.non_disruptive:
-        opens = f", which opens {when:%a %Y-%m-%d %H:%M} UTC" if (when := controls.window_changes_at) else ""
-        return Wait(f"the maintenance window{opens}", questions)
+        return Wait(window_wait(controls), questions)
     return None
+
+
+def window_wait(controls: Controls) -> str:
+    opens = f", which opens {when:%a %Y-%m-%d %H:%M} UTC" if (when := controls.window_changes_at) else ""
+    return f"the maintenance window{opens}"
 
 
 def _admit(state: WaveState, to_come: list[str], width: int, questions: list[Question]) -> Action:

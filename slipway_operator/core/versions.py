@@ -27,8 +27,20 @@ class Version(NamedTuple):
         match = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
         return cls(*map(int, match.groups())) if match else None
 
+    @property
+    def minor_text(self) -> str:
+        return f"v{self.major}.{self.minor}"
+
+    @property
+    def minor_before(self) -> Self:
+        return self._replace(minor=self.minor - 1, patch=0)
+
     def __str__(self) -> str:
-        return f"v{self.major}.{self.minor}.{self.patch}"
+        return f"{self.minor_text}.{self.patch}"
+
+
+def image_version(image: str) -> Version | None:
+    return Version.find(image.partition("@")[0].rpartition("/")[2].partition(":")[2])
 
 
 def _with_leading_v(text: str) -> str:

@@ -44,6 +44,8 @@ class NodeRow(NamedTuple):
         doing = progress.title + (f": {note}" if note else "") if progress.holding else note
         message = first_line(progress.message).removeprefix(f"{progress.node}: ")
         message = message or ", ".join(f"skipped {title}" for title in _skipped(progress))
+        soaked = timedelta(seconds=progress.soaked_seconds)
+        message = message or (f"seen healthy for {roughly(soaked)}" if soaked else "")
         message = message or printable(packages_in_brief(progress.data))
         halted = progress.log[-1].end if progress.log and progress.state != State.RUNNING else None
         return cls(

@@ -7,7 +7,6 @@ from datetime import timedelta
 import pytest
 import yaml
 
-from slipway_operator.activities.kubeadm.cluster import COMPONENTS
 from slipway_operator.activities.reconfigure.actions import (
     ApplyConfiguration,
     CheckConfiguration,
@@ -22,6 +21,7 @@ from slipway_operator.agent.reconfiguration.redaction import hiding_secrets
 from slipway_operator.agent.work import ActionFailed
 from slipway_operator.core.node_task import NodeTaskSpec
 from slipway_operator.core.objects import merged
+from slipway_operator.core.trial import COMPONENTS
 
 EVERYTHING = ["etcd", *COMPONENTS, "certificates", "kubelet"]
 PKI = "/etc/kubernetes/pki"

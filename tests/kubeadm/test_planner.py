@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 from slipway_operator.activities.kubeadm.actions import UPSTREAM_RELEASES, KubeadmUpgrade
 from slipway_operator.activities.kubeadm.addons import Addon
-from slipway_operator.activities.kubeadm.cluster import COMPONENTS, ControlPlane
+from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.kubeadm.models import GROUP, KubeadmOptions, crds, spec_of
 from slipway_operator.activities.kubeadm.plan import plan_operation
 from slipway_operator.activities.kubeadm.steps import KubeadmEnvironment
 from slipway_operator.core.errors import BadInput
+from slipway_operator.core.trial import COMPONENTS
 from slipway_operator.core.versions import Version
 from tests.support.crds import assert_matches_upstream
 from tests.support.upstream import upstream

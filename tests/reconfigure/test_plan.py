@@ -3,13 +3,14 @@
 import pytest
 import yaml
 
-from slipway_operator.activities.kubeadm.cluster import COMPONENTS, ControlPlane
+from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.reconfigure import rules
 from slipway_operator.activities.reconfigure.actions import CheckConfiguration, Configuration
 from slipway_operator.activities.reconfigure.models import CLUSTER, KUBE_PROXY, KUBELET, Intent, options_of, spec_of
 from slipway_operator.activities.reconfigure.plan import Planner, Situation, Stored
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.nodes import CONTROL_PLANE_LABEL
+from slipway_operator.core.trial import COMPONENTS
 from slipway_operator.core.versions import Version
 
 RUNNING = Version.parse("v1.33.5")

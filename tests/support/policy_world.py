@@ -9,7 +9,7 @@ from functools import lru_cache
 import pytest
 
 from slipway_operator.activities.kubeadm import actions, models
-from slipway_operator.activities.kubeadm.cluster import COMPONENTS, ControlPlane
+from slipway_operator.activities.kubeadm.cluster import ControlPlane
 from slipway_operator.activities.kubeadm.plan import plan_operation
 from slipway_operator.activities.kubeadm.rollback import rollback_spec
 from slipway_operator.activities.kubeadm.rolled_back import RollbackMark
@@ -49,6 +49,7 @@ from slipway_operator.core.progress import Decision, NodeProgress, Outcome, Stat
 from slipway_operator.core.schedule import failure_token
 from slipway_operator.core.status import Phase, Question, Summary, fingerprint, summary_of
 from slipway_operator.core.steps import Drain, OnNode
+from slipway_operator.core.trial import COMPONENTS
 from slipway_operator.core.versions import Version
 
 LATEST = {33: Version(1, 33, 7), 34: Version(1, 34, 3), 35: Version(1, 35, 1)}

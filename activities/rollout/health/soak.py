@@ -1,7 +1,9 @@
-"""The canaries' soak. It passes only on time during which nodes that the stage has changed were seen healthy."""
+"""A soak, as of the canaries. It passes only on time during which the nodes that were changed were seen healthy."""
 
-from collections.abc import Collection
-from typing import Literal
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Literal, Self
 
 from slipway_operator.activities.rollout.engine import Engine, controls_of
 from slipway_operator.activities.rollout.health import gates
@@ -10,10 +12,11 @@ from slipway_operator.activities.rollout.node.records import progress_in_wave
 from slipway_operator.activities.rollout.node.run import BY_THE_WATCH, NodeRun, now
 from slipway_operator.activities.rollout.payloads import WaveCall
 from slipway_operator.core.health import NodeBaseline
+from slipway_operator.core.health_checks import PlannedCheck
 from slipway_operator.core.kinds import NODE
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import is_true
-from slipway_operator.core.plan import CANARY, Plan
+from slipway_operator.core.plan import CANARY, Plan, Stage
 from slipway_operator.core.progress import NodeProgress, Outcome, State
 from slipway_operator.core.soak import SoakClock, look_interval, unbroken_run
 from slipway_operator.core.text import some
@@ -40,42 +43,90 @@ async def is_owed(engine: Engine, plan: Plan, call: WaveCall, in_wave: Collectio
     return True
 
 
+@dataclass
+class Soak:
+    """Some of a stage's nodes that are done, and for how long they have been seen healthy since."""
+
+    runs: list[NodeRun]
+    """In the order in which they finished. The record of the last one keeps the count."""
+    before: dict[str, NodeBaseline | None]
+    wanted: timedelta
+    seconds: int
+    began_with: dict[str, str]
+    _clock: SoakClock = field(default_factory=SoakClock)
+
+    @classmethod
+    async def of(
+        cls, engine: Engine, plan: Plan, stage: Stage, nodes: Iterable[NodeProgress], wanted: timedelta
+    ) -> Self:
+        done = sorted(nodes, key=lambda each: each.finished_at or now())
+        cluster = await engine.context.cluster(plan.cluster)
+        runs = [NodeRun(engine, plan, stage, each.node_state(), cluster) for each in done]
+        return cls(
+            runs, {each.node: each.before for each in done}, wanted, done[-1].soaked_seconds, done[-1].soaked_runs
+        )
+
+    @property
+    def subjects(self) -> list[Subject]:
+        return [Subject(NODE, name=run.node, mark=_health) for run in self.runs]
+
+    @property
+    def look_interval(self) -> float:
+        return look_interval(self.wanted)
+
+    async def refresh(self) -> None:
+        for run in self.runs:
+            await run.refresh(no_older_than=BY_THE_WATCH)
+
+    async def count(self, seen: dict[str, str]) -> bool:
+        """After a look that found these nodes well. Time that was counted for others is void. True: it has lasted."""
+        saved = self.seconds if seen.items() <= self.began_with.items() else 0
+        has_lasted = saved >= self.wanted.total_seconds()
+        await self._save(saved if has_lasted else self._clock.saw_healthy(saved, self.wanted), seen)
+        return self.seconds >= self.wanted.total_seconds()
+
+    def interrupt(self) -> None:
+        self._clock.interrupt()
+
+    async def void(self) -> None:
+        self._clock = SoakClock()
+        await self._save(0, {})
+
+    async def fail(self, run: NodeRun, message: str, step: str) -> None:
+        outcome = await explain(run, Outcome.failure(message), step)
+        await run.record.update(lambda progress: progress.failed(outcome.message, now()))
+
+    async def _save(self, seconds: int, seen: dict[str, str]) -> None:
+        if (seconds, seen) != (self.seconds, self.began_with):
+            self.seconds = seconds
+            self.began_with = seen
+            await self.runs[-1].record.update(lambda progress: progress.but(soaked_seconds=seconds, soaked_runs=seen))
+
+
 async def watch(engine: Engine, plan: Plan, call: WaveCall) -> bool:
     """False means that a canary failed or the resource changed."""
     known = (await progress_in_wave(engine.driver(call.owner), plan, call.stage, call.wave)).values()
-    canaries = sorted(filter(is_canary, known), key=lambda each: each.finished_at or now())
-    if plan.dry_run or not canaries:
+    if plan.dry_run or not any(map(is_canary, known)):
         return all(each.over for each in known)
-    cluster = await engine.context.cluster(plan.cluster)
-    runs = [NodeRun(engine, plan, plan.stage(call.stage), each.node_state(), cluster) for each in canaries]
     controls = engine.controls(plan, await engine.read_owner(call.owner))
-    wanted = controls.policy.soak
-    clock = SoakClock()
-    began_with = canaries[-1].soaked_runs
-    soaked = canaries[-1].soaked_seconds
+    soak = await Soak.of(engine, plan, plan.stage(call.stage), filter(is_canary, known), controls.policy.soak)
 
     async def look() -> Literal["passed", "interrupted"] | None:
-        nonlocal soaked, began_with
         current = engine.controls(plan, await engine.read_owner(call.owner))
         if current.stop or current.fingerprint != controls.fingerprint:
             return "interrupted"
-        if any([await _fails(run, each.before, began_with) for run, each in zip(runs, canaries, strict=True)]):
+        await soak.refresh()
+        if any([await _fails(soak, run) for run in soak.runs]):
             return "interrupted"
-        seen = {run.node: unbroken_run(run.node_object) for run in runs if run.node_object}
-        # Time that was counted for other nodes than these is void.
-        seconds = clock.saw_healthy(soaked if seen.items() <= began_with.items() else 0, wanted)
-        if (seconds, seen) != (soaked, began_with):
-            soaked = seconds
-            began_with = seen
-            await runs[-1].record.update(lambda progress: progress.but(soaked_seconds=seconds, soaked_runs=seen))
-        return "passed" if soaked >= wanted.total_seconds() else None
+        seen = {run.node: unbroken_run(run.node_object) for run in soak.runs if run.node_object}
+        return "passed" if await soak.count(seen) else None
 
     asks_others = controls.policy.prometheus_query or plan.health_checks
-    ending = await cluster.waits.until(
+    ending = await soak.runs[0].cluster.waits.until(
         look,
-        *(Subject(NODE, name=canary.node, mark=_health) for canary in canaries),
+        *soak.subjects,
         deadline=None,
-        poll=min(look_interval(wanted), gates.QUERY_INTERVAL) if asks_others else look_interval(wanted),
+        poll=min(soak.look_interval, gates.QUERY_INTERVAL) if asks_others else soak.look_interval,
         elsewhere=[(engine.context.home.waits, controls_of(call.owner))],
     )
     return ending == "passed"
@@ -85,13 +136,11 @@ def _health(node: Json) -> object:
     return unbroken_run(node), NodeBaseline.of(node)
 
 
-async def _fails(run: NodeRun, before: NodeBaseline | None, began_with: dict[str, str]) -> bool:
-    await run.refresh(no_older_than=BY_THE_WATCH)
-    if fault := await _fault(run, before, began_with.get(run.node)):
+async def _fails(soak: Soak, run: NodeRun) -> bool:
+    if fault := await _fault(run, soak.before[run.node], soak.began_with.get(run.node)):
         others = some(f"{holder} has {node}" for node, holder in (await run.locks.held_by_others()).items())
         beside = f"\nAnother rollout may be the cause: {others}. If so, retry when that has ended." if others else ""
-        outcome = await explain(run, Outcome.failure(f"the canary {fault}{beside}"), "soak")
-        await run.record.update(lambda progress: progress.failed(outcome.message, now()))
+        await soak.fail(run, f"the canary {fault}{beside}", "soak")
     return bool(fault)
 
 
@@ -102,7 +151,10 @@ async def _fault(run: NodeRun, before: NodeBaseline | None, began_with: str | No
         return "was not Ready for a while, or booted again. A retry begins the soak anew"
     if unwell := await gates.unhealthy(run, node, before):
         return f"needs {unwell}"
-    obstacle = await gates.ask_prometheus(run.policy, run.node) or await gates.failing_health_check(
-        run, gates.health_checks_of(run, returned=True)
-    )
-    return f"needs {obstacle}" if obstacle else ""
+    obstacle = await failing_check(run, gates.health_checks_of(run, returned=True))
+    return obstacle and f"needs {obstacle}"
+
+
+async def failing_check(run: NodeRun, checks: list[PlannedCheck]) -> str:
+    """What the Prometheus query or one of these HealthChecks waits for."""
+    return await gates.ask_prometheus(run.policy, run.node) or str(await gates.failing_health_check(run, checks) or "")

@@ -30,6 +30,7 @@ from slipway_operator.core.policy import Policy
 from slipway_operator.core.rbac import Grant
 from slipway_operator.core.steps import RunJob
 from slipway_operator.core.text import some
+from slipway_operator.core.trial import trial_notice
 from slipway_operator.core.workloads import Budget
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
@@ -107,6 +108,16 @@ async def _full_nodes(kube: Kube, among: frozenset[str], pods: Counter[str]) -> 
         async for node in kube.each(NODE)
         if name_of(node) in among and 0 < offered(node, "pods") <= pods[name_of(node)]
     ]
+
+
+async def read_trial_notice(kube: Kube) -> str:
+    """Empty unless the control plane is on trial, and for someone who may not look."""
+    try:
+        return trial_notice(await kube.list(POD, quorum.NAMESPACE, labels="component=kube-apiserver"))
+    except KubeError as error:
+        if error.code != 403:
+            raise
+        return ""
 
 
 async def read_control_planes(kube: Kube) -> ControlPlanes:

@@ -302,10 +302,11 @@ spec:
       s.name) && object.spec.stages.map(s, s.?clusters.orValue([])) == oldObject.spec.stages.map(s, s.?clusters.orValue([]))
       && object.spec.stages.map(s, s.?clusterSelector.orValue({})) == oldObject.spec.stages.map(s, s.?clusterSelector.orValue({}))
       && [''backup-copy-dir'', ''binary-dir'', ''canary'', ''canary-nodes'', ''control-plane-only'', ''drain-once'', ''exclude'',
-      ''exclude-selector'', ''one-zone-at-a-time'', ''package-pins'', ''packages'', ''purpose'', ''reboot'', ''release-ca'',
-      ''release-url'', ''selector'', ''soft-taint'', ''via'', ''zone-label''].all(name, object.spec.template.?options[?name]
-      == oldObject.spec.template.?options[?name]))', message: 'it has begun, so its template and its stages'' clusters are
-      fixed. Only a stage''s pacing and the options that no plan freezes may change. Create another FleetRollout.', reason: Forbidden}
+      ''exclude-selector'', ''keep-backups'', ''one-zone-at-a-time'', ''package-pins'', ''packages'', ''purpose'', ''reboot'',
+      ''release-ca'', ''release-url'', ''reversible'', ''selector'', ''soft-taint'', ''trial'', ''via'', ''zone-label''].all(name,
+      object.spec.template.?options[?name] == oldObject.spec.template.?options[?name]))', message: 'it has begun, so its template
+      and its stages'' clusters are fixed. Only a stage''s pacing and the options that no plan freezes may change. Create
+      another FleetRollout.', reason: Forbidden}
   matchConditions:
   - {name: sets-spec, expression: 'oldObject == null || object.?spec != oldObject.?spec'}
 ---

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from slipway_operator.activities.kubeadm.adopted import edit_name
-from slipway_operator.activities.kubeadm.cluster import COMPONENTS
 from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.activities.kubeadm.removals import KUBELET
 from slipway_operator.activities.reconfigure.actions import CERTIFICATES
@@ -31,6 +30,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
 from slipway_operator.core.secrecy import may_be_secret
 from slipway_operator.core.text import some
+from slipway_operator.core.trial import COMPONENTS
 
 _NO_PATCH = "No patch makes kubeadm write that as it runs. Put it back, or give a patch of your own."
 

@@ -1,5 +1,6 @@
 """Installing and running kubeadm, with the user's UpgradeConfiguration and patches."""
 
+import asyncio
 from contextlib import nullcontext, suppress
 
 import yaml
@@ -8,19 +9,24 @@ from slipway_operator.activities.kubeadm.actions import (
     CheckKubeadm,
     InstallKubeadm,
     KubeadmUpgrade,
+    RestoreKubeadm,
+    WithBinaries,
     WithKubeadmOptions,
 )
 from slipway_operator.activities.kubeadm.certificates import LEAVES, Certificate
 from slipway_operator.activities.kubeadm.cluster import upgrade_configuration
-from slipway_operator.agent import adopted, kubelet, static_pods
+from slipway_operator.agent import adopted, kubelet, static_pods, trial
 from slipway_operator.agent.actions import certificates
 from slipway_operator.agent.actions.certificates import as_they_were, long_lived, renew
-from slipway_operator.agent.host import STATE, Host
-from slipway_operator.agent.releases import expect_version, install, located
+from slipway_operator.agent.host import KEPT, STATE, Host
+from slipway_operator.agent.releases import expect_version, install, kubelet_owner, located
 from slipway_operator.agent.rendering import write_patches
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
+from slipway_operator.core.versions import Version
+
+_KEPT = f"{KEPT}/kubeadm"
 
 
 def write_files(action: WithKubeadmOptions, host: Host, folder: str, *, renewal: bool = True) -> tuple[str, str]:
@@ -61,8 +67,45 @@ def _with_settings(config: str, settings: Json) -> str:
 
 async def install_kubeadm(action: InstallKubeadm, work: Work) -> None:
     action = await located(action, work.host)
+    if action.release_url and work.host.path(static_pods.manifest_of("kube-apiserver")).exists():
+        await _keep(action, work.host)
     await install(action, work, "kubeadm")
     await expect_version(action, work, "kubeadm", "version", "-o", "short")
+
+
+async def _keep(action: InstallKubeadm, host: Host) -> None:
+    """A control plane keeps the last kubeadm that was replaced, for its way back."""
+    if (old := await _installed(action, host)) and str(old) != action.version:
+        await asyncio.to_thread(host.copy, action.binary("kubeadm"), f"{_KEPT}/{old}")
+        for other in host.path(_KEPT).iterdir():
+            if other.name != str(old):
+                other.unlink()
+
+
+async def restore_kubeadm(action: RestoreKubeadm, work: Work) -> None:
+    host = work.host
+    action = await located(action, host)
+    version = Version.parse(action.version)
+
+    async def chosen() -> str:
+        installed = await _installed(action, host)
+        kept = [Version.parse(each.name) for each in host.path(_KEPT).glob("v*")]
+        fitting = [each for each in kept if installed and each < installed > version and each[:2] == version[:2]]
+        return str(max(fitting, default=""))
+
+    old = await work.remember("version", chosen)
+    owner = await kubelet_owner(action, host) if old else None
+    if owner and owner.manager.is_staged(old):
+        await owner.manager.install(work, "revert", old, "kubeadm")
+    # Where a package has brought the new one, a mere copy would differ from that package, and block the next upgrade.
+    elif old and not (owner and (Version.find(await owner.manager.installed("kubeadm")) or version) > version):
+        await asyncio.to_thread(host.copy, f"{_KEPT}/{old}", action.binary("kubeadm"))
+    work.output += f"kubeadm is {await _installed(action, host)}."
+
+
+async def _installed(action: WithBinaries, host: Host) -> Version | None:
+    code, output = await host.execute([action.binary("kubeadm"), "version", "-o", "short"])
+    return None if code else Version.find(output)
 
 
 async def kubeadm_upgrade(action: KubeadmUpgrade, work: Work) -> Json:
@@ -77,6 +120,7 @@ async def kubeadm_upgrade(action: KubeadmUpgrade, work: Work) -> Json:
     before: dict[str, Certificate] = {}
     kept = None
     if not action.dry_run and not action.only_kube_proxy:
+        trial.forget(host)
         kept = await kubelet.keep(work, action.binary_dir)
         if action.renews and host.path(static_pods.manifest_of("kube-apiserver")).exists():
             before = await as_they_were(work, _renewable(action, host))

@@ -6,9 +6,11 @@ from slipway_operator.activities.kubeadm.actions import FindKeptKubelet, Restore
 from slipway_operator.agent import kubelet
 from slipway_operator.agent.kubelet import REWRITTEN_BY_KUBEADM, Kept
 from slipway_operator.agent.packages.edits import bring_back_programs
+from slipway_operator.agent.pruning import prune_releases
 from slipway_operator.agent.releases import expect_version, install, kubelet_owner, located
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.text import some
+from slipway_operator.core.versions import Version
 
 
 async def upgrade_kubelet(action: UpgradeKubelet, work: Work) -> None:
@@ -31,6 +33,7 @@ async def upgrade_kubelet(action: UpgradeKubelet, work: Work) -> None:
             Kept(work.host, action.binary_dir, action.version).forget_rewriting()
             if not action.release_url:
                 work.host.path(action.binary("kubelet-new")).unlink(missing_ok=True)
+            await asyncio.to_thread(prune_releases, work.host, Version.parse(action.version))
             return
         if old.version == action.version:
             message = f"the kubelet {action.version} did not come up, and there is no older one to put back"

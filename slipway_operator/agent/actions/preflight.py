@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from slipway_operator.activities.kubeadm.actions import RELEASED, InstallKubeadm, Preflight
-from slipway_operator.activities.kubeadm.cluster import image_version, with_tag
+from slipway_operator.activities.kubeadm.cluster import with_tag
 from slipway_operator.activities.kubeadm.etcd import Route, check_path, moves
 from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.agent import journal
@@ -22,11 +22,12 @@ from slipway_operator.agent.packages.manager import PackageManager
 from slipway_operator.agent.releases import expect_version, fetch, fetch_images, located, package_manager
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
-from slipway_operator.core.versions import Version
+from slipway_operator.core.versions import Version, image_version
 
 _WANTS_LOGIN = re.compile(r"unauthorized|denied|forbidden|authoriz|authenticat|no basic auth", re.IGNORECASE)
 _BYTES_PER_RELEASE = 400_000_000
 """A release's binaries, a download in progress, and the kept copy of the kubelet that it replaces."""
+_BYTES_PER_TOOL = 30_000_000
 _KUBEADM_BACKUPS = "/etc/kubernetes/tmp"
 _CANNOT_EXECUTE = 126
 
@@ -113,7 +114,7 @@ def _check_disk(action: Preflight, host: Host, etcd: Etcd | None, snapshot_size:
     needs = Counter({STATE: _BYTES_PER_RELEASE * len(unstaged)})
     if etcd:
         needs[_KUBEADM_BACKUPS] = etcd.data_size()
-        needs[BACKUPS] = snapshot_size * (2 if action.next_version in action.etcd_patches else 1)
+        needs[BACKUPS] = (snapshot_size + _BYTES_PER_TOOL) * (2 if action.next_version in action.etcd_patches else 1)
     found = []
     for folders, needed, free in host.short_of_room(needs):
         text = (

@@ -1,9 +1,7 @@
 """Checking a new configuration on this node, and moving its components to it."""
 
-import asyncio
-
 from slipway_operator.activities.kubeadm.certificates import LEAVES, RESTARTED
-from slipway_operator.activities.kubeadm.cluster import COMPONENTS, mapping_in, yaml_of
+from slipway_operator.activities.kubeadm.cluster import mapping_in, yaml_of
 from slipway_operator.activities.kubeadm.removals import KUBELET
 from slipway_operator.activities.reconfigure.actions import (
     ApplyConfiguration,
@@ -11,33 +9,18 @@ from slipway_operator.activities.reconfigure.actions import (
     Differences,
     OnConfiguration,
 )
-from slipway_operator.agent import adopted, containers, edits, kubelet, static_pods
-from slipway_operator.agent.host import STATE
-from slipway_operator.agent.reconfiguration import judges, restarts
+from slipway_operator.agent import adopted, edits, kubelet, static_pods, trial
+from slipway_operator.agent.host import KEPT
+from slipway_operator.agent.reconfiguration import judges, staging
 from slipway_operator.agent.reconfiguration.comparison import Comparison
 from slipway_operator.agent.reconfiguration.redaction import hiding_secrets, kubeadms_complaint
 from slipway_operator.agent.releases import located
-from slipway_operator.agent.replacement import Restart, is_unsettled, keep, kept_copy, replace
+from slipway_operator.agent.replacement import kept_copy
 from slipway_operator.agent.work import ActionFailed, Work
-from slipway_operator.core.model import Json, Model
+from slipway_operator.core.model import Json
 from slipway_operator.core.objects import digest, patched
 
-_ORDER = ("etcd", *COMPONENTS, KUBELET)
-"""Each comes after those that it needs."""
 _CANNOT_RUN = (126, 127)
-
-
-class _Staged(Model):
-    """What an attempt sets out to do. It is noted before the first change, and a restarted agent goes by it."""
-
-    attempt: int
-    mark: str
-    files: dict[str, dict[str, str]]
-    """By component and path."""
-    old_uids: dict[str, str]
-    serving: list[str]
-    adopted: dict[str, str] | None = None
-    """The node's adopted patches once it has come back, if they change."""
 
 
 async def check_configuration(action: CheckConfiguration, work: Work) -> Json:
@@ -53,13 +36,9 @@ async def apply_configuration(action: ApplyConfiguration, work: Work) -> Json:
     host = work.host
     action = await located(action, host)
     with hiding_secrets(action, host):
-        noted = work.recall("staged")
-        staged = _Staged.model_validate_json(noted) if noted else None
-        if staged is None or (staged.attempt != work.attempt and not is_unsettled(work)):
-            staged = await _stage(action, work)
-        if staged.files and (reverted := await replace(work, action, _restarts(action, work, staged), action.patience)):
-            state = f", but {reverted.trouble}" if reverted.trouble else " and are in use"
-            raise ActionFailed(f"{reverted.why}. This node's old files were put back{state}", output=reverted.log)
+        staged = staging.noted(work) or await _stage(action, work)
+        await staging.apply(work, action, staged, action.node, action.patience, action.binary("kubectl"))
+        trial.refresh_way_back(host)
         if staged.adopted is not None:
             adopted.write(host, staged.adopted)
         if KUBELET in staged.files:
@@ -76,13 +55,8 @@ async def _checked(action: OnConfiguration, work: Work) -> Comparison:
         if error.exit_code in (None, *_CANNOT_RUN):
             raise
         raise ActionFailed(f"kubeadm refuses the configuration: {kubeadms_complaint(error.output)}") from None
-    for name in _restarting(comparison):
-        if not containers.newest(host, name, action.node) and not await restarts.ailment(host, name):
-            raise ActionFailed(
-                f"{name} runs, but has no log in the kubelet's podLogsDir, by which a new container is told from it"
-            )
-    if rivals := static_pods.rivals(host, list(map(static_pods.manifest_of, _restarting(comparison)))):
-        raise ActionFailed(f"{rivals[0]}. Move the copy out of that folder")
+    await staging.require_replaceable(host, action.node, _restarting(comparison))
+    comparison.pods = {name: trial.still_on_trial(host, name, pod) for name, pod in comparison.pods.items()}
     for name, pod in comparison.pods.items():
         comparison.warnings += await judges.judge_pod(host, action.node, name, pod, comparison.changes[name])
     if config := comparison.kubelet:
@@ -94,10 +68,10 @@ async def _checked(action: OnConfiguration, work: Work) -> Comparison:
 
 def _restarting(comparison: Comparison) -> list[str]:
     pods = {*comparison.pods, *(LEAVES[name].reader for name in comparison.certificates)}
-    return [name for name in _ORDER if name in pods]
+    return [name for name in staging.ORDER if name in pods]
 
 
-async def _stage(action: ApplyConfiguration, work: Work) -> _Staged:
+async def _stage(action: ApplyConfiguration, work: Work) -> staging.Staged:
     host = work.host
     work.tell("kubeadm to write the new files")
     comparison = await _checked(action, work)
@@ -112,35 +86,9 @@ async def _stage(action: ApplyConfiguration, work: Work) -> _Staged:
         pod = comparison.pods.get(name)
         text = yaml_of(pod) if pod else host.path(manifest).read_bytes().decode()
         files[name][manifest] = static_pods.with_value(text, ("metadata", "annotations", RESTARTED), mark)
-    outgoing = {name: containers.newest(host, name, action.node) for name in files}
     if comparison.kubelet:
         files[KUBELET] = {kubelet.CONFIG: yaml_of(comparison.kubelet)}
-    staged = _Staged(
-        attempt=work.attempt,
-        mark=mark,
-        files=files,
-        adopted=comparison.kept,
-        old_uids={name: container.pod_uid if container else "" for name, container in outgoing.items()},
-        serving=[name for name in comparison.running if not await restarts.ailment(host, name)],
-    )
-    await asyncio.to_thread(keep, work, [file for each in files.values() for file in each])
-    work.note("staged", staged.model_dump_json())
-    return staged
-
-
-def _restarts(action: ApplyConfiguration, work: Work, staged: _Staged) -> list[Restart]:
-    found: list[Restart] = []
-    for name in sorted(staged.files, key=_ORDER.index):
-        files = {file: text.encode() for file, text in staged.files[name].items()}
-        if name == KUBELET:
-            found.append(restarts.Kubelet("the kubelet", files, work, action.patience))
-        else:
-            old_uid = staged.old_uids[name]
-            kubectl = action.binary("kubectl")
-            found.append(restarts.StaticPod(name, files, work, action.node, action.patience, old_uid, kubectl))
-    if staged.serving:
-        found.append(restarts.ControlPlane(work.host, action.node, staged.serving, action.patience))
-    return found
+    return await staging.stage(work, action.node, files, comparison.running, mark=mark, adopted=comparison.kept)
 
 
 async def _update_kept_kubelets(work: Work) -> None:
@@ -148,7 +96,7 @@ async def _update_kept_kubelets(work: Work) -> None:
     host = work.host
     before = mapping_in(kubelet.read_optional(host, kept_copy(work, kubelet.CONFIG)))
     patch = edits.kubelet_patch(before, edits.running_kubelet(host))
-    for folder in sorted(host.path(f"{STATE}/kept").glob("v*")):
+    for folder in sorted(host.path(KEPT).glob("v*")):
         kept = kubelet.Kept(host, "", folder.name)
         if config := mapping_in(kubelet.read_optional(host, kept.copy_of(kubelet.CONFIG))):
             config = patched(config, patch)

@@ -6,7 +6,6 @@ from functools import partial
 from slipway_operator.activities.kubeadm.actions import Preflight
 from slipway_operator.activities.kubeadm.adopted import ADOPT, edit_name
 from slipway_operator.activities.kubeadm.certificates import LEAVES, MANIFESTS
-from slipway_operator.activities.kubeadm.cluster import COMPONENTS
 from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.activities.kubeadm.removals import FLAG, KUBELET, Setting, in_configuration, in_words, is_refused
 from slipway_operator.agent import adopted, edits, kubelet, static_pods
@@ -17,6 +16,7 @@ from slipway_operator.agent.host import Host
 from slipway_operator.agent.rendering import Renderer
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.text import last_lines, some
+from slipway_operator.core.trial import COMPONENTS
 from slipway_operator.core.versions import Version
 
 _MOST_NAMED = 20

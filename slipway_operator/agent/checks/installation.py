@@ -10,7 +10,6 @@ from pathlib import Path, PurePosixPath
 
 from slipway_operator.activities.kubeadm.actions import RELEASED, Preflight
 from slipway_operator.activities.kubeadm.certificates import MANIFESTS
-from slipway_operator.activities.kubeadm.cluster import COMPONENTS
 from slipway_operator.activities.kubeadm.findings import Finding
 from slipway_operator.agent import kubelet
 from slipway_operator.agent.downloads import node_variables
@@ -23,6 +22,7 @@ from slipway_operator.agent.releases import kubelet_folder, kubelet_owner
 from slipway_operator.agent.static_pods import manifest_of
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.text import some
+from slipway_operator.core.trial import COMPONENTS
 
 _GET_FLAGS = 0x80086601
 """FS_IOC_GETFLAGS, as x86-64 and Arm number it."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from slipway_operator.activities.kubeadm.adopted import edit_name
 from slipway_operator.activities.kubeadm.certificates import AUTHORITIES, LEAVES
-from slipway_operator.activities.kubeadm.cluster import pod_version, with_tag
+from slipway_operator.activities.kubeadm.cluster import with_tag
 from slipway_operator.activities.kubeadm.findings import Finding, is_ignored
 from slipway_operator.activities.kubeadm.removals import KUBELET
 from slipway_operator.activities.reconfigure.actions import CERTIFICATES, Change, Configuration, OnConfiguration
@@ -23,6 +23,7 @@ from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig, merged
 from slipway_operator.core.text import some
+from slipway_operator.core.trial import pod_version
 
 _PLAIN = ("-", "the volume ", "the label ", "resources", "ports", "spec.priority")
 """The settings of a pod whose values may be shown. A variable, a probe or a sidecar can hold anything."""

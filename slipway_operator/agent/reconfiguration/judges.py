@@ -83,7 +83,7 @@ async def judge_pod(host: Host, node: str, component: str, pod: Json, changes: l
         raise ActionFailed(f"{component} could not start: {'; '.join(lacks)}")
     container = pod["spec"]["containers"][0]
     program, *words = map(str, (*container.get("command", [""]), *container.get("args", ())))
-    run = await _entrance(host, node, component) if PurePosixPath(program).name == component else []
+    run = await entrance(host, node, component) if PurePosixPath(program).name == component else []
     if not run or (await host.execute([*run, program, "--version"])).exit_code:
         return [f"The flags of {component} were not checked, since crictl cannot run it in its container."]
     # Only the kubelet can fill in a $(VARIABLE).
@@ -94,7 +94,7 @@ async def judge_pod(host: Host, node: str, component: str, pod: Json, changes: l
     return []
 
 
-async def _entrance(host: Host, node: str, component: str) -> list[str]:
+async def entrance(host: Host, node: str, component: str) -> list[str]:
     """A command that follows these words runs in the component's container. Empty if there is no way in."""
     if not (container := containers.newest(host, component, node)):
         return []

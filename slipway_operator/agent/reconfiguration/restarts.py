@@ -43,7 +43,7 @@ class StaticPod(Restart):
 
     async def await_new(self) -> str:
         flags = static_pods.last_flags(self._pod())
-        to_lead = _time_to_lead(flags)
+        to_lead = _time_to_lead(flags) if self.kubectl else 0
         why = await self._comes_up(self.old_uid, is_new=True, probation=to_lead)
         if to_lead and not why and "--kubeconfig" in flags:
             why = await until_clear(partial(self._unsteady_lead, flags), _FOR_A_STEADY_LEAD)
