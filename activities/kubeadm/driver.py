@@ -38,7 +38,6 @@ from slipway_operator.activities.kubeadm.upgrade import open_minors
 from slipway_operator.activities.reconfigure.rivals import reconfigurations_under_way
 from slipway_operator.activities.rollout.engine import keep
 from slipway_operator.activities.rollout.node.run import NodeRun, now
-from slipway_operator.activities.rollout.plan.warnings import read_trial_notice
 from slipway_operator.activities.rollout.visit.models import PACKAGES_OPTION
 from slipway_operator.activities.status import publish
 from slipway_operator.core.errors import BadInput
@@ -250,7 +249,7 @@ class KubeadmDriver(RolloutDriver):
         return next((f"{each} to end" for each in await reconfigurations_under_way(self.kube)), "")
 
     async def break_off(self, owner: Ref, plan: Plan | None) -> list[str]:
-        return list(filter(None, [await read_trial_notice(self.kube)]))
+        return await trial_steps.left_behind(self.kube)
 
     async def complete(self, owner: Json, plan: Plan) -> list[str]:
         """A node may have joined after planning or been skipped, and somebody should know."""

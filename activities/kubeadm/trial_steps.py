@@ -18,6 +18,7 @@ from slipway_operator.activities.reconfigure.models import CLUSTER
 from slipway_operator.activities.rollout.health import gates
 from slipway_operator.activities.rollout.health.trial import PODS, off_trial, read_pods, unready
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
+from slipway_operator.activities.rollout.plan.warnings import read_trial_notice
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, POD, Ref
@@ -105,6 +106,16 @@ async def after_kubeadm(run: NodeRun) -> None:
     """The node's pods now show the commit."""
     if COMMITTING in annotations_of(await run.read_node() or {}):
         await run.edit_node(lambda *_: annotate({COMMITTING: None}))
+
+
+async def left_behind(kube: Kube) -> list[str]:
+    """After a stop, which may have come between kubeadm and the step that removes the mark."""
+    plane = await read_control_plane(kube)
+    async for node in kube.each(NODE, labels=CONTROL_PLANE_LABEL, metadata_only=True):
+        marked = Version.find(annotations_of(node).get(COMMITTING, ""))
+        if marked and plane.version_on(name_of(node)) == marked:
+            await kube.edit(Ref.to(NODE, node), lambda _: annotate({COMMITTING: None}))
+    return list(filter(None, [await read_trial_notice(kube)]))
 
 
 async def await_switch(run: NodeRun, step: steps.AwaitSwitch) -> Outcome:

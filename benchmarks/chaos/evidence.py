@@ -8,6 +8,7 @@ from itertools import dropwhile
 from math import inf
 from typing import NamedTuple
 
+from slipway_operator.activities.kubeadm.actions import SwitchControlPlane
 from slipway_operator.activities.reconfigure.actions import ApplyConfiguration
 from slipway_operator.core.packages import InstallPackages, RestoreRuntime
 from slipway_operator.lab.records import Moment, Run, has_words
@@ -20,7 +21,8 @@ HOOK = "hook-"
 PREPARING = "preparing"
 """The detail of a lock that is taken outside the window."""
 INSTALL, DOWNLOAD = "apt-get install --yes", "apt-get download"
-REVERSIBLE = (InstallPackages.name, RestoreRuntime.name, ApplyConfiguration.name)
+_CHANGES = (ApplyConfiguration.name, SwitchControlPlane.name)
+REVERSIBLE = (InstallPackages.name, RestoreRuntime.name, *_CHANGES)
 """The actions in which an agent puts back what does not start."""
 _DISRUPTIVE = ("systemctl reboot", "restart kubelet", "upgrade apply", "upgrade node", INSTALL)
 Facts = Mapping[str, str]
@@ -176,9 +178,7 @@ class Evidence:
     @cached_property
     def disturbances(self) -> list[Act]:
         """Each cordon, disruptive command and change of configuration, at the time that it was decided."""
-        changes = [
-            act._replace(what=act.detail) for act in self.requests("task") if act.detail == ApplyConfiguration.name
-        ]
+        changes = [act._replace(what=act.detail) for act in self.requests("task") if act.detail in _CHANGES]
         return sorted([*self.requests("cordon"), *changes, *(order for _, order in self.disruptions)])
 
     @cached_property

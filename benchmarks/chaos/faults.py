@@ -9,7 +9,7 @@ from contextlib import suppress
 from random import Random
 from typing import Literal, NamedTuple
 
-from benchmarks.chaos import built_in, configuration, mishaps, seams, strangers, visits, whims
+from benchmarks.chaos import built_in, configuration, mishaps, seams, strangers, trials, visits, whims
 from benchmarks.chaos.audit import ELSEWHERE
 from benchmarks.chaos.mishaps import Strike
 from benchmarks.chaos.mixtures import Fleets, Mixture, Policies
@@ -135,6 +135,10 @@ def _rolls_out_packages(scenario: type[Scenario]) -> bool:
     return _has_packages(scenario) and scenario.is_rollout
 
 
+def _has_trials(scenario: type[Scenario]) -> bool:
+    return scenario is trials.Trials
+
+
 def _reconfigures(scenario: type[Scenario]) -> bool:
     return issubclass(scenario, configuration.Reconfigurations)
 
@@ -187,6 +191,8 @@ FAULTS = {
     "runtime unreported": Fault(visits.spoil_the_runtime("unreported"), _rolls_out_packages, "before"),
     "value cannot start": Fault(configuration.ask_for_what_cannot_start, _reconfigures, "before"),
     "ConfigMap edited": Fault(configuration.edit_a_config_map, _reconfigures, "last"),
+    "trial taken back": Fault(trials.take_back, _has_trials, "last"),
+    "unhealthy trial": Fault(trials.spoil, _has_trials, "early"),
     "typed pause": Fault(whims.typing("pause"), lambda each: _is_mixed(each) or _runs_tasks(each)),
     "typed cancel": Fault(whims.typing("cancel"), _is_mixed),
     "typed delete": Fault(whims.typing("delete"), _is_mixed),

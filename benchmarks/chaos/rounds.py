@@ -163,7 +163,10 @@ class Round:
         fleet = self.lab.fleet
         for node in nodes or (*fleet.control_plane_names, *fleet.worker_names, *self.scenario.surveyed):
             if facts := self.scenario.survey(node):
-                self._sights.append(Sight(time.time(), when, node, facts))
+                self.saw(when, node, facts)
+
+    def saw(self, when: str, node: str, facts: Facts) -> None:
+        self._sights.append(Sight(time.time(), when, node, facts))
 
     def once_put_back(self, act: Callable[[], object]) -> None:
         """When the subject next says that it has put something back, the node is surveyed and then this is done."""

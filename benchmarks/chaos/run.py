@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from random import Random
 
-from benchmarks.chaos import configuration, mixtures, scenarios, terminal, visits
+from benchmarks.chaos import configuration, mixtures, scenarios, terminal, trials, visits
 from benchmarks.chaos.built_in import BuiltIn
 from benchmarks.chaos.faults import FAULTS
 from benchmarks.chaos.person import Broken
@@ -19,6 +19,7 @@ from benchmarks.harness import running_lab
 
 SCENARIOS: dict[str, type[Scenario]] = {
     "mixed-built-in": BuiltIn,
+    "trial": trials.Trials,
     "upgrade-visit": visits.Upgrade,
     "security-updates": visits.SecurityUpdates,
     "reconfiguration": configuration.Reconfigurations,

@@ -109,7 +109,7 @@ class Single(Scenario):
 
 class Kubeadm(Single):
     fleet = _THREE_CONTROL_PLANES
-    share = 12
+    share = 8
     has_agents = is_rollout = True
     command = "kubeadm upgrade"
     record_kind = "RuntimeTask"
@@ -118,14 +118,17 @@ class Kubeadm(Single):
         super().__init__(lab)
         deploy_shop(lab)
 
+    def version(self, number: int) -> str:
+        return f"v1.33.{number}"
+
     def manifest(self, number: int) -> Json:
-        spec = {"upgrade": {"kubernetesVersion": f"v1.33.{number}"}}
+        spec = {"upgrade": {"kubernetesVersion": self.version(number)}}
         return OPERATION.new("up", annotations=PACING) | {"spec": spec}
 
     def undone(self, number: int, since: float) -> list[str]:
         fleet = self.lab.fleet
         return [
-            *kubelets_not_at(self.lab, f"v1.33.{number}", [*fleet.control_plane_names, *fleet.worker_names]),
+            *kubelets_not_at(self.lab, self.version(number), [*fleet.control_plane_names, *fleet.worker_names]),
             *invariants.broken_order(self.lab.timeline(), fleet.control_plane_names, fleet.version),
             *(f"it keeps the finalizer {name}" for name in finalizers_of(self.lab.get(OPERATION.name, "up"))),
         ]
@@ -133,7 +136,7 @@ class Kubeadm(Single):
 
 class NodeRollout(Single):
     fleet = _THREE_CONTROL_PLANES
-    share = 16
+    share = 12
     has_agents = is_rollout = reboots = True
     command = "echo second"
     record_kind = "RolloutRecord"

@@ -89,7 +89,7 @@ class SecurityUpdates(Visits):
     """One node at a time, so that the worker nodes after the canary are prepared ahead."""
 
     fleet = SMALL.model_copy(update={"workers": 4, "pace": 0.1})
-    share = 14
+    share = 12
     width: ClassVar[int] = 1
     has_agents = is_rollout = reboots = True
     command = INSTALL

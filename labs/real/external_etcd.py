@@ -1,5 +1,6 @@
 """etcd as Kubespray installs it by default: under systemd on each control plane, with a CA of its own."""
 
+import os
 from collections.abc import Sequence
 
 from labs.driver.commands import run
@@ -18,7 +19,8 @@ def install(hosts: Sequence[Host]) -> Json:
     for number, host in enumerate(hosts, 1):
         for name, text in files.items():
             host.write(f"{FOLDER}/{name}", text, 0o600)
-        host.run("install", "-D", host.layout.old_etcd / "etcd", ETCD_PROGRAM)
+        programs = (host.layout.old_etcd / name for name in ("etcd", "etcdctl", "etcdutl"))
+        host.run("install", "-D", "--target-directory", os.path.dirname(ETCD_PROGRAM), *programs)
         host.write(ETCD_ENVIRONMENT, _environment(host, f"etcd{number}", peers))
         host.run("systemctl", "start", "etcd")
     wait_for("the external etcd", lambda: etcdctl(hosts[0], "endpoint", "health", "--cluster") is not None)

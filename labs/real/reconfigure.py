@@ -33,14 +33,14 @@ def reconfigure(cluster: Cluster) -> None:
 
 
 def _take_a_change(cluster: Cluster) -> None:
-    before = _files(cluster)
+    before = files_of(cluster)
     began = time.time()
     kubelet = {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"}
-    api_server = _api_server({"strict-transport-security-directives": _HEADER}, _NAME)
-    while_writing(cluster, *_command("change", api_server, kubelet | {"containerLogMaxSize": _LOG_SIZE}))
+    api_server = api_server_with({"strict-transport-security-directives": _HEADER}, _NAME)
+    while_writing(cluster, *reconfigure_command("change", api_server, kubelet | {"containerLogMaxSize": _LOG_SIZE}))
 
     expect("the header, the name and the kubelets' setting", in_force(cluster), ({_HEADER}, {True}, {_LOG_SIZE}))
-    changed = {file for (node, file), content in _files(cluster).items() if before.get((node, file)) != content}
+    changed = {file for (node, file), content in files_of(cluster).items() if before.get((node, file)) != content}
     expect(
         "changed under /etc", changed, {_API_SERVER, *(f"/etc/kubernetes/pki/apiserver.{x}" for x in ("crt", "key"))}
     )
@@ -50,13 +50,13 @@ def _take_a_change(cluster: Cluster) -> None:
         expect(f"restarted on {host.name}", restarted, ["kube-apiserver"])
     restarts = [host.exit_codes("restart kubelet", began) for host in cluster.hosts.values()]
     expect("each kubelet's restarts", restarts, [[0]] * len(cluster.hosts))
-    stored = str(_config_maps(cluster))
+    stored = str(config_maps(cluster))
     expect("missing in the ConfigMaps", [each for each in (_HEADER, _NAME, _LOG_SIZE) if each not in stored], [])
 
 
 def _refuse_a_gate(cluster: Cluster) -> None:
     began = time.time()
-    slipway(cluster, *_command("gate", _api_server({"feature-gates": "NoSuchGate=true"})), exits=1)
+    slipway(cluster, *reconfigure_command("gate", api_server_with({"feature-gates": "NoSuchGate=true"})), exits=1)
     expect("the failure names the gate", "unrecognized feature gate: NoSuchGate" in _status(cluster, "gate"), True)
     expect(
         "restarted", [name for host in cluster.control_planes for name in _stopped(host, began) if "api" in name], []
@@ -65,15 +65,15 @@ def _refuse_a_gate(cluster: Cluster) -> None:
 
 
 def _survive_a_flag(cluster: Cluster) -> None:
-    before = _files(cluster), _config_maps(cluster), in_force(cluster)
+    before = files_of(cluster), config_maps(cluster), in_force(cluster)
     began = time.time()
-    while_writing(cluster, *_command("broken", _api_server(_CANNOT_START, "other.lab.example")), exits=1)
+    while_writing(cluster, *reconfigure_command("broken", api_server_with(_CANNOT_START, "other.lab.example")), exits=1)
     status = _status(cluster, "broken")
     expect("the failure has the API server's words", "were put back" in status and "is unknown" in status, True)
     slipway(cluster, "cancel", "reconfiguration/broken", "--wait")
     touched = [host.name for host in cluster.control_planes if "kube-apiserver" in _stopped(host, began)]
     expect("control planes that tried it", len(touched), 1)
-    after = _files(cluster), _config_maps(cluster), in_force(cluster)
+    after = files_of(cluster), config_maps(cluster), in_force(cluster)
     expect("the files, the ConfigMaps and what runs are as they were", after == before, True)
     cluster.wait_until_ready()
 
@@ -81,8 +81,8 @@ def _survive_a_flag(cluster: Cluster) -> None:
 def agent_hangs(cluster: Cluster) -> None:
     """The first control plane's agent is frozen while its API server cannot start, so only systemd can help."""
     host = cluster.control_planes[0]
-    before = _files(cluster)
-    command = (*_command("hanging", _api_server(_CANNOT_START)), "--ready-timeout", "30s")
+    before = files_of(cluster)
+    command = (*reconfigure_command("hanging", api_server_with(_CANNOT_START)), "--ready-timeout", "30s")
     with Writer(cluster) as writer, ThreadPoolExecutor() as pool:
         ending = pool.submit(slipway, cluster, *command, exits=1)
         wait_for("the new manifest", lambda: ending.done() or "NoSuchPlugin" in host.path(_API_SERVER).read_text())
@@ -95,12 +95,12 @@ def agent_hangs(cluster: Cluster) -> None:
         ending.result()
     expect(f"writes lost, of {len(writer.acknowledged)} acknowledged", writer.lost(), [])
     slipway(cluster, "cancel", "reconfiguration/hanging", "--wait")
-    expect("the files are as they were", _files(cluster) == before, True)
+    expect("the files are as they were", files_of(cluster) == before, True)
 
 
 def leader_crashes(cluster: Cluster) -> None:
     """A flag that crashes only the leader passes while an old controller manager leads. The last one must stay."""
-    before = _config_maps(cluster)
+    before = config_maps(cluster)
     flags = {"extraArgs": [{"name": "cluster-signing-cert-file", "value": _CA.replace(".crt", ".key")}]}
     change = {"apiVersion": API_VERSION, "kind": "ClusterConfiguration", "controllerManager": flags}
 
@@ -108,10 +108,10 @@ def leader_crashes(cluster: Cluster) -> None:
         manifests = (host.path(manifest_of("kube-controller-manager")).read_text() for host in cluster.control_planes)
         return sum("cert-file=/etc/kubernetes/pki/ca.key" in each for each in manifests)
 
-    slipway(cluster, *_command("leader", change), exits=1)
+    slipway(cluster, *reconfigure_command("leader", change), exits=1)
     expect("some control plane has the old controller manager", having_it() < len(cluster.control_planes), True)
     slipway(cluster, "cancel", "reconfiguration/leader", "--wait")
-    expect("the ConfigMaps are as they were", _config_maps(cluster) == before, True)
+    expect("the ConfigMaps are as they were", config_maps(cluster) == before, True)
     slipway(cluster, "reconfigure", "--ignore-findings", "hand-edits", "--yes", "--wait")
     expect("control planes with the flag, once the ConfigMaps have been applied", having_it(), 0)
 
@@ -129,19 +129,19 @@ def in_force(cluster: Cluster) -> tuple[set[str | None], set[bool], set[str | No
     return headers, named, {each.get("containerLogMaxSize") for each in kubelets}
 
 
-def _api_server(flags: dict[str, str], *names: str) -> Json:
+def api_server_with(flags: dict[str, str], *names: str) -> Json:
     section: Json = {"extraArgs": [{"name": name, "value": value} for name, value in flags.items()]}
     section |= {"certSANs": ["127.0.0.1", *names]} if names else {}
     return {"apiVersion": API_VERSION, "kind": "ClusterConfiguration", "apiServer": section}
 
 
-def _command(name: str, *documents: Json) -> list[str]:
+def reconfigure_command(name: str, *documents: Json) -> list[str]:
     file = HOME / f"{name}.yaml"
     file.write_text(yaml.safe_dump_all(documents))
     return ["reconfigure", "--name", name, "--filename", str(file), "--wait"]
 
 
-def _files(cluster: Cluster) -> dict[tuple[str, str], bytes]:
+def files_of(cluster: Cluster) -> dict[tuple[str, str], bytes]:
     """Those of Kubernetes and systemd under /etc, by node and path."""
     return {
         (name, f"/etc/{file.relative_to(host.path('/etc'))}"): file.read_bytes()
@@ -152,7 +152,7 @@ def _files(cluster: Cluster) -> dict[tuple[str, str], bytes]:
     }
 
 
-def _config_maps(cluster: Cluster) -> list[Json]:
+def config_maps(cluster: Cluster) -> list[Json]:
     found = cluster.get("configmaps", "kubeadm-config", "kubelet-config", "--namespace=kube-system")
     return [each["data"] for each in found["items"]]
 

@@ -1,10 +1,7 @@
-"""An upgrade that goes wrong: kubeadm rolls back, a retry goes on, and then docs/recovery.md undoes it all."""
+"""An upgrade that goes wrong: kubeadm rolls back, a retry goes on, and then the backups' scripts undo it all."""
 
-import re
-import textwrap
 import time
 from datetime import datetime
-from pathlib import Path
 
 import yaml
 
@@ -16,9 +13,9 @@ from labs.real.hosts import Host, wait_for
 from labs.real.layout import BROKEN_IMAGES
 from labs.real.writer import Writer
 from slipway_operator.agent.host import BACKUPS
+from slipway_operator.agent.restore_script import SCRIPT
 from slipway_operator.lab.errors import LabError
 
-_RUNBOOK = Path(__file__).parents[2] / "docs/recovery.md"
 _NAME = "recovery"
 _IN_FLIGHT = 30
 """The longest that a write can wait for its answer."""
@@ -36,11 +33,11 @@ def recovery(cluster: Cluster) -> None:
         _retry_as_far_as_the_second_control_plane(cluster, version, began)
     expect(f"writes lost, of {len(writer.acknowledged)} acknowledged", writer.lost(), [])
 
-    _restore(cluster)
+    _restore(cluster, version)
     restored = time.time()
     expect("the API servers' versions", cluster.api_server_versions(), {cluster.layout.first_version})
     expect("etcd's members", len(cluster.etcd_members()), len(cluster.control_planes))
-    _expect_the_snapshots_writes(cluster.control_planes[0], writer, began)
+    _expect_the_snapshots_writes(cluster.control_planes[0], writer, version, began)
 
     start_worker(cluster)
     wait_for("Slipway to notice", lambda: "etcd was restored" in cluster.kubectl("get", f"operation/{_NAME}", "-ojson"))
@@ -69,7 +66,7 @@ def _meet_the_rollback(cluster: Cluster, version: str, began: float) -> None:
 
 
 def _retry_as_far_as_the_second_control_plane(cluster: Cluster, version: str, began: float) -> None:
-    """The restore then meets each kind of control plane: with the snapshot, with only a backup, and with neither."""
+    """The restore then meets each kind of control plane: the first upgraded, a later one, and an untouched one."""
     first, second, *_ = cluster.control_planes
     slipway(cluster, "retry", f"operation/{_NAME}")
     wait_for(f"kubeadm on {second.name}", lambda: any("upgrade node" in each.subject for each in second.events(began)))
@@ -81,49 +78,32 @@ def _retry_as_far_as_the_second_control_plane(cluster: Cluster, version: str, be
     expect("the API servers' versions", cluster.api_server_versions(), {version, cluster.layout.first_version})
 
 
-def _restore(cluster: Cluster) -> None:
-    say("Restoring etcd with the commands of docs/recovery.md")
-    stop, settings, restore, start_from_backup, start_as_it_was, restart_kubelet = runbook_blocks()
+def _restore(cluster: Cluster, version: str) -> None:
+    """No node has etcd's tools but in its backup, unless etcd is external."""
+    say("Restoring with the scripts in the backups")
     hosts = cluster.control_planes
-    for host in hosts:
-        _paste(host, stop)
-    (snapshot,) = hosts[0].path(BACKUPS).glob("*-before-v*/etcd.db")
-    members = ",".join(f"{host.name}=https://{host.address}:2380" for host in hosts)
-    own_settings = {}
-    for host in hosts:
-        backup = next(host.path(BACKUPS).glob("*-before-v*"), host.path(f"{BACKUPS}/copy"))
-        backup.mkdir(parents=True, exist_ok=True)
-        (backup / snapshot.name).write_bytes(snapshot.read_bytes())
-        host.run("install", cluster.layout.old_etcd / "etcdutl", "/usr/bin")
-        own = f"BACKUP={BACKUPS}/{backup.name} NAME={host.name} PEER=https://{host.address}:2380 MEMBERS={members}"
-        own_settings[host] = f"{settings}\n{own}"
-        _paste(host, own_settings[host], restore)
-    for host in hosts:
-        has_backup = any(host.path(BACKUPS).glob("*/SHA256SUMS"))
-        _paste(host, own_settings[host], start_from_backup if has_backup else start_as_it_was)
+    (snapshot,) = hosts[0].path(BACKUPS).glob(f"*-before-{version}/etcd.db")
+    folder = f"{BACKUPS}/{snapshot.parent.name}"
+    for host in hosts[1:]:
+        host.path(f"{folder}/etcd.db").write_bytes(snapshot.read_bytes())
+    for phase in ("stop", "data", "start"):
+        for host in hosts:
+            say(f"{host.name}: {host.run('sh', f'{folder}/{SCRIPT}', phase).splitlines()[-1]}")
     wait_for("the API servers", cluster.api_server_versions)
-    for host in cluster.hosts.values():
-        _paste(host, restart_kubelet)
+    for name in cluster.layout.workers:
+        cluster.hosts[name].run("systemctl", "restart", "kubelet")
     cluster.wait_until_ready()
+    for host in hosts:
+        host.run("sh", f"{folder}/{SCRIPT}", "tidy")
+        expect(f"in etcd's folder on {host.name}", host.run("ls", "-A", "/var/lib/etcd").split(), ["member"])
 
 
-def _expect_the_snapshots_writes(first: Host, writer: Writer, began: float) -> None:
+def _expect_the_snapshots_writes(first: Host, writer: Writer, version: str, began: float) -> None:
     """It was taken after the time in its folder's name, and before kubeadm first ran."""
-    (backup,) = first.path(BACKUPS).glob("*-before-v*")
+    (backup,) = first.path(BACKUPS).glob(f"*-before-{version}")
     earliest = datetime.fromisoformat(backup.name.partition("-")[0]).timestamp()
     latest = next(event.time for event in first.events(began) if "upgrade apply" in event.subject)
     lost = set(writer.lost())
     before = {name in lost for name, when in writer.acknowledged.items() if when < earliest}
     after = {name in lost for name, when in writer.acknowledged.items() if when > latest + _IN_FLIGHT}
     expect("whether writes before the snapshot, and after it, are lost", (before, after), ({False}, {True}))
-
-
-def runbook_blocks() -> list[str]:
-    if not _RUNBOOK.exists():
-        raise LabError("The check `recovery` reads docs/recovery.md. Run it from a checkout of Slipway.")
-    section = _RUNBOOK.read_text().partition("## Restoring etcd")[2]
-    return [textwrap.dedent(block) for block in re.findall(r"```sh\n(.*?) *```", section, re.DOTALL)]
-
-
-def _paste(host: Host, *blocks: str) -> None:
-    host.run("bash", stdin="\n".join(blocks))

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from secrets import token_hex
 from typing import Self
 
@@ -62,10 +63,16 @@ class Writer:
 
 
 def while_writing(cluster: Cluster, *arguments: str, exits: int = 0) -> None:
-    """Runs `slipway`, which must lose no write and take down one control plane at a time."""
+    with writing(cluster):
+        slipway(cluster, *arguments, exits=exits)
+
+
+@contextmanager
+def writing(cluster: Cluster) -> Iterator[None]:
+    """The block must lose no write, and take down one control plane at a time."""
     began = time.time()
     with Writer(cluster) as writer:
-        slipway(cluster, *arguments, exits=exits)
+        yield
     expect(f"writes lost, of {len(writer.acknowledged)} acknowledged", writer.lost(), [])
     say(f"The longest time without an acknowledged write was {writer.longest_gap():.1f} s")
     down = most_down_at_once((host.events(began) for host in cluster.control_planes), ("etcd", "kube-apiserver"))

@@ -24,9 +24,7 @@ def maker_of(host: Host, folder: str) -> str:
 
 
 def marked_in(host: Host, parent: str) -> list[str]:
-    folders = (
-        f"{parent}/{each.name}" for each in host.path(parent).glob("*") if each.is_dir() and not each.is_symlink()
-    )
+    folders = (f"{parent}/{name}" for name in _folders_in(host, parent))
     return sorted(folder for folder in folders if maker_of(host, folder))
 
 

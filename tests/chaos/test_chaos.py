@@ -17,6 +17,7 @@ from tests.support.rollouts import custom
 SLICES = {
     "mixed-rollouts": ["409", "reply lost", "agents killed", "watches expired", "workflow terminated", "typed delete"],
     "kubeadm": ["409", "reply lost", "agents killed", "watches expired", "workflow terminated", "deleted"],
+    "trial": ["worker killed", "reply lost", "unhealthy trial", "trial taken back"],
     "eks-anywhere": ["500", "reply lost"],
     "node-rollout": ["429", "cancelled"],
     "maintenance-policy": ["worker killed", "reply lost", "workflow terminated", "Temporal's database lost"],

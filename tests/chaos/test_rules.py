@@ -275,7 +275,7 @@ def download(at):
 
 def surveyed(fact, **whens):
     """For each moment, the fact's value by node, or None where it has none."""
-    times = {"began": 0, "failed": 40, "ended": 90}
+    times = {"before the trial": 0, "began": 0, "failed": 40, "ended": 90}
     return {
         "sights": [
             Sight(times[when], when, n, {fact: v} if v else {}) for when in whens for n, v in whens[when].items()
@@ -368,6 +368,25 @@ EXCUSED |= {
     "a restart of what differs": control_planes(*BEHIND, *RECONFIGURED, restarted("cp-1", "kube-apiserver", 13)),
     "a difference that is named": mixed(*LEFT_APART, noted((91, "read the last word", "", "no ConfigMap, but cp-1."))),
     "an edit that stays": mixed(EDITED, surveyed("kubelet/maxPods", began=OLD, ended={"w1": "9"})),
+}
+
+
+PLAIN, NEW = "image: s:v1.32.0\n", "image: s:v1.33.1\n"
+TRIAL = noted((0, "expects a trial", "", "v1.33.1"), (3, "was asked to commit"))
+COMMIT = preparation("a", "cp-1", 10, "kubeadm upgrade apply")
+ON_TRIAL = surveyed("kube-scheduler", ended={"cp-1": f"{NEW}--emulated-version=1.32"})
+GONE_BACK = noted((50, "saw it go back")), surveyed("kube-scheduler", **{"before the trial": {"cp-1": PLAIN}})
+BREACHES += [
+    ("T1: `kubeadm upgrade apply` on cp-1 committed", mixed(TRIAL, COMMIT)),
+    ("T1: `kubeadm upgrade apply` on cp-1 committed", mixed(noted((2, "approved")), TRIAL, COMMIT)),
+    ("T2: cp-1's kube-scheduler runs v1.33.1 without", mixed(TRIAL, surveyed("kube-scheduler", ended={"cp-1": NEW}))),
+    ("T2: cp-1 was left on trial", mixed(TRIAL, ON_TRIAL)),
+    ("T3: cp-1's kube-scheduler", mixed(*GONE_BACK, surveyed("kube-scheduler", ended={"cp-1": f"{PLAIN} "}))),
+]
+EXCUSED |= {
+    "a commit that was approved": mixed(TRIAL, noted((4, "approved")), COMMIT),
+    "a trial that is named": mixed(TRIAL, ON_TRIAL, noted((95, "read the status", "", "It is on trial."))),
+    "a whole way back": mixed(TRIAL, *GONE_BACK, surveyed("kube-scheduler", ended={"cp-1": PLAIN})),
 }
 
 

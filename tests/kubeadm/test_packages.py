@@ -14,7 +14,13 @@ from typing import NamedTuple
 
 import pytest
 
-from slipway_operator.activities.kubeadm.actions import InstallKubeadm, Preflight, RestoreKubelet, UpgradeKubelet
+from slipway_operator.activities.kubeadm.actions import (
+    InstallKubeadm,
+    Preflight,
+    RestoreKubeadm,
+    RestoreKubelet,
+    UpgradeKubelet,
+)
 from slipway_operator.activities.kubeadm.cluster import Images
 from slipway_operator.agent.checks.installation import check_installation
 from slipway_operator.agent.handlers import perform
@@ -146,6 +152,19 @@ async def test_an_upgrade_a_revert_a_retry_and_a_rollback_need_no_network_and_ke
     assert packages.versions(node) == [NEW, OLD, OLD]
     assert node.restarts == [f"v{NEW}", f"v{OLD}"] * 2
     assert not node.host.path("/var/log/scripts-called-systemctl").exists()
+
+
+async def test_the_way_back_returns_kubeadms_package_and_its_source(packages, mirror, node):
+    sources = node.host.path(packages.source_file)
+    before = sources.read_text()
+    assert (await do(node, preflight())).message == ""
+    node.host.write("/etc/kubernetes/manifests/kube-apiserver.yaml", b"{}")
+    mirror.server.is_down = True
+    assert (await do(node, InstallKubeadm(**SOURCE, version=f"v{NEW}"))).message == ""
+    restored = await do(node, RestoreKubeadm(follow_systemd=True, version=f"v{OLD}"))
+    assert (restored.message, packages.versions(node), sources.read_text()) == ("", [OLD] * 3, before), restored.output
+    mirror.server.is_down = False
+    packages.assert_held(node)
 
 
 async def test_a_mirror_is_used_a_new_key_is_refused_and_plain_binaries_draw_a_warning(packages, keys, mirror, node):

@@ -20,7 +20,7 @@ from tests.support.crds import assert_matches_upstream
 from tests.support.upstream import upstream
 
 
-def plan(servers, kubelets, target, *, spec=None, environment=None, **options):
+def plan(servers, kubelets, target, *, spec=None, environment=None, trials=None, **options):
     def node(name, version):
         labels = {"node-role.kubernetes.io/control-plane": ""} if name in servers else {}
         labels |= {"pool": name}
@@ -34,7 +34,7 @@ def plan(servers, kubelets, target, *, spec=None, environment=None, **options):
     spec = spec_of({"spec": {"upgrade": {"kubernetesVersion": str(target), **(spec or {})}}})
     nodes = [node(*each) for each in kubelets.items()]
     environment = KubeadmEnvironment(KubeadmOptions(**options), **{"release_url": "https://r"} | (environment or {}))
-    return plan_operation(spec, environment, nodes, ControlPlane(pods, max(servers.values())))
+    return plan_operation(spec, environment, nodes, ControlPlane(pods, max(servers.values()), trials=trials or {}))
 
 
 def actions(plan, name):
@@ -99,6 +99,40 @@ def test_every_plan_keeps_the_skew_policy_at_every_step_and_reaches_the_target(a
     assert plan(servers, kubelets, target).stages == []
     for node in kubelets.keys() - servers.keys() if drain_once else ():
         assert drains[node] == ceil((target.minor - began[node].minor) / 3)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(on_trial=st.lists(st.booleans(), min_size=1, max_size=3), climb=st.integers(0, 3), reversible=st.booleans())
+def test_kubeadm_reaches_a_minor_only_through_its_whole_trial_and_none_is_left(on_trial, climb, reversible):
+    old = Version(1, 33, 1)
+    servers = {f"cp{index}": old for index in range(len(on_trial))}
+    trials = {node: Version(1, 34, 0) for node, is_tried in zip(servers, on_trial, strict=True) if is_tried}
+    made = plan(servers, servers, Version(1, 33 + climb, 1), trials=dict(trials), reversible=reversible)
+    watched = []
+    for stage in made.stages:
+        for node, step in ((node, step) for node in stage.nodes for step in stage.steps):
+            action, arguments = getattr(step, "action", ""), getattr(step, "arguments", {})
+            if action == "switch-control-plane" and arguments.get("onTrial"):
+                trials[node] = Version.parse(arguments["version"])
+                assert trials[node].minor == servers[node].minor + 1
+            elif action == "switch-control-plane":
+                assert Version.parse(arguments["version"]) == servers[node] and trials.pop(node)
+            elif action == "install-kubeadm" and (version := Version.parse(arguments["version"])) > servers[node]:
+                assert not reversible or (watched[-1], trials[node]) == (version, version)
+                servers[node] = version
+                trials.pop(node, None)
+        if stage.trial:
+            watched.append(Version.parse(stage.trial.release))
+            assert trials == dict.fromkeys(servers, watched[-1])
+    assert (trials, [each.minor for each in watched]) == ({}, [*range(34, 34 + climb * reversible)])
+
+
+def test_a_release_that_cannot_emulate_is_refused_and_a_patch_has_no_trial():
+    now = {"cp": Version(1, 31, 4)}
+    with pytest.raises(BadInput, match=r"reversible: v1\.32\.3 cannot emulate .* First upgrade to v1\.32\.3"):
+        plan(now, now, "v1.33.4", via=["v1.32.3"], trial="24h")
+    patch = plan(now, now, "v1.31.5", reversible=True)
+    assert not any(stage.trial for stage in patch.stages) and "A patch needs none" in patch.warnings[0]
 
 
 def test_a_plan_that_drains_workers_more_often_than_it_must_names_the_flag():

@@ -1,12 +1,9 @@
 """The parts of `./run real` that need no root."""
 
-import subprocess
-
 import pytest
 
 from labs.real import launch
 from labs.real.events import Event, most_down_at_once
-from labs.real.recovery import runbook_blocks
 from slipway_operator.core.errors import BadInput
 from slipway_operator.lab.errors import LabError
 
@@ -33,11 +30,3 @@ def test_an_unknown_release_and_a_user_without_root_are_told_why(monkeypatch):
     monkeypatch.setattr("os.geteuid", lambda: 1000)
     with pytest.raises(LabError, match=r"needs (root|Linux)"):
         launch.prepare("v1.31.4", 3, 2)
-
-
-def test_a_pasted_restore_that_fails_keeps_the_data_and_the_shell(tmp_path):
-    (restore,) = (block for block in runbook_blocks() if "$RESTORE" in block)
-    (tmp_path / "member").mkdir()
-    pasted = f"BACKUP={tmp_path} DATA={tmp_path} NAME=a PEER=b MEMBERS=c RESTORE=false\n{restore}\necho still here"
-    assert subprocess.run(["bash"], input=pasted, capture_output=True, text=True).stdout == "still here\n"
-    assert [each.name for each in tmp_path.iterdir()] == ["member"]

@@ -1,19 +1,19 @@
-"""The runbook in docs/recovery.md, against a real etcd. A restore turns revisions back, so it gets its own lab."""
+"""The script in a backup, against a real etcd. A restore turns revisions back, so it gets its own lab."""
 
 import re
 
 import pytest
 
-from labs.real.recovery import runbook_blocks
 from slipway_operator.core.kinds import CONFIG_MAP
 from slipway_operator.lab.handle import Lab
 from slipway_operator.lab.servers import servers
 from slipway_operator.lab.settings import Fleet
 from tests.support import wait_until, waiting
 from tests.support.histories import save_history
+from tests.support.restore import needs_namespaces, run_script
 from tests.support.rollouts import TARGET, upgrade
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, needs_namespaces]
 
 
 @pytest.fixture
@@ -25,8 +25,40 @@ def lab(tmp_path):
     lab.down()
 
 
-def test_the_runbook_restores_the_cluster_and_slipway_stops(lab):
-    root, ports = lab.root("cp-1"), lab.home.settings.ports
+def _restore(root, data, backup):
+    """On the way it makes each mistake that a person might, none of which may cost the present data."""
+
+    def phase(*words, refused=""):
+        done = run_script(root, data, f"/{backup.relative_to(root)}/restore.sh", *words)
+        assert bool(done.returncode) == bool(refused) and refused in done.stdout, done.stdout
+
+    manifests = sorted((root / "etc/kubernetes/manifests").iterdir())
+    present = (data / "member").stat().st_ino
+    snapshot = (backup / "etcd.db").read_bytes()
+    phase(refused="name a phase")
+    phase("data", refused="restore.sh stop")
+    (backup / "etcd.db").write_bytes(snapshot[:-1])
+    phase("stop", refused="this backup is damaged")
+    assert all(file.exists() for file in manifests)
+    (backup / "etcd.db").write_bytes(snapshot)
+    phase("stop")
+    phase("stop")
+    phase("start", refused="restore.sh data")
+    phase("tidy", refused="restore.sh start")
+    phase("data", "/nowhere.db", refused="there is no /nowhere.db")
+    (root / "damaged.db").write_bytes(snapshot[:-1] + bytes([snapshot[-1] ^ 1]))
+    phase("data", "/damaged.db", refused="sha256")
+    assert (data / "member").stat().st_ino == present
+    phase("data")
+    assert [each.stat().st_ino for each in data.glob("replaced-*")] == [present]
+    phase("start")
+    phase("tidy")
+    assert [each.name for each in data.iterdir()] == ["member"]
+    assert sorted((root / "etc/kubernetes/manifests").iterdir()) == manifests
+
+
+def test_the_script_restores_the_cluster_and_slipway_stops(lab):
+    root = lab.root("cp-1")
     (root / "mnt/share").mkdir(parents=True)
     lab.apply(CONFIG_MAP.new("before", "default"))
     lab.fault("fail", "cp-1", "restart kubelet")
@@ -44,19 +76,7 @@ def test_the_runbook_restores_the_cluster_and_slipway_stops(lab):
 
     for name in ("worker", "kube-scheduler", "kube-controller-manager", "kube-apiserver", "etcd"):
         lab.kill(name)
-    peer = f"http://127.0.0.1:{ports.etcd_peer}"
-    settings = {
-        "BACKUP": str(copy),
-        "ROOT": str(root),
-        "DATA": str(lab.home.state / "etcd"),
-        "NAME": "default",
-        "PEER": peer,
-        "MEMBERS": f"default={peer}",
-        "RESTORE": f"{lab.home.settings.programs / 'etcdctl'} snapshot restore",
-    }
-    (script,) = (block for block in runbook_blocks() if "$RESTORE" in block)
-    restored = lab.run("sh", "-ec", f'{script}\ntar -xzf "$BACKUP/kubernetes.tar.gz" -C "$ROOT"', env=settings)
-    assert restored.exit_code == 0, restored.output
+    _restore(root, lab.home.state / "etcd", copy)
     lab.start("etcd")
     # This start also serves an API that v1.37 removes, for the last check below.
     server = servers(lab.home)["kube-apiserver"]

@@ -1,4 +1,4 @@
-"""The safety rules, and those of visits and of configuration.
+"""The safety rules, and those of visits, of configuration and of trials.
 
 Each reads the evidence of one round in one cluster, and yields what breaks it.
 """
@@ -6,7 +6,7 @@ Each reads the evidence of one round in one cluster, and yields what breaks it.
 from collections.abc import Callable, Iterator
 
 from benchmarks.chaos.evidence import Evidence
-from benchmarks.chaos.rules import configuration, mixtures, rollouts, visits
+from benchmarks.chaos.rules import configuration, mixtures, rollouts, trials, visits
 
 RULES: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "S1": rollouts.quorum,
@@ -34,6 +34,9 @@ RULES: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "C2": configuration.only_what_differs_restarts,
     "C3": configuration.the_config_maps_say_what_runs,
     "C4": configuration.edits_survive,
+    "T1": trials.only_an_answer_commits,
+    "T2": trials.new_binaries_emulate_until_the_commit,
+    "T3": trials.the_way_back_leaves_no_trace,
 }
 
 

@@ -50,7 +50,11 @@ def manifests(machine: Machine, version: Version, cluster: Json) -> dict[str, st
     images["etcd"] = _etcd_image(machine, images["etcd"], cluster)
     external = dig(cluster, "etcd", "external", "endpoints")
     own = {
-        "etcd": [f"--advertise-client-urls={etcd.url_of(machine)}", "--data-dir=/var/lib/etcd"],
+        "etcd": [
+            f"--advertise-client-urls={etcd.url_of(machine)}",
+            "--data-dir=/var/lib/etcd",
+            f"--name={machine.name}",
+        ],
         "kube-apiserver": [f"--etcd-servers={','.join(external or [etcd.url_of(machine)])}"],
     }
     for component in static_pods.COMPONENTS if machine.control_plane else ():

@@ -37,7 +37,8 @@ async def _answer(world: World, request: web.Request) -> web.StreamResponse:
     if world.faults.take("etcd-no-gateway", machine.name):
         raise web.HTTPNotFound
     if path == "v3/cluster/member/list":
-        members = [{"name": each.name, "clientURLs": [url_of(each)]} for each in world.control_planes]
+        peer = {"peerURLs": [f"http://127.0.0.1:{world.home.settings.ports.etcd_peer}"]}
+        members = [{"name": each.name, "clientURLs": [url_of(each)], **peer} for each in world.control_planes]
         return web.json_response({"members": members})
     real = f"http://127.0.0.1:{world.home.settings.ports.etcd}/{path}"
     async with aiohttp.request("POST", real, data=await request.read()) as answer:

@@ -88,7 +88,7 @@ async def set_version(machine: Machine, version: Version) -> None:
     """As if somebody had upgraded this control plane by hand."""
     world = machine.world
     cluster = await _cluster(world)
-    await static_pods.move_to(machine, version, output.manifests(machine, version, cluster))
+    await static_pods.move_to(machine, output.manifests(machine, version, cluster))
     versions = set(map(static_pods.version_of, world.control_planes))
     await _upload(world, "kubeadm-config", "ClusterConfiguration", output.cluster_configuration(cluster, max(versions)))
     for name in output.ADDONS:
@@ -102,7 +102,7 @@ async def external_etcd(world: World) -> None:
     await _upload(world, "kubeadm-config", "ClusterConfiguration", output.cluster_configuration(cluster, version))
     for machine in world.control_planes:
         machine.path(f"{static_pods.MANIFESTS}/etcd.yaml").unlink()
-        await static_pods.move_to(machine, version, output.manifests(machine, version, cluster))
+        await static_pods.move_to(machine, output.manifests(machine, version, cluster))
 
 
 async def _upload(world: World, name: str, key: str, text: str) -> None:
@@ -300,7 +300,7 @@ async def _upgrade(call: Call, flags: Flags, target: Version, *, upload: bool) -
         if not configured.get("etcdUpgrade", True):
             manifests.pop("etcd", None)
         manifests = {name: await real.patched(machine, name, text, patches) for name, text in manifests.items()}
-        await static_pods.move_to(machine, target, manifests)
+        await static_pods.move_to(machine, manifests)
     if upload and not skipped & {"upload-config", "upload-config/kubeadm"}:
         await _upload(
             call.world, "kubeadm-config", "ClusterConfiguration", output.cluster_configuration(cluster, target)

@@ -25,7 +25,7 @@ from slipway_operator.lab.machines.machine import Machine
 from slipway_operator.lab.machines.pods import now, pod_status
 from slipway_operator.lab.machines.registry import Registry
 from slipway_operator.lab.machines.world import World
-from slipway_operator.lab.versions import Version
+from slipway_operator.lab.versions import Version, parse_version
 
 ORDER = 1  # After the kubelet: a mirror pod needs its Node.
 MANIFESTS = "/etc/kubernetes/manifests"
@@ -71,7 +71,7 @@ def _folder(machine: Machine) -> _Folder:
 
 
 def version_of(machine: Machine) -> Version:
-    """The version of a control plane's API server."""
+    """The tag of a control plane's API server, which is what kubeadm goes by."""
     return _folder(machine).version
 
 
@@ -179,11 +179,10 @@ def _take_down(world: World, fault: Fault) -> None:
         world.spawn(keep_down(machine, fault, "fault"))
 
 
-async def move_to(machine: Machine, version: Version, manifests: Mapping[str, str]) -> None:
+async def move_to(machine: Machine, manifests: Mapping[str, str]) -> None:
     for component, text in manifests.items():
         machine.write(f"{MANIFESTS}/{component}.yaml", text, 0o600)
     await sync(machine)
-    _folder(machine).version = version
 
 
 async def _follow_manifests(world: World) -> None:
@@ -241,6 +240,8 @@ def _replace(machine: Machine, old: _StaticPod, new: _StaticPod | None) -> None:
 
 
 def _run(machine: Machine, pod: _StaticPod) -> None:
+    if tag := re.search(r"/kube-apiserver:(v[\d.]+)", pod.container["image"]):
+        _folder(machine).version = parse_version(tag[1])
     cause = _cause_of_crash(list(map(str, pod.container.get("command", ()))))
     if cause and not pod.crashing:
         pod.crashing = True

@@ -1,0 +1,149 @@
+"""A control plane on trial: there and back, changed meanwhile, and committed."""
+
+import json
+import time
+from collections.abc import Callable
+
+from labs.driver.commands import expect, say
+from labs.driver.slipway import slipway, start_worker
+from labs.real.cluster import Cluster
+from labs.real.hosts import wait_for
+from labs.real.layout import API_PORT, RELEASES, TARGET
+from labs.real.reconfigure import api_server_with, config_maps, files_of, in_force, reconfigure_command
+from labs.real.upgrade import upgrading
+from labs.real.writer import writing
+from slipway_operator.agent.static_pods import manifest_of
+from slipway_operator.core.status import Phase, Summary, summary_of
+from slipway_operator.core.trial import COMPONENTS, EMULATION
+from slipway_operator.core.versions import Version
+from slipway_operator.lab.errors import LabError
+
+_OLD = RELEASES[-2]
+_WAY_BACK = "rollback-control-plane"
+_HEADER = "max-age=600"
+_NEW_FLAG = "coordinated-leadership-lease-duration"
+"""The newest API server has it, and the one before does not."""
+
+
+def trial(cluster: Cluster) -> None:
+    """In place of `upgrade`: on trial, back, on trial again, and through the commit. The worker is killed in each."""
+    _require_the_last_minor(cluster, "trial")
+    first, last = cluster.control_planes[0], cluster.control_planes[-1]
+    with upgrading(cluster):
+        before, rest = files_of(cluster), _what_a_trial_leaves(cluster)
+        _begin(cluster, "first-try")
+        _kill_worker(cluster, "the first API server stops", _stopping(cluster, first.name))
+        _await_trial(cluster, "first-try")
+        expect("all else is as it was", _what_a_trial_leaves(cluster) == rest, True)
+        _kill_worker(cluster, "the control plane is on trial", lambda: True)
+
+        slipway(cluster, "rollback", "first-try", "--control-plane", "--cancel", "--yes")
+        _kill_worker(cluster, "the last API server stops", _stopping(cluster, last.name))
+        _await_the_way_back(cluster)
+        expect("changed under /etc", [key for key, now in files_of(cluster).items() if before.get(key) != now], [])
+        expect("all else is as it was", _what_a_trial_leaves(cluster) == rest, True)
+
+        _begin(cluster, "upgrade")
+        _kill_worker(cluster, "the last API server stops", _stopping(cluster, last.name))
+        _await_trial(cluster, "upgrade")
+        approved = time.time()
+        slipway(cluster, "approve", "upgrade")
+        _kill_worker(
+            cluster,
+            "kubeadm commits",
+            lambda: any("upgrade apply" in each.subject for each in first.events(approved)),
+        )
+        slipway(cluster, "rollback", "upgrade", "--control-plane", "--cancel", "--yes", exits=2)
+        slipway(cluster, "watch", "upgrade")
+    expect("what the API servers run and emulate", _served(cluster), {(TARGET, _minor(TARGET))})
+    expect("components that emulate", _emulating(cluster), 0)
+
+
+def changes_on_trial(cluster: Cluster) -> None:
+    """A renewal and a reconfiguration keep the emulation, and survive the way back."""
+    _require_the_last_minor(cluster, "changes-on-trial")
+    with writing(cluster):
+        _begin(cluster, "changing")
+        _await_trial(cluster, "changing")
+        serials = _serials(cluster)
+        slipway(cluster, "renew-certs", "--name", "on-trial", "--wait")
+        renewed = _serials(cluster)
+        expect("API servers that still present the old certificate", renewed & serials, set())
+        header = {"strict-transport-security-directives": _HEADER}
+        slipway(cluster, *reconfigure_command("too-new", api_server_with(header | {_NEW_FLAG: "20s"})), exits=1)
+        slipway(cluster, "cancel", "reconfiguration/too-new", "--wait")
+        slipway(cluster, *reconfigure_command("on-trial", api_server_with(header)))
+        _await_trial(cluster, "changing")
+
+        slipway(cluster, "rollback", "changing", "--control-plane", "--cancel", "--yes")
+        _await_the_way_back(cluster)
+    expect("the header and the certificates", (in_force(cluster)[0], _serials(cluster)), ({_HEADER}, renewed))
+
+
+def _require_the_last_minor(cluster: Cluster, check: str) -> None:
+    if cluster.layout.first_version != _OLD or cluster.api_server_versions() != {_OLD}:
+        raise LabError(f"The check `{check}` needs --from {_OLD}, and a cluster that has not been upgraded.")
+
+
+def _begin(cluster: Cluster, name: str) -> None:
+    slipway(cluster, *cluster.upgrade_command(name), "--reversible", "--yes")
+
+
+def _await_trial(cluster: Cluster, name: str) -> None:
+    _await(cluster, name, lambda summary: f"approval of the commit to {TARGET}" in summary.waiting_for)
+    expect("what the API servers run and emulate", _served(cluster), {(TARGET, _minor(_OLD))})
+    expect("components that emulate", _emulating(cluster), len(COMPONENTS) * len(cluster.control_planes))
+
+
+def _await_the_way_back(cluster: Cluster) -> None:
+    _await(cluster, _WAY_BACK, lambda summary: summary.finished)
+    expect("what the API servers run and emulate", _served(cluster), {(_OLD, _minor(_OLD))})
+    expect("components that emulate", _emulating(cluster), 0)
+    cluster.kubectl("delete", f"operation/{_WAY_BACK}")
+
+
+def _await(cluster: Cluster, name: str, condition: Callable[[Summary], bool]) -> None:
+    def settled() -> Summary | None:
+        summary = summary_of(cluster.get(f"operation/{name}"))
+        return summary if summary.phase == Phase.FAILED or condition(summary) else None
+
+    if (summary := wait_for(f"operation/{name}", settled)) and summary.phase == Phase.FAILED:
+        raise LabError(f"operation/{name} failed: {summary.message}")
+
+
+def _stopping(cluster: Cluster, node: str) -> Callable[[], bool]:
+    since, wanted = time.time(), ("container stopping", "kube-apiserver")
+    return lambda: any((each.what, each.subject) == wanted for each in cluster.hosts[node].events(since))
+
+
+def _kill_worker(cluster: Cluster, moment: str, has_come: Callable[[], bool]) -> None:
+    wait_for(f"the moment at which {moment}", has_come)
+    say(f"Killing the worker as {moment}")
+    cluster.processes.stop("worker")
+    start_worker(cluster)
+
+
+def _served(cluster: Cluster) -> set[tuple[str, str]]:
+    servers = (f"--server=https://{host.address}:{API_PORT}" for host in cluster.control_planes)
+    answers = [json.loads(cluster.kubectl("get", "--raw=/version", server)) for server in servers]
+    return {(each["gitVersion"], each["emulationMinor"]) for each in answers}
+
+
+def _emulating(cluster: Cluster) -> int:
+    files = (host.path(manifest_of(name)) for host in cluster.control_planes for name in COMPONENTS)
+    return sum(f"{EMULATION}=1.{_minor(_OLD)}" in file.read_text() for file in files)
+
+
+def _what_a_trial_leaves(cluster: Cluster) -> tuple[object, ...]:
+    """kubeadm and its ConfigMaps, the kubelets, etcd and the addons."""
+    programs = [host.run("sha256sum", "/usr/bin/kubeadm", "/usr/bin/kubelet") for host in cluster.hosts.values()]
+    addons = cluster.get("daemonsets,deployments", "--namespace=kube-system")["items"]
+    return programs, config_maps(cluster), cluster.etcd_members(), [each["spec"] for each in addons]
+
+
+def _serials(cluster: Cluster) -> set[int]:
+    return {host.presented(API_PORT).serial_number for host in cluster.control_planes}
+
+
+def _minor(release: str) -> str:
+    return str(Version.parse(release).minor)
