@@ -24,7 +24,6 @@ NOT_TYPED = {
 
 
 def blocks(page, language):
-    """Indented blocks are steps of the restore, which labs/real/recovery.py runs."""
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
 
 

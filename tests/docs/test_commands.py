@@ -138,6 +138,16 @@ def test_recovery(read):
 
 
 @pytest.mark.slow
+def test_a_trial(read):
+    lab, reader = read("trial.md")
+    for name, then in (("first", "slipway rollback"), ("second", "slipway approve")):
+        reader.types("slipway upgrade")
+        Rollout(lab, lab.get("Operation", name)).until(saying="approval of the commit")
+        reader.types(then)
+    assert kubelets(lab) == {"cp-1": TARGET}
+
+
+@pytest.mark.slow
 def test_the_runbook_frees_a_node_with_no_worker(read):
     lab, reader = read("runbook.md", workers=1)
     lab.fault("hang", "worker-1", "upgrade node")

@@ -217,7 +217,7 @@ def test_a_fleet_asks_for_its_members_commit(make_lab):
     run(lab, "fleet", "add", "dev", "--kubeconfig", lab.kubeconfig)
     template = {
         "kind": "Operation",
-        "metadata": {"annotations": {"slipway.dev/reversible": "true"}},
+        "options": {"reversible": "true"},
         "spec": {"upgrade": {"kubernetesVersion": TARGET}},
     }
     spec = {"template": template, "stages": [{"name": "dev", "clusters": ["dev"]}]}
