@@ -18,7 +18,6 @@ from slipway_operator.activities.reconfigure.models import CLUSTER
 from slipway_operator.activities.rollout.health import gates
 from slipway_operator.activities.rollout.health.trial import PODS, off_trial, read_pods, unready
 from slipway_operator.activities.rollout.node.run import NodeRun, WaitReason
-from slipway_operator.activities.rollout.plan.warnings import read_trial_notice
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, POD, Ref
@@ -115,7 +114,8 @@ async def left_behind(kube: Kube) -> list[str]:
         marked = Version.find(annotations_of(node).get(COMMITTING, ""))
         if marked and plane.version_on(name_of(node)) == marked:
             await kube.edit(Ref.to(NODE, node), lambda _: annotate({COMMITTING: None}))
-    return list(filter(None, [await read_trial_notice(kube)]))
+    left = f"It left {some(plane.trials)} on trial. For the ways on from there, run: slipway doctor"
+    return [left] if plane.trials else []
 
 
 async def await_switch(run: NodeRun, step: steps.AwaitSwitch) -> Outcome:

@@ -97,6 +97,7 @@ def spoil(current: Round, chance: Random) -> bool:
     if not current.until("the question of the commit", lambda: _commit_questions(current)):
         return False
     with current.leaving([upgrade]):
+        current.go_on("the trial to settle", lambda: "approval of the commit" in upgrade.summary.waiting_for)
         lab.fault("static-pod-down", chance.choice(lab.fleet.control_plane_names), chance.choice(COMPONENTS))
         current.go_on("the trial to fail", lambda: current.person.failures(upgrade))
         lab.clear_faults("static-pod-down")

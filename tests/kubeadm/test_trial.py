@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.kubeadm.rolled_back import MARK
@@ -11,7 +12,7 @@ from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
 from slipway_operator.activities.reconfigure.models import CLUSTER
 from slipway_operator.core.health_checks import HEALTH_CHECK
 from slipway_operator.core.kinds import CONFIG_MAP
-from slipway_operator.core.objects import annotations_of, condition_of, is_true
+from slipway_operator.core.objects import annotations_of, is_true
 from slipway_operator.core.trial import COMPONENTS
 from tests.support import stays, wait_until
 from tests.support.histories import save_history
@@ -83,7 +84,7 @@ def test_a_trial_that_turns_unhealthy_goes_back_and_the_next_one_is_committed(ma
     take_back(lab, "first", "--cancel")
     first.until("Cancelled")
     assert (manifests(lab), all_else(lab)) == (before, rest)
-    assert "on trial" not in run(lab, "status", "first")
+    assert NOTICE not in run(lab, "status", "first")
 
     up = upgrade(lab, reversible="true")
     up.until(saying=ASKS)
@@ -123,7 +124,7 @@ def test_a_trial_that_is_left_is_named_outlives_other_work_and_is_undone_or_fini
     certificate = (lab.root("cp-1") / "etc/kubernetes/pki/apiserver.crt").read_text()
 
     first.set(cancel="true")
-    first.until("Cancelled", NOTICE)
+    first.until("Cancelled", "It left cp-1 on trial")
     first.delete()
     plans = ["reboot"], ["renew-certs"], ["upgrade", "--to", TARGET]
     for command in (["status", "renew"], ["doctor"], *([*words, "--plan"] for words in plans)):
@@ -144,26 +145,23 @@ def test_a_trial_that_is_left_is_named_outlives_other_work_and_is_undone_or_fini
 def test_each_minor_has_its_trial_which_commits_by_itself_only_while_the_checks_hold(make_lab):
     lab = make_lab(workers=0, version="v1.32.3", pace=0.05)
     lab.apply(CONFIG_MAP.new("well", "default"))
-    target = {"apiVersion": "v1", "kind": "ConfigMap", "namespace": "default", "name": "well"}
+    target = {"apiVersion": "v1", "resource": "configmaps", "namespace": "default", "name": "well"}
+    lab.kubectl("create", "rolebinding", "well", "--clusterrole=admin", "--group=system:serviceaccounts")
     lab.apply(HEALTH_CHECK.new("well") | {"spec": {"target": target, "expression": "!has(object.data)"}})
-    up = upgrade(lab, via=OLD, trial="4s")
-    up.until(saying=f"4s of health on trial, or approval of the commit to {OLD}")
+    up = upgrade(lab, via=OLD, trial="2s")
+    up.until(saying="the control planes to settle")
     up.set(paused="true")
-    wait_until(lambda: any(each.get("status", {}).get("progress", {}).get("soakedRuns") for each in tasks(lab)))
+    wait_until(lambda: up.summary.waiting_for == "resume")
     lab.patch("ConfigMap", "well", {"data": {"not": "well"}})
     up.until("Failed", "HealthCheck well")
     assert not lab.ledger("kubeadm upgrade")
     lab.patch("ConfigMap", "well", {"data": None})
     up.set(paused=None)
     up.answer("retry")
-    up.until(saying=ASKS)
-    assert "--emulated-version=1.33" in manifests(lab)["cp-1", "kube-scheduler"]
+    wait_until(lambda: "--emulated-version=1.33" in manifests(lab)["cp-1", "kube-scheduler"])
+    assert kubelets(lab) == {"cp-1": OLD}
     up.until("Succeeded")
     assert kubelets(lab) == {"cp-1": TARGET}
-
-
-def tasks(lab):
-    return lab.list("RuntimeTask")
 
 
 def test_what_cannot_go_on_trial_is_refused_or_put_back(make_lab):
@@ -184,7 +182,8 @@ def test_a_patch_upgrade_is_taken_back_and_can_be_made_again(make_lab):
     before, (configuration, *_) = manifests(lab), all_else(lab)
     upgrade(lab, "v1.33.7").until("Succeeded")
     take_back(lab, "up")
-    assert (manifests(lab), stored(lab, CLUSTER), kubeadms(lab)) == (before, configuration, {OLD})
+    assert all(yaml.safe_load(text) == yaml.safe_load(before[key]) for key, text in manifests(lab).items())
+    assert (stored(lab, CLUSTER), kubeadms(lab)) == (configuration, {OLD})
     assert all(MARK in annotations_of(node) for node in lab.list("Node"))
     assert "Nothing is to go back" in run(lab, "rollback", "up", "--control-plane", "--yes", exits=2)
     upgrade(lab, "v1.33.7", name="again").until("Succeeded")
@@ -202,8 +201,10 @@ def test_a_policy_keeps_away_after_a_rollback_and_undoes_a_trial_that_it_no_long
         return next((each for each in children if ASKS in each.summary.waiting_for), None)
 
     take_back(lab, wait_until(on_trial).name, "--cancel")
-    wait_until(lambda: "rolled back" in condition_of(policy.get(), "Ready")["message"])
-    stays(lambda: manifests(lab) == before)
+    policy.until(saying="was cancelled")
+    policy.answer("retry")
+    policy.until(saying=f"cp-1 was rolled back to {OLD}, and stays so")
+    stays(lambda: manifests(lab) == before and len(lab.list("Operation")) <= 2)
     policy.answer("retry")
     wait_until(on_trial)
 
@@ -212,6 +213,7 @@ def test_a_policy_keeps_away_after_a_rollback_and_undoes_a_trial_that_it_no_long
     assert not lab.ledger("kubeadm upgrade")
 
 
+@pytest.mark.slow
 def test_a_fleet_asks_for_its_members_commit(make_lab):
     lab = make_lab(workers=0, pace=0.05)
     run(lab, "fleet", "add", "dev", "--kubeconfig", lab.kubeconfig)

@@ -25,7 +25,7 @@ from slipway_operator.kube.waits import Subject
 
 _SETTLING = 5
 """Seconds for which the control planes must be well before the count begins. A restart's effects show late."""
-_UNSETTLED = "the control planes to be healthy again"
+_UNSETTLED = "the control planes to settle"
 PODS = Subject(POD, quorum.NAMESPACE, labels=CONTROL_PLANE_PODS)
 
 Pods = dict[str, Json]
@@ -119,7 +119,7 @@ class _Watcher:
         if found and (soak.began_with or now() - self._unsettled_since > controls.policy.ready_timeout):
             return await self._fail(*found[0])
         if not soak.began_with and not self._has_settled(is_well=not found):
-            return self._waiting(_UNSETTLED if found or self._call.shown.reason == _UNSETTLED else self._goal)
+            return self._waiting(_UNSETTLED)
         has_lasted = await soak.count(marks)
         return await self._verdict(controls) if has_lasted or self._is_approved else self._waiting(self._goal)
 
