@@ -2,9 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from labs.driver.commands import expect, say
+from labs.driver.commands import T, expect, say
 from labs.driver.slipway import slipway, start_worker
 from labs.real.cluster import Cluster
 from labs.real.hosts import wait_for
@@ -13,6 +13,8 @@ from labs.real.reconfigure import api_server_with, config_maps, files_of, in_for
 from labs.real.upgrade import upgrading
 from labs.real.writer import writing
 from slipway_operator.agent.static_pods import manifest_of
+from slipway_operator.core.model import Json
+from slipway_operator.core.objects import name_of
 from slipway_operator.core.status import Phase, Summary, summary_of
 from slipway_operator.core.trial import COMPONENTS, EMULATION
 from slipway_operator.core.versions import Version
@@ -34,14 +36,14 @@ def trial(cluster: Cluster) -> None:
         _begin(cluster, "first-try")
         _kill_worker(cluster, "the first API server stops", _stopping(cluster, first.name))
         _await_trial(cluster, "first-try")
-        expect("all else is as it was", _what_a_trial_leaves(cluster) == rest, True)
+        expect("changed besides the manifests", _changes(rest, _what_a_trial_leaves(cluster)), {})
         _kill_worker(cluster, "the control plane is on trial", lambda: True)
 
         slipway(cluster, "rollback", "first-try", "--control-plane", "--cancel", "--yes")
         _kill_worker(cluster, "the last API server stops", _stopping(cluster, last.name))
         _await_the_way_back(cluster)
-        expect("changed under /etc", [key for key, now in files_of(cluster).items() if before.get(key) != now], [])
-        expect("all else is as it was", _what_a_trial_leaves(cluster) == rest, True)
+        expect("changed under /etc", list(_changes(before, files_of(cluster))), [])
+        expect("changed besides the manifests", _changes(rest, _what_a_trial_leaves(cluster)), {})
 
         _begin(cluster, "upgrade")
         _kill_worker(cluster, "the last API server stops", _stopping(cluster, last.name))
@@ -53,8 +55,9 @@ def trial(cluster: Cluster) -> None:
             "kubeadm commits",
             lambda: any("upgrade apply" in each.subject for each in first.events(approved)),
         )
+        wait_for("kubeadm's end", lambda: first.exit_codes("upgrade apply", approved))
         slipway(cluster, "rollback", "upgrade", "--control-plane", "--cancel", "--yes", exits=2)
-        slipway(cluster, "watch", "upgrade")
+        _await(cluster, "upgrade", lambda summary: summary.finished)
     expect("what the API servers run and emulate", _served(cluster), {(TARGET, _minor(TARGET))})
     expect("components that emulate", _emulating(cluster), 0)
 
@@ -134,11 +137,20 @@ def _emulating(cluster: Cluster) -> int:
     return sum(f"{EMULATION}=1.{_minor(_OLD)}" in file.read_text() for file in files)
 
 
-def _what_a_trial_leaves(cluster: Cluster) -> tuple[object, ...]:
-    """kubeadm and its ConfigMaps, the kubelets, etcd and the addons."""
-    programs = [host.run("sha256sum", "/usr/bin/kubeadm", "/usr/bin/kubelet") for host in cluster.hosts.values()]
+def _what_a_trial_leaves(cluster: Cluster) -> Json:
+    programs = ("/usr/bin/kubeadm", "/usr/bin/kubelet")
     addons = cluster.get("daemonsets,deployments", "--namespace=kube-system")["items"]
-    return programs, config_maps(cluster), cluster.etcd_members(), [each["spec"] for each in addons]
+    return {
+        **{name: host.run("sha256sum", *programs) for name, host in cluster.hosts.items()},
+        **{name_of(each): each["metadata"]["generation"] for each in addons},
+        "ConfigMaps": config_maps(cluster),
+        "etcd": cluster.etcd_members(),
+    }
+
+
+def _changes(before: Mapping[T, object], after: Mapping[T, object]) -> dict[T, object]:
+    pairs = {key: (before.get(key), after.get(key)) for key in {*before, *after}}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def _serials(cluster: Cluster) -> set[int]:

@@ -110,7 +110,7 @@ def test_as_a_kubectl_plugin_it_says_so(cli, monkeypatch):
         (["upgrade", "--to", "1.34.3", "--dry-run", "--controlled"], "Choose one"),
         (["reboot", "-o", "json"], "Add --plan"),
         (["rollback", "--node", "a"], "or the kubelet's version with --to"),
-        (["rollback", "up"], "either --node or --selector"),
+        (["rollback", "up"], "one of --node, --selector and --control-plane"),
         (["plan"], "Give either -f FILE"),
         (["set", "up"], "Say what to change"),
         (["set", "up", "--canary", "1"], "No such option"),

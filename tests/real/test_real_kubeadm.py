@@ -23,16 +23,23 @@ def test_three_control_planes_are_reconfigured_and_cross_one_minor_and_lose_no_w
     assert "Passed upgrade" in capfd.readouterr().out
 
 
+@pytest.mark.timeout(1500)
+def test_one_control_plane_goes_on_trial_back_and_through_the_commit_and_loses_no_write(tmp_path):
+    layout = launch.prepare(RELEASES[-2], control_planes=1, workers=0)
+    assert launch.run_cluster(layout, tmp_path, "check", "trial") == 0, f"Logs are in {tmp_path}"
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
     ("control_planes", "external_etcd", "checks"),
     [
         (3, True, ["external-quorum", "upgrade", "renew-certs"]),
+        (3, False, ["changes-on-trial", "trial"]),
         (1, False, ["reconfigure", "agent-hangs", "etcd-revert", "upgrade"]),
     ],
 )
-def test_an_external_etcd_and_a_member_that_does_not_come_back(tmp_path, control_planes, external_etcd, checks):
+def test_an_external_etcd_a_whole_trial_and_a_member_that_does_not_come_back(tmp_path, control_planes, external_etcd, checks):
     layout = launch.prepare(RELEASES[-2], control_planes, workers=1, external_etcd=external_etcd)
     assert launch.run_cluster(layout, tmp_path, "check", *checks) == 0, f"Logs are in {tmp_path}"
 

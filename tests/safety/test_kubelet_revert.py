@@ -55,7 +55,7 @@ def test_the_agent_reverts_a_dead_kubelet_with_the_api_server_down_and_a_retry_g
     up.delete()
     up.until_gone()
     pool = ("-l", "!node-role.kubernetes.io/control-plane")
-    assert "give the kubelet's version with --to" in lab.slipway("rollback", "up", *pool).stderr
+    assert "give the earlier version with --to" in lab.slipway("rollback", "up", *pool).stderr
     unkept = lab.slipway("rollback", *pool, "--to", "v1.33.0", "--wait")
     assert f"roll back to one that is kept: {OLD}" in unkept.output
     assert len(lab.timeline("cordon")) == 3
