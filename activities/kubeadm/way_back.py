@@ -27,7 +27,7 @@ def version_before(plane: ControlPlane, upgrade: Blueprint | None) -> Version:
     """What the trial in hand emulates, unless the upgrade is another than the one that began it."""
     tried = {stage.trial.release for stage in upgrade.stages if stage.trial} if upgrade else None
     if any(tried is None or str(release) in tried for release in plane.trials.values()):
-        return max(plane.versions())
+        return max(each for each in plane.versions() if each.minor < max(plane.trials.values()).minor)
     if upgrade and (before := upgrade.detail.get(CONTROL_PLANE_BEFORE)):
         return Version.parse(before)
     raise BadInput("The control plane is not on trial, and no upgrade says what it ran before. Name that with --to.")

@@ -97,6 +97,9 @@ def test_a_trial_that_turns_unhealthy_goes_back_and_the_next_one_is_committed(ma
     lab.clear_faults("hang", "cp-1")
     wait_until(lambda: lab.ledger("upgrade node"))
     assert all_else(lab)[1] == rest[1], "the addons wait for the last API server"
+    refusal = run(lab, "rollback", "up", "--control-plane", "--cancel", "--yes", exits=2)
+    assert f"cannot go back to {OLD}, because the upgrade is committed: {TARGET} runs without emulation" in refusal
+    assert "Its commit has begun" in run(lab, "status", "up")
     lab.clear_faults()
     up.until("Succeeded")
     assert (emulating(lab), set(kubelets(lab).values()), repeats(lab)) == (set(), {TARGET}, {})

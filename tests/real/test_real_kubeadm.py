@@ -39,7 +39,9 @@ def test_one_control_plane_goes_on_trial_back_and_through_the_commit_and_loses_n
         (1, False, ["reconfigure", "agent-hangs", "etcd-revert", "upgrade"]),
     ],
 )
-def test_an_external_etcd_a_whole_trial_and_a_member_that_does_not_come_back(tmp_path, control_planes, external_etcd, checks):
+def test_an_external_etcd_a_whole_trial_and_a_member_that_does_not_come_back(
+    tmp_path, control_planes, external_etcd, checks
+):
     layout = launch.prepare(RELEASES[-2], control_planes, workers=1, external_etcd=external_etcd)
     assert launch.run_cluster(layout, tmp_path, "check", *checks) == 0, f"Logs are in {tmp_path}"
 
