@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
 
 def minor_of(version: str) -> str:
-    return str(Version.parse(version)).rpartition(".")[0]
+    return Version.parse(version).minor_text
 
 
 def matching(host: Host, patterns: Iterable[str]) -> list[str]:
