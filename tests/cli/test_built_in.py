@@ -407,3 +407,20 @@ def test_helm_takes_over_in_the_middle(bare):
 
     assert lab.run(helm, "uninstall", "slipway", "--namespace=slipway-system").exit_code == 0
     assert "Succeeded" in slipway("watch", "renew-certs", SLIPWAY_BUILT_IN="true").stdout
+
+
+@pytest.mark.slow
+def test_a_trial_outlives_a_lost_laptop_and_goes_back_or_on_from_another(bare, tmp_path):
+    lab, slipway, start = bare(workers=0)
+    for machine, (name, *way_on) in enumerate(
+        [("one", "rollback", "--control-plane", "--cancel", "-y"), ("two", "approve")]
+    ):
+        lost = start(*UPGRADE, "--reversible", "--name", name, "--yes")
+        lost.until_it_says("approval of the commit")
+        lost.process.kill()
+        lost.process.wait()
+        elsewhere = {"XDG_STATE_HOME": tmp_path / f"machine-{machine}"}
+        assert "The control plane is on trial" in slipway("status", name, **elsewhere).stdout
+        assert "Succeeded" in slipway(*way_on, name, **elsewhere).stdout
+        assert "The control plane is on trial" not in slipway("status", name, **elsewhere).stdout
+    assert (kubelets(lab), repeats(lab)) == ({"cp-1": TARGET}, {})
