@@ -352,6 +352,13 @@ BREACHES += [
 ]
 EXCUSED |= {
     "the next node prepared": mixed(A, ahead("w2", 13), SECOND, ahead("w3", 31), visit("a", "w3", 50)),
+    "a node prepared while the one with the place waits for another rollout": mixed(
+        ahead("w1", 1),
+        {"slipway": [Act(5, "queue", "w1", "a")]},
+        ahead("w2", 6),
+        visit("a", "w1", 20),
+        visit("a", "w2", 40),
+    ),
     "a whole visit": mixed(
         ONE_VISIT, download(1), visit("a", "w1", 10, INSTALL, f"echo {DRAINED}", "systemctl reboot")
     ),

@@ -115,9 +115,10 @@ def _few_are_prepared(seen: Evidence) -> Iterator[str]:
     """A window's worth. Where a budget holds those back, others are prepared for the places that are free."""
 
     def turn_of(act: Act) -> float:
-        """One that needs nothing never waits. One that is given its place locks as the next begins to prepare."""
-        turns = (hold.start for hold in seen.holds if hold[:2] == act[2:4] and hold.start > act.time)
-        return min(turns, default=act.time)
+        """One that needs nothing never waits. One that is given its place locks, or queues, as the next prepares."""
+        turns = [hold.start for hold in seen.holds if hold[:2] == act[2:4]]
+        turns += [each.time for each in seen.requests("queue", node=act.node, owner=act.owner)]
+        return min((each for each in turns if each > act.time), default=act.time)
 
     for act in seen.preparations:
         theirs = [hold for hold in seen.holds if hold.owner == act.owner and not hold.preparing]
