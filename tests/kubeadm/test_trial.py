@@ -157,10 +157,11 @@ def test_each_minor_has_its_trial_which_commits_by_itself_only_while_the_checks_
     wait_until(lambda: up.summary.waiting_for == "resume")
     lab.patch("ConfigMap", "well", {"data": {"not": "well"}})
     up.until("Failed", "HealthCheck well")
+    up.set(paused=None)
+    up.answer("skip")
+    up.until(saying="the control planes to settle")
     assert not lab.ledger("kubeadm upgrade")
     lab.patch("ConfigMap", "well", {"data": None})
-    up.set(paused=None)
-    up.answer("retry")
     wait_until(lambda: "--emulated-version=1.33" in manifests(lab)["cp-1", "kube-scheduler"])
     assert kubelets(lab) == {"cp-1": OLD}
     up.until("Succeeded")
