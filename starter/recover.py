@@ -12,7 +12,7 @@ import typer
 
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.kubeadm.certificates import Certificate
-from slipway_operator.activities.kubeadm.discovery import read_control_plane
+from slipway_operator.activities.kubeadm.discovery import read_control_plane, read_masters
 from slipway_operator.activities.kubeadm.models import (
     OPERATION,
     REPORT_CERTIFICATES,
@@ -29,7 +29,7 @@ from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, essentials, kubelet_version
+from slipway_operator.core.nodes import essentials, kubelet_version
 from slipway_operator.core.objects import annotations_of, dig, fit, name_of
 from slipway_operator.core.progress import State
 from slipway_operator.core.status import PREFIX, Phase
@@ -102,7 +102,7 @@ async def _roll_back_control_plane(
         raise BadInput(f"{upgrade.ref} is not an upgrade. To see those that there are, run: slipway list operation")
     plane = await read_control_plane(context.kube)
     version = to or version_before(plane, await read_plan(context, upgrade.ref) if upgrade else None)
-    refuse_if_committed(plane, await context.kube.list(NODE, labels=CONTROL_PLANE_LABEL), version)
+    refuse_if_committed(plane, await read_masters(context.kube), version)
     under_way = await _under_way(context)
     for each in [] if how.plan else under_way:
         is_named = upgrade and each.ref == upgrade.ref

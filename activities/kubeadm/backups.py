@@ -80,9 +80,8 @@ async def _back_up_the_others(run: NodeRun, action: BackUp) -> Outcome:
     ]
 
     async def observe() -> WaitReason | Outcome:
-        wanted = {task.spec.node_name: task for task in tasks}
-        wanted = {node: task for node, task in wanted.items() if f"control-plane/{node}" not in run.policy.override}
-        ends = {node: await task.advance() for node, task in wanted.items()}
+        wanted = [task for task in tasks if not run.policy.gives_up_on(task.spec.node_name)]
+        ends = {task.spec.node_name: await task.advance() for task in wanted}
         for node, end in ends.items():
             if end and end.result == "failed":
                 return end.but(message=f"on {node}: {end.message}")

@@ -21,8 +21,9 @@ from slipway_operator.activities.kubeadm.cluster import (
 from slipway_operator.activities.kubeadm.models import KubeadmOptions
 from slipway_operator.activities.kubeadm.steps import KubeadmEnvironment
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import CONFIG_MAP, POD
+from slipway_operator.core.kinds import CONFIG_MAP, NODE, POD
 from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import CONTROL_PLANE_LABEL
 from slipway_operator.core.objects import annotations_of, dig
 from slipway_operator.core.status import PREFIX, user_annotations
 from slipway_operator.core.versions import Version, suffix_of
@@ -41,6 +42,11 @@ async def read_control_plane(kube: Kube) -> ControlPlane:
         kube.list(POD, "kube-system", labels=STATIC_PODS), kube.get(CONFIG_MAP, "kubeadm-config", "kube-system")
     )
     return ControlPlane.read(pods, config)
+
+
+async def read_masters(kube: Kube) -> list[Json]:
+    """The control planes' Nodes, with only their metadata."""
+    return [node async for node in kube.each(NODE, labels=CONTROL_PLANE_LABEL, metadata_only=True)]
 
 
 async def read_environment(context: Context, options: KubeadmOptions) -> KubeadmEnvironment:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from slipway_operator.activities.kubeadm import preflight, steps, trial
 from slipway_operator.activities.kubeadm.actions import KubeadmUpgrade, SwitchControlPlane
 from slipway_operator.activities.kubeadm.addons import WORKLOADS
-from slipway_operator.activities.kubeadm.discovery import ignored_findings, read_control_plane
+from slipway_operator.activities.kubeadm.discovery import ignored_findings, read_control_plane, read_masters
 from slipway_operator.activities.kubeadm.findings import is_ignored
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.activities.kubeadm.rolled_back import RollbackMark
@@ -22,7 +22,6 @@ from slipway_operator.core.controls import Controls
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE, POD, Ref
 from slipway_operator.core.model import Json
-from slipway_operator.core.nodes import CONTROL_PLANE_LABEL
 from slipway_operator.core.objects import annotate, annotations_of, digest, name_of
 from slipway_operator.core.plan import Blueprint
 from slipway_operator.core.progress import Outcome
@@ -68,7 +67,7 @@ async def before_switch(run: NodeRun, action: SwitchControlPlane) -> SwitchContr
     version = Version.parse(action.version)
     old = version.minor_before if action.on_trial else version
     plane = await read_control_plane(run.cluster.kube)
-    masters = await _masters(run)
+    masters = await read_masters(run.cluster.kube)
     if not action.on_trial:
         trial.refuse_if_committed(plane, masters, old)
     elif why := trial.why_committed(plane, masters, old):
@@ -87,7 +86,7 @@ async def before_kubeadm(run: NodeRun, action: KubeadmUpgrade) -> KubeadmUpgrade
     """On a control plane. kubeadm goes by the images, and would upgrade kube-proxy past API servers that emulate."""
     plane = await read_control_plane(run.cluster.kube)
     if action.apply and (stage := stage_named(run.plan, version := Version.parse(action.apply), TRIAL_STAGE)):
-        has_begun = trial.why_committed(plane, await _masters(run), version.minor_before)
+        has_begun = trial.why_committed(plane, await read_masters(run.cluster.kube), version.minor_before)
         if not has_begun and (
             back := [node for node in _judged(run, stage.nodes) if plane.trials.get(node) != version]
         ):
@@ -110,7 +109,7 @@ async def after_kubeadm(run: NodeRun) -> None:
 async def left_behind(kube: Kube) -> list[str]:
     """After a stop, which may have come between kubeadm and the step that removes the mark."""
     plane = await read_control_plane(kube)
-    async for node in kube.each(NODE, labels=CONTROL_PLANE_LABEL, metadata_only=True):
+    for node in await read_masters(kube):
         marked = Version.find(annotations_of(node).get(COMMITTING, ""))
         if marked and plane.version_on(name_of(node)) == marked:
             await kube.edit(Ref.to(NODE, node), lambda _: annotate({COMMITTING: None}))
@@ -158,9 +157,5 @@ async def write_version(run: NodeRun, step: steps.WriteVersion) -> Outcome:
     return Outcome()
 
 
-async def _masters(run: NodeRun) -> list[Json]:
-    return [node async for node in run.cluster.kube.each(NODE, labels=CONTROL_PLANE_LABEL, metadata_only=True)]
-
-
 def _judged(run: NodeRun, nodes: Sequence[str]) -> list[str]:
-    return [node for node in nodes if f"control-plane/{node}" not in run.policy.override]
+    return [node for node in nodes if not run.policy.gives_up_on(node)]

@@ -17,17 +17,13 @@ from labs.real.writer import while_writing
 
 def renew_certs(cluster: Cluster) -> None:
     """Every API server and etcd member presents a new certificate, and every static pod has restarted once."""
-    before, began = _serials(cluster), time.time()
+    ports = (API_PORT,) if cluster.layout.external_etcd else (API_PORT, ETCD_PORT)
+    before, began = cluster.serials(*ports), time.time()
     while_writing(cluster, "renew-certs", "--wait")
-    expect("servers that still present the old certificate", _serials(cluster) & before, set())
+    expect("servers that still present the old certificate", cluster.serials(*ports) & before, set())
     for host in cluster.control_planes:
         restarted = sorted(event.subject for event in host.events(began) if event.what == "container stopping")
         expect(f"restarted on {host.name}", cluster.static_pods & set(restarted), cluster.static_pods)
-
-
-def _serials(cluster: Cluster) -> set[int]:
-    ports = (API_PORT,) if cluster.layout.external_etcd else (API_PORT, ETCD_PORT)
-    return {host.presented(port).serial_number for host in cluster.control_planes for port in ports}
 
 
 CHECKS: dict[str, Callable[[Cluster], None]] = {

@@ -85,9 +85,16 @@ class Cluster(KubeadmCluster):
         return [code for host in self.hosts.values() for code in host.exit_codes("kubeadm upgrade", since)]
 
     def api_server_versions(self) -> set[str]:
-        """Each is asked at its own address."""
+        return {each["gitVersion"] for each in self.api_server_reports()}
+
+    def api_server_reports(self) -> list[Json]:
+        """What each says under /version, asked at its own address."""
         servers = (f"--server=https://{host.address}:{API_PORT}" for host in self.control_planes)
-        return {json.loads(self.kubectl("get", "--raw=/version", server))["gitVersion"] for server in servers}
+        return [json.loads(self.kubectl("get", "--raw=/version", server)) for server in servers]
+
+    def serials(self, *ports: int) -> set[int]:
+        """Of the certificates that the control planes present there."""
+        return {host.presented(port).serial_number for host in self.control_planes for port in ports}
 
     def etcd_members(self) -> dict[int, str]:
         """Each member's own word on its version, by its id."""

@@ -1,6 +1,5 @@
 """A control plane on trial: there and back, changed meanwhile, and committed."""
 
-import json
 import time
 from collections.abc import Callable, Mapping
 
@@ -68,9 +67,9 @@ def changes_on_trial(cluster: Cluster) -> None:
     with writing(cluster):
         _begin(cluster, "changing")
         _await_trial(cluster, "changing")
-        serials = _serials(cluster)
+        serials = cluster.serials(API_PORT)
         slipway(cluster, "renew-certs", "--name", "on-trial", "--wait")
-        renewed = _serials(cluster)
+        renewed = cluster.serials(API_PORT)
         expect("API servers that still present the old certificate", renewed & serials, set())
         header = {"strict-transport-security-directives": _HEADER}
         slipway(cluster, *reconfigure_command("too-new", api_server_with(header | {_NEW_FLAG: "20s"})), exits=1)
@@ -80,7 +79,7 @@ def changes_on_trial(cluster: Cluster) -> None:
 
         slipway(cluster, "rollback", "changing", "--control-plane", "--cancel", "--yes")
         _await_the_way_back(cluster)
-    expect("the header and the certificates", (in_force(cluster)[0], _serials(cluster)), ({_HEADER}, renewed))
+    expect("the header and the certificates", (in_force(cluster)[0], cluster.serials(API_PORT)), ({_HEADER}, renewed))
 
 
 def _require_the_last_minor(cluster: Cluster, check: str) -> None:
@@ -127,9 +126,7 @@ def _kill_worker(cluster: Cluster, moment: str, has_come: Callable[[], bool]) ->
 
 
 def _served(cluster: Cluster) -> set[tuple[str, str]]:
-    servers = (f"--server=https://{host.address}:{API_PORT}" for host in cluster.control_planes)
-    answers = [json.loads(cluster.kubectl("get", "--raw=/version", server)) for server in servers]
-    return {(each["gitVersion"], each["emulationMinor"]) for each in answers}
+    return {(each["gitVersion"], each["emulationMinor"]) for each in cluster.api_server_reports()}
 
 
 def _emulating(cluster: Cluster) -> int:
@@ -151,10 +148,6 @@ def _what_a_trial_leaves(cluster: Cluster) -> Json:
 def _changes(before: Mapping[T, object], after: Mapping[T, object]) -> dict[T, object]:
     pairs = {key: (before.get(key), after.get(key)) for key in {*before, *after}}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
-
-
-def _serials(cluster: Cluster) -> set[int]:
-    return {host.presented(API_PORT).serial_number for host in cluster.control_planes}
 
 
 def _minor(release: str) -> str:

@@ -219,6 +219,10 @@ class Policy(Model):
         ),
     ] = []
 
+    def gives_up_on(self, control_plane: str) -> bool:
+        """A person has said that it is dead, so nothing waits for it."""
+        return f"control-plane/{control_plane}" in self.override
+
     @model_validator(mode="after")
     def _query_is_usable(self) -> Self:
         if self.prometheus_query and not self.prometheus_url:

@@ -41,7 +41,7 @@ async def await_health_unless_judged(run: NodeRun, before: NodeBaseline | None) 
     last = _last(run, OnNode, HealthGate, Uncordon)
     if before is None or last is None or not isinstance(run.stage.steps[last], OnNode) or run.stage.leaves_drained:
         return Outcome()
-    given_up = run.abandons_commands or f"control-plane/{run.node}" in run.policy.override
+    given_up = run.abandons_commands or run.policy.gives_up_on(run.node)
     if given_up or (node := await run.read_node()) is None or nodes.is_held_by(node, run.plan.owner.uid):
         return Outcome()
     return await _await_health(run, "", Baseline(), before)

@@ -92,7 +92,7 @@ class _Watcher:
         soak = self._soak
         first = soak.runs[0]
         await soak.refresh()
-        runs = [run for run in soak.runs if f"control-plane/{run.node}" not in controls.policy.override]
+        runs = [run for run in soak.runs if not controls.policy.gives_up_on(run.node)]
         pods = await read_pods(first)
         faults = {run.node: await self._fault(run, pods.get(run.node, {})) for run in runs}
         marks = {run.node: _mark(run.node_object or {}, pods.get(run.node, {})) for run in runs}

@@ -83,7 +83,7 @@ async def _hazards(kube: Kube, plan: Plan, namespace: str, pods: Counter[str]) -
             f"Control plane {node} {why}, so no other will be touched. "
             f"Repair it, or accept the risk to etcd's quorum with --override control-plane/{node}."
             for node, why in (await read_control_planes(kube)).ailing().items()
-            if masters - {node} and f"control-plane/{node}" not in plan.policy.override
+            if masters - {node} and not plan.policy.gives_up_on(node)
         ]
     if not plan.agent_nodes:
         return found
