@@ -32,20 +32,23 @@ def trial(cluster: Cluster) -> None:
     first, last = cluster.control_planes[0], cluster.control_planes[-1]
     with upgrading(cluster):
         before, rest = files_of(cluster), _what_a_trial_leaves(cluster)
+        has_stopped = _stopping(cluster, first.name)
         _begin(cluster, "first-try")
-        _kill_worker(cluster, "the first API server stops", _stopping(cluster, first.name))
+        _kill_worker(cluster, "the first API server stops", has_stopped)
         _await_trial(cluster, "first-try")
         expect("changed besides the manifests", _changes(rest, _what_a_trial_leaves(cluster)), {})
         _kill_worker(cluster, "the control plane is on trial", lambda: True)
 
+        has_stopped = _stopping(cluster, last.name)
         slipway(cluster, "rollback", "first-try", "--control-plane", "--cancel", "--yes")
-        _kill_worker(cluster, "the last API server stops", _stopping(cluster, last.name))
+        _kill_worker(cluster, "the last API server stops", has_stopped)
         _await_the_way_back(cluster)
         expect("changed under /etc", list(_changes(before, files_of(cluster))), [])
         expect("changed besides the manifests", _changes(rest, _what_a_trial_leaves(cluster)), {})
 
+        has_stopped = _stopping(cluster, last.name)
         _begin(cluster, "upgrade")
-        _kill_worker(cluster, "the last API server stops", _stopping(cluster, last.name))
+        _kill_worker(cluster, "the last API server stops", has_stopped)
         _await_trial(cluster, "upgrade")
         approved = time.time()
         slipway(cluster, "approve", "upgrade")
@@ -114,6 +117,7 @@ def _await(cluster: Cluster, name: str, condition: Callable[[Summary], bool]) ->
 
 
 def _stopping(cluster: Cluster, node: str) -> Callable[[], bool]:
+    """Call this before the command. On a busy machine, the API server can stop before the command has exited."""
     since, wanted = time.time(), ("container stopping", "kube-apiserver")
     return lambda: any((each.what, each.subject) == wanted for each in cluster.hosts[node].events(since))
 
