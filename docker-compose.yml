@@ -1,4 +1,4 @@
-# Temporal on PostgreSQL, its UI, and a worker for the cluster in your kubeconfig. See docs/install.md.
+# Temporal on PostgreSQL, its UI, and a worker for the cluster in your kubeconfig. See docs/reference/install.md.
 name: slipway
 
 services:

@@ -1,1 +1,4 @@
-"""Measurements, one command each. docs/performance.md and docs/reliability.md hold the figures."""
+"""Measurements, one command each.
+
+docs/contributing/performance.md and docs/contributing/reliability.md hold the figures.
+"""

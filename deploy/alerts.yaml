@@ -1,4 +1,4 @@
-# Example Prometheus rules for Slipway's workers. See docs/monitoring.md.
+# Example Prometheus rules for Slipway's workers. See docs/reference/monitoring.md.
 groups:
   - name: slipway
     rules:

@@ -1,4 +1,4 @@
-"""What other packages may import from Slipway. docs/gardener.md shows how to write an actuator with it.
+"""What other packages may import from Slipway. docs/vendors/gardener.md shows how to write an actuator with it.
 
 The names load on first use, since every `slipway` command and every workflow run imports this file.
 """

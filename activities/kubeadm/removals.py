@@ -1,4 +1,7 @@
-"""Finds the flags and feature gates that a coming release refuses. docs/release-rules.md gives the sources."""
+"""Finds the flags and feature gates that a coming release refuses.
+
+docs/reference/release-rules.md gives the sources.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -37,7 +37,8 @@ def refuse_if_committed(plane: ControlPlane, nodes: Iterable[Json], old: Version
         raise BadInput(
             f"The control plane cannot go back to {old}, because the upgrade is committed: {why}. It may have stored "
             f"objects that {old.minor_text} cannot read.\n"
-            "Finish the upgrade. Or restore etcd from a backup, which loses every write since: see docs/recovery.md."
+            "Finish the upgrade. Or restore etcd from a backup, "
+            "which loses every write since: see docs/reference/recovery.md."
         )
 
 

@@ -36,7 +36,7 @@ temporal:
   clientCertificate: false
   # Trust the system's CAs, and need no ca.crt. Temporal Cloud's certificate is a public one.
   publicCa: false
-  # In place of address: one Temporal pod, with its database on a volume. docs/install.md says what that trades away.
+  # In place of address: one Temporal pod, with its database on a volume. docs/reference/install.md says what that trades away.
   server:
     enabled: false
     image: docker.io/temporalio/temporal:1.7.0

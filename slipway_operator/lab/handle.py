@@ -286,7 +286,7 @@ class Lab(Admin):
         return Result(done["exit_code"], done["output"], "")
 
     def fault(self, kind: str, node: str | None = None, step: str = "", **details: object) -> None:
-        """See `lab.faults.Fault` for the details, and docs/lab.md for the kinds."""
+        """See `lab.faults.Fault` for the details, and docs/contributing/lab.md for the kinds."""
         self.call("inject", fault={"kind": kind, "node": node, "step": step, **details})
 
     def faults(self) -> builtins.list[Json]:
@@ -306,7 +306,7 @@ class Lab(Admin):
         ]
 
     def timeline(self, *events: str, node: str | None = None) -> builtins.list[Moment]:
-        """docs/lab.md lists the events."""
+        """docs/contributing/lab.md lists the events."""
         moments = records.read_timeline(self.home.timeline)
         return [each for each in moments if node in (None, each.node) and (not events or each.event in events)]
 

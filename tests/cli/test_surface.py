@@ -14,7 +14,7 @@ from slipway_operator.starter import flags
 from tests.support.command_line import whole_command_line
 
 COMMANDS = whole_command_line().commands
-MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/cli.md").read_text()
 HELP = """
 import sys
 from slipway_operator.starter.main import main

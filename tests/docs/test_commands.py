@@ -34,7 +34,7 @@ def read(make_lab, tmp_path):
 
 
 def test_every_page_that_has_commands_is_read_here():
-    read_here = set(re.findall(r'"([\w-]+\.md)"', Path(__file__).read_text()))
+    read_here = set(re.findall(r'"([\w/-]+\.md)"', Path(__file__).read_text()))
     assert {page for page in PAGES if typed_lines(page)} == read_here
 
 
@@ -46,7 +46,7 @@ def test_getting_started_works_word_for_word_in_an_empty_home(make_lab, tmp_path
     path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
     env = {"HOME": str(tmp_path), "PATH": path, "SLIPWAY_CACHE_DIR": str(cache_dir())}
     env = own.env() | only_a_kubeconfig(own, tmp_path / "state") | env
-    lines = [re.sub(rf"( {TARGET}| uninstall)$", r"\1 --yes", line) for line in typed_lines("getting-started.md")]
+    lines = [re.sub(rf"( {TARGET}| uninstall)$", r"\1 --yes", line) for line in typed_lines("first-upgrade.md")]
     script = "\n".join(["trap 'slipway lab down' ERR", *lines])
     done = subprocess.run(["bash", "-ec", script], cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -69,7 +69,7 @@ def test_the_readme(read):
 
 @pytest.mark.slow
 def test_the_command(read):
-    lab, reader = read("cli.md", workers=2)
+    lab, reader = read("reference/cli.md", workers=2)
     example = (ROOT / "examples/kubeadm/upgrade.yaml").read_text()
     (reader.folder / "upgrade.yaml").write_text(example.replace("to-1-34", NAME))
     reader.types("slipway report")
@@ -95,19 +95,19 @@ def test_the_command(read):
 
 @pytest.mark.slow
 def test_rollout_options(read):
-    lab, reader = read("rollouts.md")
+    lab, reader = read("reference/rollouts.md")
     lab.fault("hang", "cp-1", "upgrade apply")
     assert "max-unavailable=20%" in reader.types("slipway set")
 
 
 def test_kubeadm(read):
-    lab, reader = read("kubeadm.md")
+    lab, reader = read("reference/kubeadm.md")
     reader.types("slipway renew-certs")
     assert kubelets(lab) == {"cp-1": TARGET} and lab.ledger("certs renew")
 
 
 def test_certificates(read):
-    lab, reader = read("certificates.md")
+    lab, reader = read("reference/certificates.md")
     assert "apiserver" in reader.types("slipway certs")
     reader.types("slipway renew-certs")
     assert lab.ledger("certs renew")
@@ -115,7 +115,7 @@ def test_certificates(read):
 
 @pytest.mark.slow
 def test_preflight(read):
-    lab, reader = read("preflight.md")
+    lab, reader = read("reference/preflight.md")
     lab.fault("missing-file", None, "kubeadm")
     blocked = upgrade(lab)
     blocked.until("Failed")
@@ -123,14 +123,14 @@ def test_preflight(read):
     reader.types("slipway retry")
     blocked.until("Succeeded")
     (reader.folder / "ca.crt").write_text((lab.home.pki / "ca.crt").read_text())
-    (reader.folder / "upgrade.yaml").write_text(blocks("preflight.md", "yaml")[0])
+    (reader.folder / "upgrade.yaml").write_text(blocks("reference/preflight.md", "yaml")[0])
     reader.types("slipway upgrade")
     Rollout(lab, lab.get("Operation", NAME)).until("Succeeded")
 
 
 @pytest.mark.slow
 def test_recovery(read):
-    lab, reader = read("recovery.md", workers=1)
+    lab, reader = read("reference/recovery.md", workers=1)
     upgrade(lab).until("Succeeded")
     reader.words |= {"NAME": "up", "worker-3": "worker-1"}
     reader.types("slipway rollback")
@@ -139,7 +139,7 @@ def test_recovery(read):
 
 @pytest.mark.slow
 def test_a_trial(read):
-    lab, reader = read("trial.md")
+    lab, reader = read("reference/trial.md")
     for name, then in (("first", "slipway rollback"), ("second", "slipway approve")):
         reader.types("slipway upgrade")
         Rollout(lab, lab.get("Operation", name)).until(saying="approval of the commit")
@@ -149,7 +149,7 @@ def test_a_trial(read):
 
 @pytest.mark.slow
 def test_the_runbook_frees_a_node_with_no_worker(read):
-    lab, reader = read("runbook.md", workers=1)
+    lab, reader = read("being-paged.md", workers=1)
     lab.fault("hang", "worker-1", "upgrade node")
     job = custom(lab, *CYCLE)
     wait_until(lambda: lab.ledger("upgrade node"))
@@ -163,7 +163,7 @@ def test_the_runbook_frees_a_node_with_no_worker(read):
 
 @pytest.mark.slow
 def test_steps_and_reboots(read):
-    lab, reader = read("node-rollout.md", workers=2)
+    lab, reader = read("reference/node-rollout.md", workers=2)
     assert "worker-1" in reader.types("kubectl get rolloutrecords")
     reader.types("kubectl create clusterrolebinding")
     wait_until(lambda: is_true(lab.get("NodeRollout", "check-disks"), "Complete"))
@@ -184,7 +184,7 @@ def test_patch_night(read):
 
 @pytest.mark.slow
 def test_reconfiguring(read):
-    lab, reader = read("reconfigure.md", workers=1)
+    lab, reader = read("reference/reconfigure.md", workers=1)
     assert "apiServer.extraArgs.event-ttl: (not set) -> 2h" in reader.types("slipway reconfigure")
     assert "api.example.com" in reader.types("slipway reconfigure")
     reader.types("slipway reconfigure")
@@ -196,7 +196,7 @@ def test_reconfiguring(read):
 
 @pytest.mark.slow
 def test_the_lab(read):
-    _, reader = read("lab.md", workers=2)
+    _, reader = read("contributing/lab.md", workers=2)
     assert "disk full" in reader.types("slipway upgrade", exits=1)
     assert '"exit": 1' in reader.types("slipway lab ledger")
     reader.types("slipway lab down")
@@ -204,7 +204,7 @@ def test_the_lab(read):
 
 @pytest.mark.slow
 def test_eks_anywhere(read):
-    lab, reader = read("eks-anywhere.md", workers=3)
+    lab, reader = read("vendors/eks-anywhere.md", workers=3)
     assert "Succeeded" in reader.types("slipway status")
     assert set(kubelets(lab).values()) == {TARGET}
     assert lab.get("MachineSet", "demo-md-0-1", "eksa-system")["spec"]["template"]["spec"]["version"].startswith(TARGET)
@@ -219,13 +219,13 @@ def test_eks_anywhere(read):
 
 @pytest.mark.slow
 def test_gardener(read):
-    _, reader = read("gardener.md", workers=1)
+    _, reader = read("vendors/gardener.md", workers=1)
     assert "gVisor is on 1 node" in reader.types("slipway watch")
 
 
 @pytest.mark.slow
 def test_node_observability(read):
-    lab, reader = read("node-observability.md", workers=1, pace=0.1)
+    lab, reader = read("vendors/node-observability.md", workers=1, pace=0.1)
     assert "profiling is on for 1 node" in reader.types("slipway watch")
     reader.types("slipway lab fault --clear")
     assert lab.list("NodeObservabilityMachineConfig") == []
@@ -234,7 +234,7 @@ def test_node_observability(read):
 @pytest.mark.skipif(not find_sshd(), reason="needs sshd, from the package openssh-server")
 @pytest.mark.slow
 def test_the_data_plane(read):
-    lab, reader = read("dataplane.md")
+    lab, reader = read("vendors/dataplane.md")
     reader.words["~/.cache/slipway/lab"] = lab.home.path
     assert 'compute-1: failed in task "Install the packages"' in reader.types("slipway watch", exits=1)
     assert (SshHosts(lab).root("compute-0") / "journal").read_text() == "install\n"
@@ -243,7 +243,7 @@ def test_the_data_plane(read):
 @pytest.mark.slow
 def test_install(read):
     """The chart's pods and hook would need a container engine, so Helm only has the API server try the release."""
-    lab, reader = read("install.md")
+    lab, reader = read("reference/install.md")
     reader.env["PATH"] += f":{install(['kubernetes-helm=4.2.0', 'docker-compose=5.5.1'])}"
     job = custom(lab, "pass", name="to-1-34", selector={})
     job.until("Succeeded")

@@ -107,7 +107,7 @@ class RealContainerd:
 @pytest.fixture(params=os.environ.get("SLIPWAY_TEST_CONTAINERD", "").split(os.pathsep))
 def real(request, tmp_path):
     if not request.param:
-        pytest.skip("needs a containerd binary in SLIPWAY_TEST_CONTAINERD; see docs/gardener.md")
+        pytest.skip("needs a containerd binary in SLIPWAY_TEST_CONTAINERD; see docs/vendors/gardener.md")
     return RealContainerd(request.param, tmp_path)
 
 

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 def site(tmp_path_factory):
     """A package as pip would leave it, with the actuator and the entry point from the how-to."""
     site = tmp_path_factory.mktemp("site")
-    docs = (ROOT / "docs" / "gardener.md").read_text()
+    docs = (ROOT / "docs/vendors/gardener.md").read_text()
     (site / "slipway_kata.py").write_text(re.search(r"```python\n(.*?)```", docs, re.DOTALL)[1])
     shutil.copy(Path(__file__).with_name("gated_actuator.py"), site)
     group, entry = re.search(r'```toml\n\[project.entry-points."(.*)"\]\n(.*)', docs).groups()

@@ -22,7 +22,7 @@ from tests.gardener.seed import runtime
 RUNSC = os.environ.get("SLIPWAY_TEST_RUNSC", "")
 pytestmark = [
     pytest.mark.e2e,
-    pytest.mark.skipif(not RUNSC, reason="needs a runsc binary in SLIPWAY_TEST_RUNSC; see docs/gardener.md"),
+    pytest.mark.skipif(not RUNSC, reason="needs a runsc binary in SLIPWAY_TEST_RUNSC; see docs/vendors/gardener.md"),
 ]
 
 

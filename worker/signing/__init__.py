@@ -1,1 +1,4 @@
-"""Whatever passes through Temporal is signed, and the worker acts on nothing else. docs/security.md has the limits."""
+"""Whatever passes through Temporal is signed, and the worker acts on nothing else.
+
+docs/reference/security.md has the limits.
+"""
