@@ -51,6 +51,7 @@ class Reader:
 
     def __init__(self, lab, page, folder):
         self.lab, self.folder, self.ahead, self.words = lab, folder, typed_lines(page), {}
+        self.exports = ""
         write_launcher(folder / "bin", first='case "$1 $2" in "lab up" | "lab down") exit 0 ;; esac')
         for name in ("examples", "deploy"):
             (folder / name).symlink_to(ROOT / name)
@@ -62,7 +63,9 @@ class Reader:
             line = typed = self.ahead.pop(0)
             for theirs, ours in self.words.items():
                 typed = typed.replace(theirs, str(ours))
-            result = self.lab.run("bash", "-o", "pipefail", "-ec", f'cd "$0"; {typed}', self.folder, env=self.env)
+            script = f'cd "$0"; {self.exports}{typed}'
+            result = self.lab.run("bash", "-o", "pipefail", "-ec", script, self.folder, env=self.env)
+            self.exports += f"{typed}; " if typed.startswith("export ") else ""
             assert result.exit_code == (exits if line.startswith(through) else 0), f"{typed}\n{result.output}"
             if line.startswith(through):
                 return result.output

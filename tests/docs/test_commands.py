@@ -1,18 +1,15 @@
-"""Each page's commands, typed in order. `pages.NOT_TYPED` says which are left out, and why."""
+"""The reference's commands, typed in order. `pages.NOT_TYPED` says which are left out, and why."""
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from slipway_operator.core.objects import is_true
-from slipway_operator.lab.install import cache_dir, install
+from slipway_operator.lab.install import install
 from slipway_operator.lab.ssh_hosts import SshHosts, find_sshd
-from tests.docs.pages import PAGES, ROOT, Reader, blocks, typed_lines, write_launcher
+from tests.docs.pages import PAGES, ROOT, blocks, typed_lines, write_launcher
 from tests.support import wait_until
-from tests.support.bare import only_a_kubeconfig, strip, traces
 from tests.support.reconfigurations import flag, kubelet_setting
 from tests.support.rollouts import TARGET, Rollout, assert_nothing_left, custom, kubelets, most_down_at_once, upgrade
 
@@ -20,51 +17,10 @@ NAME = "upgrade-v1-34-3"
 CYCLE = ("kubectlDrain", "kubeadmUpgradeNode", "kubectlUncordon")
 
 
-@pytest.fixture
-def read(make_lab, tmp_path):
-    readers = []
-
-    def begin(page, **fleet):
-        lab = make_lab(**{"workers": 0, "pace": 0} | fleet)
-        readers.append(Reader(lab, page, tmp_path))
-        return lab, readers[-1]
-
-    yield begin
-    assert [line for reader in readers for line in reader.ahead] == []
-
-
 def test_every_page_that_has_commands_is_read_here():
-    read_here = set(re.findall(r'"([\w/-]+\.md)"', Path(__file__).read_text()))
+    tests = Path(__file__).read_text() + Path(__file__).with_name("test_recipes.py").read_text()
+    read_here = set(re.findall(r'"([\w/-]+\.md)"', tests))
     assert {page for page in PAGES if typed_lines(page)} == read_here
-
-
-@pytest.mark.slow
-def test_getting_started_works_word_for_word_in_an_empty_home(make_lab, tmp_path):
-    own = make_lab(workers=0, pace=0, worker=False)
-    strip(own)
-    write_launcher(tmp_path / "bin")
-    path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
-    env = {"HOME": str(tmp_path), "PATH": path, "SLIPWAY_CACHE_DIR": str(cache_dir())}
-    env = own.env() | only_a_kubeconfig(own, tmp_path / "state") | env
-    lines = [re.sub(rf"( {TARGET}| uninstall)$", r"\1 --yes", line) for line in typed_lines("first-upgrade.md")]
-    script = "\n".join(["trap 'slipway lab down' ERR", *lines])
-    done = subprocess.run(["bash", "-ec", script], cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    for words in ("exit 1", "no space left on device", "slipway retry operation/to-1-34", "Succeeded"):
-        assert words in done.stdout
-    assert (kubelets(own), traces(own)) == ({"cp-1": TARGET}, [])
-
-
-@pytest.mark.slow
-def test_the_readme(read):
-    lab, reader = read("README.md", workers=1)
-    reader.words["--soak 10m"] = "--soak 1s"
-    reader.types("slipway upgrade")
-    assert set(kubelets(lab).values()) == {TARGET}
-    lab.call("real_packages")
-    lab.call("publish", packages={"openssl": "3.0.2-1"}, security=True)
-    reader.types("slipway reboot")
-    assert {lab.call("installed", node=node)["openssl"] for node in kubelets(lab)} == {"3.0.2-1"}
 
 
 @pytest.mark.slow
@@ -148,38 +104,11 @@ def test_a_trial(read):
 
 
 @pytest.mark.slow
-def test_the_runbook_frees_a_node_with_no_worker(read):
-    lab, reader = read("being-paged.md", workers=1)
-    lab.fault("hang", "worker-1", "upgrade node")
-    job = custom(lab, *CYCLE)
-    wait_until(lambda: lab.ledger("upgrade node"))
-    lab.kill_worker()
-    job.delete()
-    reader.words |= {"NAME": job.name, "NODE": "worker-1", "UID": job.uid}
-    reader.types("kubectl patch")
-    job.until_gone()
-    assert_nothing_left(lab)
-
-
-@pytest.mark.slow
 def test_steps_and_reboots(read):
     lab, reader = read("reference/node-rollout.md", workers=2)
     assert "worker-1" in reader.types("kubectl get rolloutrecords")
     reader.types("kubectl create clusterrolebinding")
     wait_until(lambda: is_true(lab.get("NodeRollout", "check-disks"), "Complete"))
-
-
-@pytest.mark.slow
-def test_patch_night(read):
-    lab, reader = read("patch-night.md", workers=2)
-    lab.call("real_packages")
-    lab.call("publish", packages={"openssl": "3.0.2-1"}, security=True)
-    assert "Installed 1 package (openssl=3.0.2-1) on 3 nodes" in reader.types("slipway reboot")
-    lab.call("publish", packages={"linux-image-amd64": "6.1.40-1"})
-    assert "on 2 nodes" in reader.types("slipway approve")
-    lab.call("publish", packages={"containerd": "2.1.4-1"})
-    assert "containerd://2.1.4" in reader.types("slipway upgrade")
-    assert {run.node for run in lab.ledger("systemctl reboot")} == kubelets(lab).keys()
 
 
 @pytest.mark.slow
