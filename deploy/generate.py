@@ -1,6 +1,7 @@
-"""Writes the chart's service accounts, RBAC and admission policies from the grants that the code declares.
+"""Writes the chart's service accounts, RBAC and admission policies from the grants that the code declares, and the
+generated pages of the reference.
 
-Run `python -m deploy.generate` after changing a grant. A test fails until you do.
+Run `python -m deploy.generate` after changing a grant, a flag, a field or a setting. A test fails until you do.
 """
 
 import json
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import yaml
 
+from deploy import reference
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import name_of
 from slipway_operator.worker.install import crds, manifests
@@ -34,3 +36,5 @@ def _dump(documents: list[Json]) -> str:
 if __name__ == "__main__":
     for file, text in generated().items():
         (FOLDER / file).write_text(text)
+    for file, text in reference.pages().items():
+        (reference.FOLDER / file).write_text(text)

@@ -3,15 +3,16 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any, get_origin
 
 import typer
+from typer.core import TyperCommand
 
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.policy import Flag, Policy
+from slipway_operator.core.policy import Flag, Policy, Topic
 from slipway_operator.core.status import PREFIX
 
 
@@ -21,6 +22,23 @@ class FlagGroup:
 
     flags: Mapping[str, Any]
     build: Callable[..., object]
+
+
+def by_heading(parameters: Iterable[Any]) -> dict[str, list[Any]]:
+    """A command's arguments and flags, as its help lists them. A flag names its Topic in `rich_help_panel`."""
+    groups: dict[str, list[Any]] = {heading: [] for heading in ("Arguments", "Options", *Topic)}
+    for each in parameters:
+        groups["Arguments" if each.param_type_name == "argument" else each.rich_help_panel or "Options"].append(each)
+    return {heading: group for heading, group in groups.items() if group}
+
+
+class WithHeadings(TyperCommand):
+    """Typer groups flags only in the help that rich draws, which is slow to import and hard to grep."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for heading, group in by_heading(self.get_params(ctx)).items():
+            with formatter.section(heading):
+                formatter.write_dl([row for each in group if (row := each.get_help_record(ctx))])
 
 
 def for_typer(command: Callable[..., Any]) -> Callable[..., None]:
@@ -60,8 +78,20 @@ def flags_for(model: type[Policy], without: Collection[str] = ()) -> FlagGroup:
                 takes: Any = bool if field.annotation is bool else str
                 takes = list[str] if get_origin(field.annotation) is list else takes
                 spellings = [f"--{name.replace('_', '-')}", flag.short] if flag.short else []
-                flags[name] = Annotated[takes | None, typer.Option(*spellings, metavar=flag.value, help=flag.help)]
+                option = typer.Option(*spellings, metavar=flag.value, help=flag.help, rich_help_panel=flag.topic)
+                flags[name] = Annotated[takes | None, option]
     return FlagGroup(flags, as_annotations)
+
+
+def changeable_flags(*models: type[Policy]) -> FlagGroup:
+    """The flags of every option that one of the models does not freeze with the plan."""
+    groups = [flags_for(model, without=model.PLANNED) for model in models]
+    return FlagGroup({name: flag for group in groups for name, flag in group.flags.items()}, as_annotations)
+
+
+def under(topic: Topic, meaning: str, *spellings: str) -> Any:
+    """A flag that `--help` lists under a heading."""
+    return typer.Option(*spellings, help=meaning, rich_help_panel=topic)
 
 
 def as_annotations(**given: str | bool | list[str]) -> dict[str, str]:
@@ -102,14 +132,14 @@ class Launch:
             raise BadInput("--output is the plan's format. Add --plan, or follow the work with: slipway watch -o json")
 
 
-Kubeconfig = Annotated[str | None, typer.Option("--kubeconfig", help="As in kubectl. Default: KUBECONFIG.")]
-KubeContext = Annotated[str | None, typer.Option("--context", help="The kubeconfig context to use.")]
-Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="The resource's namespace.")]
+Kubeconfig = Annotated[str | None, under(Topic.CLUSTER, "As in kubectl. Default: KUBECONFIG.", "--kubeconfig")]
+KubeContext = Annotated[str | None, under(Topic.CLUSTER, "The kubeconfig context to use.", "--context")]
+Namespace = Annotated[str | None, under(Topic.CLUSTER, "The resource's namespace.", "--namespace", "-n")]
 SystemNamespace = Annotated[
     str | None, typer.Option("--system-namespace", "--namespace", "-n", help="Slipway's own. Default: slipway-system.")
 ]
-TemporalAddress = Annotated[str | None, typer.Option(help="host:port. Default: TEMPORAL_ADDRESS.")]
-TemporalNamespace = Annotated[str | None, typer.Option(help="Default: TEMPORAL_NAMESPACE, or default.")]
+TemporalAddress = Annotated[str | None, under(Topic.TEMPORAL, "host:port. Default: TEMPORAL_ADDRESS.")]
+TemporalNamespace = Annotated[str | None, under(Topic.TEMPORAL, "Default: TEMPORAL_NAMESPACE, or default.")]
 Apis = Annotated[str | None, typer.Option(help="Comma-separated APIs. Default: all.")]
 Output = Annotated[Format, typer.Option("--output", "-o", help="text or json.")]
 OnlyPlan = Annotated[bool, typer.Option("--plan", help="Only show the plan.")]
@@ -127,5 +157,4 @@ _LAUNCH = {
 ScopeFlags = Annotated[Scope, FlagGroup(_SCOPE, Scope)]
 LaunchFlags = Annotated[Launch, FlagGroup(_LAUNCH, Launch)]
 PolicyFlags = Annotated[dict[str, str], flags_for(Policy)]
-PacingFlags = Annotated[dict[str, str], flags_for(Policy, without=Policy.PLANNED)]
-"""Only the options that may change while a rollout runs."""
+PacingFlags = Annotated[dict[str, str], changeable_flags(Policy)]

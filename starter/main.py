@@ -46,7 +46,7 @@ _JOBS = {
         "approve": ("steer.approve", "Let through what is waiting for approval."),
         "retry": ("steer.retry", "Run what failed once more."),
         "skip": ("steer.skip", "Pass over the step that failed."),
-        "set": ("steer.set_pacing", "Change a rollout's pacing while it runs. An empty value restores the default."),
+        "set": ("steer.set_options", "Change a rollout's options while it runs. An empty value restores the default."),
         "cancel": ("steer.cancel", "End it for good, and uncordon and unlock its nodes."),
         "delete": ("steer.delete", "Delete it with its records, and wait until its nodes are released."),
     },
@@ -87,14 +87,14 @@ def load(name: str) -> Any:
         app.command(name, add_help_option=False, context_settings=unparsed)(agent)
         return typer.main.get_command(app)
 
-    from slipway_operator.starter.flags import for_typer
+    from slipway_operator.starter.flags import WithHeadings, for_typer
 
     if isinstance(found, dict):
         app.callback(help=meaning, no_args_is_help=True)(lambda: None)
         for subcommand, function in found.items():
-            app.command(subcommand)(for_typer(function))
+            app.command(subcommand, cls=WithHeadings)(for_typer(function))
     else:
-        app.command(name, help=meaning)(for_typer(found))
+        app.command(name, cls=WithHeadings, help=meaning)(for_typer(found))
     return typer.main.get_command(app)
 
 

@@ -2,26 +2,26 @@
 
 import shutil
 from contextlib import closing
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from pydantic.fields import FieldInfo
 
 from slipway_operator.activities.context import Context
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import CRD
 from slipway_operator.core.objects import finalizers_of
+from slipway_operator.core.policy import Topic
 from slipway_operator.core.status import Phase
 from slipway_operator.core.text import some
 from slipway_operator.starter.built_in import confirm, listing, second_copy, ungrouped
 from slipway_operator.starter.flags import (
     Apis,
+    FlagGroup,
     Kubeconfig,
     KubeContext,
     Scope,
     SystemNamespace,
-    TemporalAddress,
-    TemporalNamespace,
     Yes,
 )
 from slipway_operator.starter.resources import Resource, connected, everything, without_traceback
@@ -36,33 +36,22 @@ from slipway_operator.worker.settings import BuiltInSettings, Settings, state_fo
 from slipway_operator.worker.signing.key import key_ref
 
 
-async def worker(
-    kubeconfig: Kubeconfig = None,
-    context: KubeContext = None,
-    wait_for_cluster: Annotated[bool | None, typer.Option(help="Start even while the API server is away.")] = None,
-    apis: Apis = None,
-    queues: Annotated[str | None, typer.Option(help="Task queues to serve: main, ansible. Default: main.")] = None,
-    temporal_address: TemporalAddress = None,
-    temporal_namespace: TemporalNamespace = None,
-    temporal_api_key: Annotated[str | None, typer.Option(help="Prefer TEMPORAL_API_KEY: flags show in ps.")] = None,
-    temporal_tls: Annotated[bool | None, typer.Option(help="Implied by an API key or a TLS file.")] = None,
-    temporal_tls_ca: Annotated[Path | None, typer.Option(help="The CA that signed Temporal's certificate.")] = None,
-    temporal_tls_cert: Annotated[Path | None, typer.Option(help="A client certificate.")] = None,
-    temporal_tls_key: Annotated[Path | None, typer.Option(help="The client certificate's key.")] = None,
-    temporal_tls_server_name: Annotated[str | None, typer.Option(help="The name to expect of Temporal.")] = None,
-    task_queue: Annotated[str | None, typer.Option(help="One for each cluster. Default: slipway.")] = None,
-    system_namespace: Annotated[str | None, typer.Option(help="For plans, locks and agents.")] = None,
-    agent_image: Annotated[str | None, typer.Option(help="An image with Slipway in it, for agents.")] = None,
-    python_image: Annotated[str | None, typer.Option(help="Without that, the Python image for agents.")] = None,
-    agent_api_server: Annotated[str | None, typer.Option(help="https://host:port for agents to use.")] = None,
-    release_url: Annotated[str | None, typer.Option(help="Where Kubernetes binaries come from.")] = None,
-    health_address: Annotated[str | None, typer.Option(help="host:port for /healthz and /readyz.")] = None,
-    metrics_address: Annotated[str | None, typer.Option(help="ip:port for Prometheus metrics.")] = None,
-    resync: Annotated[float | None, typer.Option(help="Seconds between looks for lost workflows.")] = None,
-    watch_silence: Annotated[float | None, typer.Option(help="Seconds until a silent connection is dropped.")] = None,
-    workflow_cache: Annotated[int | None, typer.Option(help="Workflows kept in memory.")] = None,
-) -> None:
-    flags = dict(locals())
+def _worker_flag(name: str, field: FieldInfo) -> object:
+    """The settings judge the value, and supply it when the flag is left out."""
+    takes: Any = bool if field.annotation in (bool, bool | None) else str
+    topic = Topic.TEMPORAL if name.startswith(("temporal_", "task_queue", "workflow_")) else None
+    topic = Topic.AGENTS if name.startswith(("agent_", "python_")) else topic
+    topic = Topic.CLUSTER if name in ("kubeconfig", "context", "wait_for_cluster") else topic
+    return Annotated[takes | None, typer.Option(metavar="VALUE", help=field.description, rich_help_panel=topic)]
+
+
+_ONLY_VARIABLES = {"default_options", "retention", "webhook_url", "slack_webhook_url", "blocked_after"}
+_WORKER = {
+    name: _worker_flag(name, field) for name, field in Settings.model_fields.items() if name not in _ONLY_VARIABLES
+}
+
+
+async def worker(flags: Annotated[dict[str, object], FlagGroup(_WORKER, dict)]) -> None:
     log_as_json()
     with without_traceback():
         await run_worker(Settings.load(**flags).with_profile())

@@ -17,7 +17,7 @@ from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json, advice_for
 from slipway_operator.core.packages import Wanted
-from slipway_operator.core.policy import Policy
+from slipway_operator.core.policy import Policy, Topic
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.versions import version_or_minor
 from slipway_operator.starter.flags import (
@@ -32,6 +32,7 @@ from slipway_operator.starter.flags import (
     Wait,
     Yes,
     flags_for,
+    under,
 )
 from slipway_operator.starter.manifests import read_manifests
 
@@ -59,13 +60,14 @@ def upgrade(
     to: Annotated[str, typer.Option("--to", metavar="VERSION", help="Such as v1.34.3, or v1.34 for its latest.")],
     how: LaunchFlags,
     mode: ModeFlags,
-    local: Annotated[bool, typer.Option("--local", help="Use the binaries already on each node.")] = False,
-    kube_proxy_last: Annotated[bool, typer.Option("--kube-proxy-last", help="Upgrade kube-proxy at the end.")] = False,
+    local: Annotated[bool, under(Topic.RELEASES, "Use the binaries already on each node.", "--local")] = False,
+    kube_proxy_last: Annotated[
+        bool, under(Topic.KUBEADM, "Upgrade kube-proxy at the end.", "--kube-proxy-last")
+    ] = False,
     options: UpgradeFlags,
     scope: ScopeFlags,
     policy: PolicyFlags,
 ) -> None:
-
     try:
         version = version_or_minor(to)
     except ValueError as error:
@@ -107,7 +109,6 @@ def reboot(
     scope: ScopeFlags,
     policy: PolicyFlags,
 ) -> None:
-
     try:
         nodes = LabelSelector.parse(selector)
     except ValueError as error:

@@ -21,8 +21,8 @@ from slipway_operator.kube.client import FIELD_MANAGER, Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.built_in import built_in_of, see_through
 from slipway_operator.starter.drafts import as_flags
-from slipway_operator.starter.flags import PacingFlags, ScopeFlags, Wait
-from slipway_operator.starter.resources import Name, Resource, everything, named
+from slipway_operator.starter.flags import ScopeFlags, Wait, changeable_flags
+from slipway_operator.starter.resources import Name, Resource, everything, named, served_kinds
 from slipway_operator.starter.views.text import say
 
 _WHO_AM_I = Kind(
@@ -34,6 +34,9 @@ _KEPT_TOKENS = 2 * WIDEST
 Subjects = Annotated[
     list[str] | None,
     typer.Option("--node", "--cluster", metavar="NAME", help="Only this node, or this cluster of a fleet. Repeatable."),
+]
+ChangeFlags = Annotated[
+    dict[str, str], changeable_flags(*(served.rollout.options_model for served in served_kinds() if served.rollout))
 ]
 
 
@@ -98,18 +101,23 @@ async def _delete(resource: Resource) -> None:
         say(f"{resource.ref} was deleted.")
 
 
-async def set_pacing(name: Name, *, flags: PacingFlags, scope: ScopeFlags) -> None:
+async def set_options(name: Name, *, flags: ChangeFlags, scope: ScopeFlags) -> None:
     if not flags:
         raise BadInput("Say what to change, as in: slipway set NAME --max-unavailable 3")
     async with named(scope, name) as resource:
         # A resource that is being deleted still takes --override, since its deletion may wait for a command.
         driver = resource.driver if flags.keys() == {PREFIX + "override"} and is_deleting(resource.obj) else None
         driver = driver or _rollout(resource, "set")
+        for option in sorted(key.removeprefix(PREFIX) for key in flags):
+            if option.replace("-", "_") not in changeable_flags(driver.options_model).flags:
+                raise BadInput(f"--{option} does not apply to the kind {resource.ref.kind.name}. Leave it out.")
         with as_flags(flags):
             driver.options(resource.obj | annotate({**annotations_of(resource.obj), **flags}))
         done = ", ".join(f"{key.removeprefix(PREFIX)}={value or '(default)'}" for key, value in flags.items())
         patch = annotate({key: value or None for key, value in flags.items()})
         await _write(resource, lambda _: patch, f"now has {done}", needs_worker=False)
+        if any(question.answer == "retry" for question in resource.summary.questions):
+            say(f"To try what failed with that, run: slipway retry {resource.ref.argument}")
 
 
 async def _set_paused(resource: Resource, paused: bool, *, wait: bool = False) -> None:

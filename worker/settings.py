@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, FilePath, SecretStr, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from temporalio.envconfig import ClientConfigProfile
 
@@ -24,9 +25,10 @@ DEFAULT_NAMESPACE = "slipway-system"
 _NEVER = timedelta(days=3650).total_seconds()
 
 
-def _temporal(name: str, variable: str, default: object = None) -> Any:
+def _temporal(name: str, description: str, variable: str = "", default: object = None) -> Any:
     """Temporal's own tools read the same variables."""
-    return Field(default=default, validation_alias=AliasChoices(f"TEMPORAL_{variable}", f"SLIPWAY_{name.upper()}"))
+    alias = AliasChoices(f"TEMPORAL_{variable or name.upper()}", f"SLIPWAY_TEMPORAL_{name.upper()}")
+    return Field(default=default, description=description, validation_alias=alias)
 
 
 def _webhook(url: SecretStr) -> SecretStr:
@@ -59,40 +61,81 @@ Seconds = Annotated[float, Field(ge=0), AfterValidator(lambda seconds: min(secon
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="SLIPWAY_", env_ignore_empty=True)
 
-    kubeconfig: str | None = None
-    context: str | None = None
-    wait_for_cluster: bool = False
-    system_namespace: str = DEFAULT_NAMESPACE
-    apis: Annotated[Names, NoDecode] = []
-    queues: Annotated[Names, NoDecode] = ["main"]
+    kubeconfig: str | None = Field(
+        default=None, description="The cluster's kubeconfig. Default: as in kubectl, then the pod's account."
+    )
+    context: str | None = Field(default=None, description="The kubeconfig context to use.")
+    wait_for_cluster: bool = Field(
+        default=False, description="Start even while the API server is away, rather than exit. The chart sets it."
+    )
+    system_namespace: str = Field(
+        default=DEFAULT_NAMESPACE, description="The namespace for plans, locks, agents and their tasks."
+    )
+    apis: Annotated[Names, NoDecode] = Field(
+        default=[],
+        description="The APIs to serve, with commas between. Workers on one task queue need the same. Default: all.",
+    )
+    queues: Annotated[Names, NoDecode] = Field(default=["main"], description="The queues to serve: main, ansible.")
 
-    temporal_address: str = _temporal("temporal_address", "ADDRESS", "localhost:7233")
-    temporal_namespace: str = _temporal("temporal_namespace", "NAMESPACE", "default")
-    temporal_api_key: SecretStr | None = _temporal("temporal_api_key", "API_KEY")
-    temporal_tls: bool | None = _temporal("temporal_tls", "TLS")
-    temporal_tls_ca: Path | None = _temporal("temporal_tls_ca", "TLS_SERVER_CA_CERT_PATH")
-    temporal_tls_cert: Path | None = _temporal("temporal_tls_cert", "TLS_CLIENT_CERT_PATH")
-    temporal_tls_key: Path | None = _temporal("temporal_tls_key", "TLS_CLIENT_KEY_PATH")
-    temporal_tls_server_name: str | None = _temporal("temporal_tls_server_name", "TLS_SERVER_NAME")
-    task_queue: str = "slipway"
+    temporal_address: str = _temporal("address", "Temporal's host:port.", default="localhost:7233")
+    temporal_namespace: str = _temporal("namespace", "The Temporal namespace.", default="default")
+    temporal_api_key: SecretStr | None = _temporal("api_key", "An API key. Prefer the variable: flags show in ps.")
+    temporal_tls: bool | None = _temporal("tls", "Use TLS. An API key or a TLS file implies it.")
+    temporal_tls_ca: Path | None = _temporal(
+        "tls_ca", "The file of the CA that signed Temporal's certificate.", "TLS_SERVER_CA_CERT_PATH"
+    )
+    temporal_tls_cert: Path | None = _temporal(
+        "tls_cert", "The file of a client certificate, for mutual TLS.", "TLS_CLIENT_CERT_PATH"
+    )
+    temporal_tls_key: Path | None = _temporal("tls_key", "The file of that certificate's key.", "TLS_CLIENT_KEY_PATH")
+    temporal_tls_server_name: str | None = _temporal("tls_server_name", "The name to expect in Temporal's certificate.")
+    task_queue: str = Field(default="slipway", description="Temporal's task queue. Each cluster needs its own.")
 
-    agent_image: str = ""
-    python_image: str = Field(default=PYTHON_IMAGE, pattern=r"^\S+$")
-    agent_api_server: str = Field(default="", pattern=r"^(https://.+:\d+/?)?$")
-    release_url: str = Field(default="https://dl.k8s.io/release", pattern=r"^https?://")
-    default_options: Annotated[dict[str, str], NoDecode, BeforeValidator(_pairs)] = {}
+    agent_image: str = Field(default="", description="An image with Slipway in it, for agents to run.")
+    python_image: str = Field(
+        default=PYTHON_IMAGE,
+        pattern=r"^\S+$",
+        description="Without an agent image, agents run the worker's code in this Python image.",
+    )
+    agent_api_server: str = Field(
+        default="",
+        pattern=r"^(https://.+:\d+/?)?$",
+        description="The https://host:port at which agents reach the API server. Default: the Service's address.",
+    )
+    release_url: str = Field(
+        default="https://dl.k8s.io/release", pattern=r"^https?://", description="Where nodes get Kubernetes binaries."
+    )
+    default_options: Annotated[dict[str, str], NoDecode, BeforeValidator(_pairs)] = Field(
+        default={}, description="Rollout options for resources that do not set them, with one name=value on each line."
+    )
 
-    health_address: str = Field(default="", pattern=r"^(.+:\d+)?$")
-    metrics_address: str = Field(default="", pattern=r"^(.+:\d+)?$")
-    resync: Seconds = 60
-    watch_silence: Annotated[Seconds, AfterValidator(_long_enough)] = 30
-    workflow_cache: int = Field(default=200, ge=0)
-    retention: Annotated[Duration, NoDecode] = timedelta()
-    """The Temporal namespace is made to keep finished workflows at least this long. Only for a Temporal of our own."""
+    health_address: str = Field(
+        default="", pattern=r"^(.+:\d+)?$", description="The host:port for /healthz and /readyz. Default: off."
+    )
+    metrics_address: str = Field(
+        default="", pattern=r"^(.+:\d+)?$", description="The ip:port for Prometheus metrics. Default: off."
+    )
+    resync: Seconds = Field(
+        default=60,
+        description="Seconds between looks for workflows that were lost, or that an older worker started. 0 is never.",
+    )
+    watch_silence: Annotated[Seconds, AfterValidator(_long_enough)] = Field(
+        default=30, description="Seconds after which a silent connection is replaced. 0 is never. Agents wait 60."
+    )
+    workflow_cache: int = Field(default=200, ge=0, description="How many workflows are kept in memory.")
+    retention: Annotated[Duration, NoDecode] = Field(
+        default=timedelta(),
+        description="Make the Temporal namespace keep finished workflows at least this long, such as 90d. "
+        "The chart sets it only for its own Temporal. Default: off.",
+    )
 
-    webhook_url: Webhook | None = None
-    slack_webhook_url: Webhook | None = None
-    blocked_after: Annotated[Duration, NoDecode] = timedelta(minutes=5)
+    webhook_url: Webhook | None = Field(default=None, description="Gets each notification as a POST of JSON.")
+    slack_webhook_url: Webhook | None = Field(
+        default=None, description="Gets each notification in the format of Slack's incoming webhooks."
+    )
+    blocked_after: Annotated[Duration, NoDecode] = Field(
+        default=timedelta(minutes=5), description="How long without progress counts as blocked, for notifications."
+    )
 
     _profile: ClientConfigProfile = ClientConfigProfile()
 
@@ -106,7 +149,7 @@ class Settings(BaseSettings):
 
         Its file is read only when a variable asks for it, so that a person's default profile never redirects a worker.
         """
-        ours = {_variable(name) for name in type(self).model_fields}
+        ours = {variable_of(name, field) for name, field in type(self).model_fields.items()}
         theirs = {name: value for name, value in os.environ.items() if value and name not in ours}
         file = theirs.get("TEMPORAL_CONFIG_FILE")
         if file and not Path(file).is_file():
@@ -134,7 +177,7 @@ class Settings(BaseSettings):
     @classmethod
     def load(cls, **flags: Any) -> Self:
         given = {name: value for name, value in flags.items() if value is not None}
-        names = {name: _variable(name) for name in cls.model_fields}
+        names = {name: variable_of(name, field) for name, field in cls.model_fields.items()}
         keys = {name: names[name] if cls.model_fields[name].validation_alias else name for name in given}
         try:
             return cls(**{keys[name]: value for name, value in given.items()})
@@ -144,18 +187,25 @@ class Settings(BaseSettings):
             raise BadInput(f"{names.get(field, field)} (or its flag): {problem['msg']}.") from None
 
 
-def _variable(name: str) -> str:
-    alias = Settings.model_fields[name].validation_alias
-    return str(alias.choices[0]) if isinstance(alias, AliasChoices) else f"SLIPWAY_{name.upper()}"
+def variable_of(name: str, field: FieldInfo) -> str:
+    alias = field.validation_alias
+    return str(alias.choices[0] if isinstance(alias, AliasChoices) else alias or f"SLIPWAY_{name.upper()}")
 
 
 class BuiltInSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="SLIPWAY_", env_ignore_empty=True)
 
-    built_in: bool | None = None
-    """False never uses it. True uses it although a worker once served the cluster."""
-    conda_channel: str = "conda-forge"
-    temporal_binary: FilePath | None = None
+    built_in: bool | None = Field(
+        default=None,
+        description="With false, a command never installs or serves anything. "
+        "With true, it takes a cluster back from a worker that is gone for good.",
+    )
+    conda_channel: str = Field(
+        default="conda-forge", description="Where Temporal is downloaded from, such as a mirror of conda-forge."
+    )
+    temporal_binary: FilePath | None = Field(
+        default=None, description="Your own copy of the temporal command, so that nothing is downloaded."
+    )
 
     @classmethod
     def load(cls) -> Self:

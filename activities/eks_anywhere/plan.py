@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 from slipway_operator.activities.eks_anywhere.models import EKSA_SYSTEM, NodeUpgradeSpec
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import CONFIG_MAP, POD, Ref
-from slipway_operator.core.model import Json, Model
+from slipway_operator.core.model import Field, Json, Model
 from slipway_operator.core.nodes import is_control_plane, kubelet_version
 from slipway_operator.core.objects import name_of
 from slipway_operator.core.plan import CONTROL_PLANES, Plan, Stage, Wave
@@ -56,8 +56,7 @@ _BACKUPS = [
 class UpgradeOptions(Options):
     PLANNED: ClassVar[frozenset[str]] = Options.PLANNED | {"drain"}
 
-    drain: bool = True
-    """EKS Anywhere's own controllers do not drain."""
+    drain: bool = Field(default=True, description="Drain each node first. EKS Anywhere's own controllers do not.")
 
 
 class PlannedMachine(Model):

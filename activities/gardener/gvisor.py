@@ -31,21 +31,34 @@ _SHORTEST_WAIT = timedelta(seconds=10)
 _NODES_READ_PER_SECOND = 200
 
 
-class _Settings(BaseSettings):
+class GVisorSettings(BaseSettings):
     model_config = SettingsConfigDict(env_ignore_empty=True, hide_input_in_errors=True)
 
     # The Shoot's users can read it, so it may hold no password.
     release_url: str = Field(
-        default=_RELEASE, pattern=r"^https?://[^@?]+$", validation_alias="SLIPWAY_GVISOR_RELEASE_URL"
+        default=_RELEASE,
+        pattern=r"^https?://[^@?]+$",
+        validation_alias="SLIPWAY_GVISOR_RELEASE_URL",
+        description="Where nodes find ARCH/runsc, ARCH/containerd-shim-runsc-v1 and their .sha512 files. "
+        "Tarballs are not supported.",
     )
-    replace_inherited: bool = Field(default=False, validation_alias="SLIPWAY_GVISOR_REPLACE_INHERITED")
+    replace_inherited: bool = Field(
+        default=False,
+        validation_alias="SLIPWAY_GVISOR_REPLACE_INHERITED",
+        description="Install that release over upstream's at each pool's next reconciliation, even if it is older, "
+        "and restart containerd.",
+    )
     # gardenlet fails the Shoot's reconciliation after three minutes.
-    wait: Annotated[Duration, NoDecode] = Field(default=timedelta(minutes=2), validation_alias="SLIPWAY_GVISOR_WAIT")
+    wait: Annotated[Duration, NoDecode] = Field(
+        default=timedelta(minutes=2),
+        validation_alias="SLIPWAY_GVISOR_WAIT",
+        description="How long an operation waits for nodes.",
+    )
 
 
 class GVisor(Actuator):
     def __init__(self) -> None:
-        self._settings = _Settings()
+        self._settings = GVisorSettings()
 
     def validate(self, spec: ContainerRuntimeSpec) -> None:
         self._action(spec)

@@ -16,7 +16,7 @@ from slipway_operator.core.crd import Column, definition
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import Kind
 from slipway_operator.core.model import Json, Model, parse, stored_as
-from slipway_operator.core.policy import Flag, Url
+from slipway_operator.core.policy import Flag, Topic, Url
 from slipway_operator.core.selectors import LabelSelector, SelectorText
 from slipway_operator.core.status import PREFIX, LeftOut, ObservedStatus
 from slipway_operator.core.text import Duration, Names
@@ -241,39 +241,56 @@ class KubeadmOptions(VisitOptions):
     }
     ONCE_PLANNED: ClassVar[frozenset[str]] = frozenset({"kubeadm_config", "kubeadm_patches", "ignore_preflight_errors"})
 
-    reversible: Annotated[bool, Flag("Put each minor on trial, from which it can go back, until you approve.")] = False
+    reversible: Annotated[
+        bool, Flag(Topic.WAY_BACK, "Put each minor on trial, from which it can go back, until you approve.")
+    ] = False
     trial: Annotated[
-        Duration, Flag("As --reversible, and commit by itself after this much healthy time, such as 24h.", "DURATION")
+        Duration,
+        Flag(
+            Topic.WAY_BACK,
+            "As --reversible, and commit by itself after this much healthy time, such as 24h.",
+            "DURATION",
+        ),
     ] = timedelta()
     drain_once: Annotated[
-        bool, Flag("Across several minors, drain each worker as seldom as the skew policy allows.")
+        bool, Flag(Topic.DRAIN, "Across several minors, drain each worker as seldom as the skew policy allows.")
     ] = False
-    control_plane_only: Annotated[bool, Flag("Leave the workers for later.")] = False
-    selector: Annotated[SelectorText, Flag("Only the nodes with these labels.", "SELECTOR", "-l")] = ""
-    via: Annotated[Names, Flag("The releases for the minors in between. Default: the latest.", "VERSION,...")] = []
-    release_url: Annotated[Url, Flag("Where binaries come from. Default: the worker's setting.", "URL")] = ""
-    package_repository: Annotated[Url, Flag("A mirror of pkgs.k8s.io, with {minor} and {format} in it.", "URL")] = ""
+    control_plane_only: Annotated[bool, Flag(Topic.NODES, "Leave the workers for later.")] = False
+    selector: Annotated[SelectorText, Flag(Topic.NODES, "Only the nodes with these labels.", "SELECTOR", "-l")] = ""
+    via: Annotated[
+        Names, Flag(Topic.RELEASES, "The releases for the minors in between. Default: the latest.", "VERSION,...")
+    ] = []
+    release_url: Annotated[
+        Url, Flag(Topic.RELEASES, "Where binaries come from. Default: the worker's setting.", "URL")
+    ] = ""
+    package_repository: Annotated[
+        Url, Flag(Topic.RELEASES, "A mirror of pkgs.k8s.io, with {minor} and {format} in it.", "URL")
+    ] = ""
     binary_dir: Annotated[
-        str, Flag("Where nodes keep the binaries. Default: where systemd runs the kubelet.", "PATH")
+        str, Flag(Topic.KUBEADM, "Where nodes keep the binaries. Default: where systemd runs the kubelet.", "PATH")
     ] = Field(default="/usr/bin", pattern=r"^(/[\w.-]+)+$")
-    kubeadm_config: Annotated[str, Flag("Holds an UpgradeConfiguration; in Slipway's namespace.", "CONFIGMAP")] = ""
-    kubeadm_patches: Annotated[str, Flag("Holds kubeadm's patch files; in Slipway's namespace.", "CONFIGMAP")] = ""
+    kubeadm_config: Annotated[
+        str, Flag(Topic.KUBEADM, "Holds an UpgradeConfiguration; in Slipway's namespace.", "CONFIGMAP")
+    ] = ""
+    kubeadm_patches: Annotated[
+        str, Flag(Topic.KUBEADM, "Holds kubeadm's patch files; in Slipway's namespace.", "CONFIGMAP")
+    ] = ""
     etcd_tag: Annotated[
         Names,
         AfterValidator(check_tags),
-        Flag("The patch of etcd to use before its next minor, such as 3.5.32-0.", "TAG,..."),
+        Flag(Topic.RELEASES, "The patch of etcd to use before its next minor, such as 3.5.32-0.", "TAG,..."),
     ] = []
-    ignore_preflight_errors: Annotated[Names, Flag("Passed to kubeadm.", "CHECK,...")] = []
+    ignore_preflight_errors: Annotated[Names, Flag(Topic.CHECKS, "Passed to kubeadm.", "CHECK,...")] = []
     ignore_findings: Annotated[
-        Names, AfterValidator(_findings), Flag("Findings of Slipway's preflight to accept.", "NAME,...")
+        Names, AfterValidator(_findings), Flag(Topic.CHECKS, "Findings of Slipway's preflight to accept.", "NAME,...")
     ] = []
-    release_ca: Annotated[str, Flag("Holds the mirror's CA; in Slipway's namespace.", "CONFIGMAP")] = ""
-    backup_copy_dir: Annotated[str, Flag("A folder on the control planes that gets a copy of each backup.", "PATH")] = (
-        Field(default="", pattern=r"^(/[\w.-]+)*$")
-    )
-    keep_backups: Annotated[int, Flag("How many backups each control plane keeps. Default: 5.", "N")] = Field(
-        default=5, ge=1
-    )
+    release_ca: Annotated[str, Flag(Topic.RELEASES, "Holds the mirror's CA; in Slipway's namespace.", "CONFIGMAP")] = ""
+    backup_copy_dir: Annotated[
+        str, Flag(Topic.WAY_BACK, "A folder on the control planes that gets a copy of each backup.", "PATH")
+    ] = Field(default="", pattern=r"^(/[\w.-]+)*$")
+    keep_backups: Annotated[
+        int, Flag(Topic.WAY_BACK, "How many backups each control plane keeps. Default: 5.", "N")
+    ] = Field(default=5, ge=1)
 
     taking_snapshot: str = ""
     restored: bool = False

@@ -60,7 +60,7 @@ _MOST_SHOWN = 10
 _MOST_REMARKS = 5
 _RESOURCES = ("cpu", "memory")
 _WARNINGS = "warnings"
-_HOW_TO_ACCEPT = "To accept a finding, add its name to the annotation slipway.dev/ignore-findings"
+_HOW_TO_ACCEPT = "To accept a finding, add its name to slipway.dev/ignore-findings (slipway set --ignore-findings)"
 
 
 def hops_of(plan: Blueprint) -> list[Version]:

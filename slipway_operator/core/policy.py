@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from enum import StrEnum
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -138,10 +139,28 @@ def share(amount: int | str, of: int) -> int:
     return amount if isinstance(amount, int) else int(amount.rstrip("%")) * of // 100
 
 
+class Topic(StrEnum):
+    """The headings under which `--help` lists flags, in their order."""
+
+    NODES = "Which nodes"
+    VISIT = "Packages and reboots"
+    PACE = "Order and pace"
+    WAY_BACK = "Trials and backups"
+    DRAIN = "Drains"
+    CHECKS = "Safety checks"
+    TIMEOUTS = "Timeouts"
+    RELEASES = "Releases and mirrors"
+    KUBEADM = "kubeadm"
+    AGENTS = "Agents"
+    TEMPORAL = "Temporal"
+    CLUSTER = "Which cluster"
+
+
 @dataclass(frozen=True)
 class Flag:
     """For `Annotated`: the option is also a flag of the `slipway` command. CRDs show nothing of this."""
 
+    topic: Topic
     help: str
     value: str | None = None
     """What stands for its value in `--help`. A switch has none."""
@@ -156,63 +175,82 @@ class Policy(Model):
     )
     """Frozen with the plan. Every other field may change while the rollout runs."""
 
-    canary: Annotated[Amount, Flag("Do this many workers first, one at a time.", "N|N%")] = 0
-    canary_nodes: Annotated[Names, Flag("Use these nodes as the canaries.", "NODE,...")] = []
-    exclude: Annotated[Names, Flag("Leave these nodes out.", "NODE,...")] = []
-    exclude_selector: Annotated[SelectorText, Flag("Leave out the nodes with these labels.", "SELECTOR")] = ""
-    one_zone_at_a_time: Annotated[bool, Flag("Finish each zone before the next begins.")] = False
-    zone_label: Annotated[str, Flag("The label that names a node's zone.", "LABEL")] = "topology.kubernetes.io/zone"
-    soft_taint: Annotated[bool, Flag("Steer evicted pods away from the nodes still to come. Default: on.")] = True
+    canary: Annotated[Amount, Flag(Topic.PACE, "Do this many workers first, one at a time.", "N|N%")] = 0
+    canary_nodes: Annotated[Names, Flag(Topic.PACE, "Use these nodes as the canaries.", "NODE,...")] = []
+    exclude: Annotated[Names, Flag(Topic.NODES, "Leave these nodes out.", "NODE,...")] = []
+    exclude_selector: Annotated[
+        SelectorText, Flag(Topic.NODES, "Leave out the nodes with these labels.", "SELECTOR")
+    ] = ""
+    one_zone_at_a_time: Annotated[bool, Flag(Topic.PACE, "Finish each zone before the next begins.")] = False
+    zone_label: Annotated[str, Flag(Topic.PACE, "The label that names a node's zone.", "LABEL")] = (
+        "topology.kubernetes.io/zone"
+    )
+    soft_taint: Annotated[
+        bool, Flag(Topic.DRAIN, "Steer evicted pods away from the nodes still to come. Default: on.")
+    ] = True
 
     max_unavailable: Annotated[
         Annotated[Amount, AfterValidator(_positive)] | None,
-        Flag("How many nodes may be down at once. Default: work on one.", "N|N%"),
+        Flag(Topic.PACE, "How many nodes may be down at once. Default: work on one.", "N|N%"),
     ] = None
-    failure_budget: Annotated[Amount, Flag("How many workers may fail before it stops.", "N|N%")] = 0
-    soak: Annotated[Duration, Flag("How long the canaries must stay healthy, such as 10m.", "DURATION")] = timedelta()
+    failure_budget: Annotated[Amount, Flag(Topic.PACE, "How many workers may fail before it stops.", "N|N%")] = 0
+    soak: Annotated[Duration, Flag(Topic.PACE, "How long the canaries must stay healthy, such as 10m.", "DURATION")] = (
+        timedelta()
+    )
     gates: Annotated[
         list[Gate],
         BeforeValidator(lambda value: split_list(value)),
-        Flag("Wait for approval at: start, canary, zone, stage, node.", "GATE,..."),
+        Flag(Topic.PACE, "Wait for approval at: start, canary, zone, stage, node.", "GATE,..."),
     ] = []
     window: Annotated[
         list[Annotated[str, AfterValidator(_window)]],
         BeforeValidator(lambda value: split_list(value, ";")),
-        Flag("Start nodes only then, such as 'Mon-Fri 22:00-04:00'. Repeatable.", "WINDOW"),
+        Flag(Topic.PACE, "Start nodes only then, such as 'Mon-Fri 22:00-04:00'. Repeatable.", "WINDOW"),
     ] = []
     time_zone: Annotated[
-        str, AfterValidator(_time_zone), Flag("The windows' time zone, such as Europe/Berlin.", "ZONE")
+        str, AfterValidator(_time_zone), Flag(Topic.PACE, "The windows' time zone, such as Europe/Berlin.", "ZONE")
     ] = "UTC"
 
-    drain_force: Annotated[bool, Flag("Also evict pods that no controller manages.")] = False
-    drain_delete_emptydir_data: Annotated[bool, Flag("Also evict pods with emptyDir volumes.")] = False
-    drain_grace_period: Annotated[Duration | None, Flag("Replaces each pod's own grace period.", "DURATION")] = None
+    drain_force: Annotated[bool, Flag(Topic.DRAIN, "Also evict pods that no controller manages.")] = False
+    drain_delete_emptydir_data: Annotated[bool, Flag(Topic.DRAIN, "Also evict pods with emptyDir volumes.")] = False
+    drain_grace_period: Annotated[
+        Duration | None, Flag(Topic.DRAIN, "Replaces each pod's own grace period.", "DURATION")
+    ] = None
     ignore_do_not_evict: Annotated[
-        bool, Flag("Also evict pods that are annotated against an autoscaler's evictions.")
+        bool, Flag(Topic.DRAIN, "Also evict pods that are annotated against an autoscaler's evictions.")
     ] = False
-    wait_for_pods: Annotated[SelectorText, Flag("Let these pods finish rather than evict them.", "SELECTOR")] = ""
-    prometheus_url: Annotated[Url, Flag("Where to send --prometheus-query.", "URL")] = ""
+    wait_for_pods: Annotated[
+        SelectorText, Flag(Topic.DRAIN, "Let these pods finish rather than evict them.", "SELECTOR")
+    ] = ""
+    prometheus_url: Annotated[Url, Flag(Topic.CHECKS, "Where to send --prometheus-query.", "URL")] = ""
     prometheus_query: Annotated[
-        str, Field(max_length=4000), Flag("A node is healthy only when this returns something.", "QUERY")
+        str, Field(max_length=4000), Flag(Topic.CHECKS, "A node is healthy only when this returns something.", "QUERY")
     ] = ""
 
-    lock_timeout: Annotated[Timeout, Flag("How long to wait for a node's turn.", "DURATION")] = timedelta(hours=2)
-    agent_timeout: Annotated[Timeout, Flag("How long to wait for a node's agent.", "DURATION")] = timedelta(minutes=15)
-    command_timeout: Annotated[Timeout, Flag("How long to wait for a command on a node.", "DURATION")] = timedelta(
-        hours=1
+    lock_timeout: Annotated[Timeout, Flag(Topic.TIMEOUTS, "How long to wait for a node's turn.", "DURATION")] = (
+        timedelta(hours=2)
     )
-    drain_timeout: Annotated[Timeout, Flag("How long a drain may take.", "DURATION")] = timedelta(minutes=15)
-    ready_timeout: Annotated[Timeout, Flag("How long a node may take to become healthy.", "DURATION")] = timedelta(
+    agent_timeout: Annotated[Timeout, Flag(Topic.TIMEOUTS, "How long to wait for a node's agent.", "DURATION")] = (
+        timedelta(minutes=15)
+    )
+    command_timeout: Annotated[
+        Timeout, Flag(Topic.TIMEOUTS, "How long to wait for a command on a node.", "DURATION")
+    ] = timedelta(hours=1)
+    drain_timeout: Annotated[Timeout, Flag(Topic.TIMEOUTS, "How long a drain may take.", "DURATION")] = timedelta(
         minutes=15
     )
+    ready_timeout: Annotated[
+        Timeout, Flag(Topic.TIMEOUTS, "How long a node may take to become healthy.", "DURATION")
+    ] = timedelta(minutes=15)
     detach_timeout: Annotated[
-        Timeout, Flag("How long a reboot waits for the drained node's volumes to detach.", "DURATION")
+        Timeout, Flag(Topic.TIMEOUTS, "How long a reboot waits for the drained node's volumes to detach.", "DURATION")
     ] = timedelta(minutes=5)
 
     override: Annotated[
         Names,
         AfterValidator(_overrides),
         Flag(
+            Topic.CHECKS,
             "Go on despite a safety check: control-plane, agent, command, volumes or node. "
             "Or hook/NAME, health/NAME, resource/NAME or cluster/NAME.",
             "CHECK/NODE,...",

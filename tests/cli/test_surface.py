@@ -3,14 +3,16 @@
 import re
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import pytest
 
 from slipway_operator.activities.kubeadm.models import KubeadmOptions
-from slipway_operator.core.policy import ControlAnnotations, Policy
+from slipway_operator.core.policy import ControlAnnotations, Policy, Topic
 from slipway_operator.lab.processes import environment
 from slipway_operator.starter import flags
+from slipway_operator.starter.resources import served_kinds
 from tests.support.command_line import whole_command_line
 
 COMMANDS = whole_command_line().commands
@@ -74,7 +76,26 @@ def test_every_option_of_a_rollout_has_its_flag():
     assert spelt(KubeadmOptions.model_fields.keys() - {*ControlAnnotations.model_fields, *internal}) <= flags_of(
         "upgrade"
     )
-    assert spelt(Policy.model_fields) - flags_of("set") == spelt(Policy.PLANNED)
+
+
+@pytest.mark.parametrize("served", [each for each in served_kinds() if each.rollout], ids=lambda each: each.kind.name)
+def test_set_takes_every_option_that_the_plan_does_not_freeze(served):
+    model = served.rollout.options_model
+    not_options = {*ControlAnnotations.model_fields, "taking_snapshot", "restored"}
+    assert spelt(model.model_fields.keys() - not_options) - flags_of("set") == spelt(model.PLANNED)
+
+
+@pytest.mark.parametrize("command", [name for name in COMMANDS if len(COMMANDS[name].params) > 16])
+def test_a_long_help_lists_each_flag_once_under_a_heading_with_few_others(cli, command):
+    sections = re.split(r"^(\w[\w ]+):\n", cli()(command, "--help").stdout, flags=re.MULTILINE)
+    listed = {
+        heading: re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
+        for heading, text in zip(sections[1::2], sections[2::2], strict=True)
+    }
+    options = [each for each in COMMANDS[command].params if each.param_type_name == "option"]
+    assert sorted(chain(*listed.values())) == sorted(["--help", *(max(each.opts, key=len) for each in options)])
+    assert max(map(len, listed.values())) <= 12
+    assert "--kubeconfig" in listed[Topic.CLUSTER]
 
 
 def test_flags_become_annotations_that_read_back_as_given():

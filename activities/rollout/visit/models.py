@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, TypeAdapter
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import digest
 from slipway_operator.core.packages import PackageUpdates, Pins, Wanted
-from slipway_operator.core.policy import Flag, Options
+from slipway_operator.core.policy import Flag, Options, Topic
 from slipway_operator.core.text import count
 
 PACKAGES_OPTION = "packages"
@@ -91,10 +91,14 @@ class VisitOptions(PinOptions):
 
     packages: Annotated[
         Wanted,
-        Flag("Also update these in each node's drain: all, security, NAME or NAME=VERSION.", "PACKAGE,..."),
+        Flag(
+            Topic.VISIT, "Also update these in each node's drain: all, security, NAME or NAME=VERSION.", "PACKAGE,..."
+        ),
     ] = []
     reboot: Annotated[
-        Reboots, BeforeValidator(_reboots), Flag("Also reboot in each node's drain: always, or if-required.", "WHEN")
+        Reboots,
+        BeforeValidator(_reboots),
+        Flag(Topic.VISIT, "Also reboot in each node's drain: always, or if-required.", "WHEN"),
     ] = ""
 
     @property

@@ -1,0 +1,1 @@
+"""Writes what is generated for the chart and the manual."""
