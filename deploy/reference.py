@@ -92,7 +92,7 @@ def _row(parameter: Any) -> tuple[str, str]:
         return _code(parameter.metavar or parameter.name.upper()), parameter.help or ""
     value = "" if parameter.is_flag else f" {parameter.metavar or 'VALUE'}"
     default = parameter.default and not parameter.is_flag and "Default" not in (parameter.help or "")
-    notes = parameter.help, parameter.required and "Required.", default and f"Default: {_value(parameter.default)}."
+    notes = parameter.help, "Required." * parameter.required, f"Default: {_value(parameter.default)}." * bool(default)
     return _code(", ".join(parameter.opts + parameter.secondary_opts) + value), " ".join(filter(None, notes))
 
 

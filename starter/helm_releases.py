@@ -128,7 +128,7 @@ async def with_helm_warnings(context: Context, plan: Plan) -> Plan:
             else first_line(str(error)).removesuffix(".")
         )
         warnings = [f"Helm releases were not checked against {target}: {why}."]
-    return plan.but(warnings=[*plan.warnings, *warnings])
+    return plan.warned(warnings)
 
 
 def _api_server_target(plan: Plan) -> Version | None:

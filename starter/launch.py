@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+import typer
+
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.rollout.engine import signature_of
@@ -43,7 +45,7 @@ async def apply(scope: Scope, documents: Sequence[Document], flags: Mapping[str,
     async with connected(scope) as context:
         drafts = await drafts_of(context, documents, flags, scope.namespace)
         if how.plan:
-            await show_plans(context, drafts, how.output)
+            await _only_plan(context, drafts, how.output)
         else:
             worker = await built_in_for(context, [draft.kind for draft in drafts])
             await _start(context, worker, await reruns.of_a_file(context, drafts), how)
@@ -62,11 +64,16 @@ async def launch(
     """Start a cluster-scoped resource that a command built, or go on with the one that it built the last time."""
     (draft,) = await drafts_of(context, [Document("", kind.new(how.name or stem) | {"spec": spec})], flags, None)
     if how.plan:
-        await show_plans(context, [draft], how.output)
+        await _only_plan(context, [draft], how.output)
         return
     worker = await built_in_for(context, [kind])
     draft = await reruns.of_a_command(context, draft, is_named=bool(how.name))
     await _start(context, worker, [draft], how, first, follow)
+
+
+async def _only_plan(context: Context, drafts: Sequence[Draft], output: Format) -> None:
+    if (await show_plans(context, drafts, output)).blocks:
+        raise typer.Exit(1)
 
 
 async def _start(
@@ -91,7 +98,8 @@ async def _start(
         return
     unplanned = [draft for draft in drafts if draft.ref not in begun]
     foreseen = [replace(draft, manifest=await draft.foreseen(context.kube)) for draft in unplanned]
-    shown = {ref: plan.id if plan else "" for ref, plan in (await show_plans(context, foreseen, Format.TEXT)).items()}
+    plans = (await show_plans(context, foreseen, Format.TEXT)).plans
+    shown = {ref: plan.id if plan else "" for ref, plan in plans.items()}
     drafts = [_confirming(draft, (confirmed | shown).get(draft.ref, "")) for draft in drafts]
     for draft in unplanned:
         if draft.served and draft.served.standing:

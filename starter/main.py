@@ -1,6 +1,7 @@
 """The entry point. Exit 0 on success, 1 when the operation failed, 2 on bad input."""
 
 import gc
+import io
 import os
 import sys
 from collections.abc import AsyncIterator
@@ -25,7 +26,8 @@ _JOBS = {
         "renew-certs": ("start.renew_certs", "Renew the control planes' certificates."),
         "reconfigure": ("reconfigure.reconfigure", "Change how the control plane, kubelets or kube-proxy are set up."),
         "apply": ("start.apply", "Check, plan and start the resources in a file."),
-        "plan": ("start.plan", "Show what a file would do, and change nothing."),
+        "plan": ("start.plan", "Show what a file would do, and change nothing. Exit 1 if something will block it."),
+        "mirror": ("mirror.mirror", "List all that a site without the internet must hold for an upgrade."),
     },
     "Follow it": {
         "list": ("read.list_resources", "List resources, oldest first. Without -n, those of every namespace."),
@@ -175,6 +177,8 @@ def _scope_last(argv: list[str]) -> list[str]:
 
 def main(argv: list[str] | None = None) -> None:
     gc.set_threshold(50_000)  # At the default, collecting takes a good part of the time that the imports do.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # People's own words may be in any script, whatever the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     name = "kubectl slipway" if Path(sys.argv[0]).name == "kubectl-slipway" else "slipway"
     try:
         defer_unused_imports()

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from slipway_operator.activities.context import Cluster, Context, NotYet
 from slipway_operator.activities.fleet.members import list_members, reach
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetSpec, Member
 from slipway_operator.activities.fleet.plan import choose_clusters, kind_of, manifest_for, options_for, spec_of
 from slipway_operator.activities.fleet.status import in_brief
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
 from slipway_operator.activities.rollout.engine import make_plan
 from slipway_operator.activities.rollout.plan.freeze import default_options
 from slipway_operator.activities.rollout.plan.store import read_plan
@@ -25,9 +26,10 @@ from slipway_operator.kube.client import Kube
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.drafts import Draft, as_flags, blaming
 from slipway_operator.starter.flags import Format, Scope
-from slipway_operator.starter.helm_releases import with_helm_warnings
+from slipway_operator.starter.policy_plans import PolicyReview, review_policy
 from slipway_operator.starter.resources import named
-from slipway_operator.starter.views.plan import checked_lines, outline_lines, plan_lines
+from slipway_operator.starter.review import Review, missing_releases, review
+from slipway_operator.starter.views.plan import checked_lines, outline_lines
 from slipway_operator.starter.views.status import clusters_json
 from slipway_operator.starter.views.text import say, say_json
 from slipway_operator.worker.enrolment import DRIVERS
@@ -85,18 +87,31 @@ async def plan_of(context: Context, draft: Draft, obj: Json) -> Plan | None:
         raise BadInput(str(error)) from None
 
 
-async def show_plans(context: Context, drafts: Sequence[Draft], output: Format) -> dict[Ref, Plan | None]:
-    plans = {}
+class Shown(NamedTuple):
+    plans: dict[Ref, Plan | None]
+    blocks: bool
+
+
+async def show_plans(context: Context, drafts: Sequence[Draft], output: Format) -> Shown:
+    reviews: dict[Ref, Review | PolicyReview | None] = {}
+    blocks = False
     async with with_companions(context, drafts) as foreseen:
         for draft in (draft for draft in drafts if draft.served):
             with blaming(draft.origin):
                 if draft.kind == FLEET_ROLLOUT:
-                    await _show_fleet(context, draft.manifest, output)
+                    blocks |= await _show_fleet(context, draft.manifest, output)
+                elif draft.kind == MAINTENANCE_POLICY:
+                    reviews[draft.ref] = await review_policy(foreseen, draft)
+                elif plan := await plan_of(foreseen, draft, draft.manifest):
+                    reviews[draft.ref] = await review(
+                        foreseen, plan.warned(blockers=await missing_releases(context, plan))
+                    )
                 else:
-                    plans[draft.ref] = await plan_of(foreseen, draft, draft.manifest)
-        if plans:
-            await _show(foreseen, plans, output)
-    return plans
+                    reviews[draft.ref] = None
+    if reviews:
+        _show(reviews, output)
+    plans = {ref: each.plan if isinstance(each, Review) else None for ref, each in reviews.items()}
+    return Shown(plans, blocks or any(each and each.blocks for each in reviews.values()))
 
 
 async def show_frozen(scope: Scope, name: str, output: Format) -> None:
@@ -110,34 +125,33 @@ async def show_frozen(scope: Scope, name: str, output: Format) -> None:
             raise BadInput(f"{resource.ref} has no stored plan. See: slipway status {resource.ref.argument}")
         options = driver.options(resource.obj)
         pacing = {name: getattr(options, name) for name in Policy.model_fields.keys() - Policy.PLANNED}
-        await _show(resource.context, {resource.ref: plan.but(policy=plan.policy.but(**pacing))}, output)
+        _show({resource.ref: await review(resource.context, plan.but(policy=plan.policy.but(**pacing)))}, output)
 
 
-async def _show(context: Context, plans: Mapping[Ref, Plan | None], output: Format) -> None:
-    plans = {ref: plan and await with_helm_warnings(context, plan) for ref, plan in plans.items()}
+def _show(reviews: Mapping[Ref, Review | PolicyReview | None], output: Format) -> None:
     if output == Format.JSON:
-        found = [_as_json(plan) if plan else {"owner": ref.model_dump(mode="json")} for ref, plan in plans.items()]
+        found = [each.json() if each else {"owner": ref.model_dump(mode="json")} for ref, each in reviews.items()]
         say_json(found[0] if len(found) == 1 else found)
     else:
         valid = "is valid. It is not a rollout over nodes, so it has no plan."
-        say("\n\n".join("\n".join(plan_lines(plan)) if plan else f"{ref} {valid}" for ref, plan in plans.items()))
-
-
-def _as_json(plan: Plan) -> Json:
-    return {"id": plan.id, **plan.model_dump(mode="json")}
+        say("\n\n".join("\n".join(each.lines()) if each else f"{ref} {valid}" for ref, each in reviews.items()))
 
 
 @dataclass(frozen=True)
 class ClusterPlan:
     cluster: ClusterStatus
-    plan: Plan | None = None
+    review: Review | None = None
     refusal: str = ""
     outage: str = ""
 
     @property
+    def in_brief(self) -> str:
+        return in_brief(self.review.plan) + ", and blocked" * self.review.blocks if self.review else "unreachable"
+
+    @property
     def warnings(self) -> list[str]:
         unseen = [f"it cannot be planned from here, so the hub will check it: {self.outage}"] if self.outage else []
-        return [f"{self.cluster.name}: {each}" for each in (self.plan.warnings if self.plan else unseen)]
+        return [f"{self.cluster.name}: {each}" for each in (self.review.plan.warnings if self.review else unseen)]
 
 
 async def _plan_fleet(hub: Context, fleet: Json) -> list[ClusterPlan]:
@@ -164,7 +178,7 @@ async def _plan_member(
         return ClusterPlan(cluster, outage=first_line(str(error)))
     try:
         plan = await make_plan(DRIVERS[kind](there), kind, manifest)
-        return ClusterPlan(cluster, await with_helm_warnings(there, plan))
+        return ClusterPlan(cluster, await review(there, plan))
     except (BadInput, NotYet) as error:
         return ClusterPlan(cluster, refusal=str(error))
     except KubeError as error:
@@ -178,24 +192,26 @@ async def fleet_warnings(hub: Context, fleet: Json) -> list[str]:
     return [warning for each in await _plan_fleet(hub, fleet) for warning in each.warnings]
 
 
-async def _show_fleet(hub: Context, fleet: Json, output: Format) -> None:
+async def _show_fleet(hub: Context, fleet: Json, output: Format) -> bool:
+    """Whether something will block in any cluster."""
     plans = await _plan_fleet(hub, fleet)
+    blocks = any(each.review and each.review.blocks for each in plans)
     if output == Format.JSON:
         clusters = [
             {"name": each.cluster.name, "stage": each.cluster.stage, "outage": each.outage}
-            | {"plan": each.plan and _as_json(each.plan)}
+            | {"plan": each.review and each.review.json()}
             for each in plans
         ]
-        return say_json({"owner": Ref.to(FLEET_ROLLOUT, fleet).model_dump(mode="json"), "clusters": clusters})
-    lines = outline_lines(
-        fleet, [(each.cluster, in_brief(each.plan) if each.plan else "unreachable") for each in plans]
-    )
+        say_json({"owner": Ref.to(FLEET_ROLLOUT, fleet).model_dump(mode="json"), "clusters": clusters})
+        return blocks
+    lines = outline_lines(fleet, [(each.cluster, each.in_brief) for each in plans])
     if warnings := [warning for each in plans for warning in each.warnings]:
         lines += ["", "Warnings:", *(f"  {warning}" for warning in warnings)]
     for each in plans:
-        if each.plan:
-            lines += ["", f"In {each.cluster.name}:", *(f"  {line}".rstrip() for line in plan_lines(each.plan)[1:])]
-    return say(*lines)
+        if each.review:
+            lines += ["", f"In {each.cluster.name}:", *(f"  {line}".rstrip() for line in each.review.lines()[1:])]
+    say(*lines)
+    return blocks
 
 
 def _show_checked(fleet: Json, output: Format) -> None:

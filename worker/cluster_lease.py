@@ -92,6 +92,8 @@ class Claim(Model):
     address: str
     worker: str
     since: AwareDatetime
+    agent_image: str = ""
+    """What its agents run on, for a plan to show."""
 
     def conflict(self, api: str) -> Conflict:
         return Conflict(
@@ -264,6 +266,8 @@ class Pairing:
                 if self._claimed and (rival.since, rival.worker) < (ours.since, ours.worker):
                     raise _refusal(rival.conflict(api))
             held = {api for api, claim in claims.items() if claim.namespace_id == ours.namespace_id} - rivals.keys()
+            if not self._claimed:  # Only at the start, or an old and a new replica would take turns without end.
+                held = {api for api in held if claims[api].agent_image == ours.agent_image}
             return annotate({CLAIM_PREFIX + api: ours.model_dump_json() for api in self._apis if api not in held})
 
         await kube.edit(CLAIMS, overwrite, known=lease)
@@ -288,6 +292,7 @@ class Pairing:
             address=self._temporal.service_client.config.target_host,
             worker=self._me.worker,
             since=datetime.fromisoformat(self._me.since),
+            agent_image=self._settings.agent_image or self._settings.python_image,
         )
 
     async def _look_up_namespace(self) -> bool:

@@ -146,6 +146,22 @@ def _has_upgrade_configuration(text: str) -> bool:
         return False
 
 
+async def is_released(release_url: str, ca: str, version: Version, architecture: str) -> bool | None:
+    """None when the mirror cannot say."""
+    url = f"{release_url}/{version}/bin/linux/{architecture}/kubeadm.sha256"
+    try:
+        async with mirror_session() as session, session.get(url, ssl=trusting(ca)):
+            return True
+    except aiohttp.ClientResponseError as error:
+        return False if error.status == 404 else None
+    except (aiohttp.ClientError, OSError):
+        return None
+
+
+def mirror_session(patience: aiohttp.ClientTimeout = _PATIENCE) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(timeout=patience, raise_for_status=True, trust_env=True)
+
+
 async def latest_patches(release_url: str, ca: str, minors: Sequence[int]) -> dict[int, Version]:
     """A minor is left out when the mirror cannot say. Often only the nodes can reach it."""
 
@@ -158,6 +174,6 @@ async def latest_patches(release_url: str, ca: str, minors: Sequence[int]) -> di
             return None
         return version if version[:2] == (1, minor) and not suffix_of(text) else None
 
-    async with aiohttp.ClientSession(timeout=_PATIENCE, raise_for_status=True, trust_env=True) as session:
+    async with mirror_session() as session:
         answers = await asyncio.gather(*(ask(session, minor) for minor in minors))
     return {version.minor: version for version in answers if version}

@@ -127,9 +127,10 @@ class KubeadmDriver(RolloutDriver):
             return plan
         await trial_steps.refuse_unfit(self.kube, environment, plan)
         found = await preflight.check_cluster(self.kube, environment, plan, hops)
-        told = [f"{each} This will block." for each in found if each.blocks(environment.options.ignore_findings)]
-        told += [str(each) for each in found if not each.blocks(environment.options.ignore_findings)]
-        return plan.but(warnings=[*told[:_MOST_FINDINGS], *plan.warnings])
+        blockers = [f"{each} This will block." for each in found if each.blocks(environment.options.ignore_findings)]
+        others = [str(each) for each in found if not each.blocks(environment.options.ignore_findings)]
+        plan = plan.but(warnings=[*others[:_MOST_FINDINGS], *plan.warnings])
+        return plan.warned(blockers=blockers[:_MOST_FINDINGS])
 
     def claim(self, owner: Json) -> Json:
         wanted = {status.OPERATION_LABEL: fit(name_of(owner), 63), status.UID_LABEL: str(uuid.uuid4())}

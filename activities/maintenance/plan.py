@@ -12,6 +12,7 @@ from slipway_operator.activities.maintenance.children import Drafts
 from slipway_operator.activities.maintenance.models import (
     EXTRAS,
     Intent,
+    Memory,
     NodeCheck,
     Occasion,
     PackageCheck,
@@ -112,6 +113,13 @@ def decide_from_cluster(at: Situation, intent: Intent, survey: Survey) -> Policy
     return troubles.with_troubles(at, verdict, is_idle=verdict.reason not in ("Refused", *_CHANGING))
 
 
+def due_now(at: Situation, intent: Intent, survey: Survey) -> tuple[list[tuple[Work, Json]], Memory]:
+    """The manifest of all that is due, in order and whatever the window says, and what holds the rest back."""
+    agenda = _Agenda(at, intent, survey)
+    memory = agenda.next().memory or at.memory
+    return [(offer.work, offer.draft()) for offer in agenda.due], memory
+
+
 class _Offer(NamedTuple):
     place: tuple[int, float]
     work: Work
@@ -161,13 +169,17 @@ class _Agenda:
                 self._obstacle(work, "Refused", str(error))
         is_open, changes_at = window_state(self._options.window, self._options.time_zone, self._at.now)
         if self._due and is_open:
-            verdict = self._start(min(self._due, key=lambda each: (each.place, each.work.is_check)))
+            verdict = self._start(self.due[0])
         elif self._due:
             verdict = self._sleep(changes_at or min(self._wake_at), closed=True)
         else:
             self._memory = self._memory.but(apart=[])
             verdict = self._sleep(min(self._wake_at), closed=False)
         return verdict.but(target=self._target, memory=self._memory)
+
+    @property
+    def due(self) -> list[_Offer]:
+        return sorted(self._due, key=lambda each: (each.place, each.work.is_check))
 
     def _offer(self, work: Work, why: str, draft: Callable[[], Json], last: Occasion | None = None) -> None:
         """A new upgrade or renewal goes first. All else goes by how long it has waited, so that none starves."""

@@ -120,11 +120,12 @@ async def wants_reboots(context: Context, ref: Ref) -> bool:
     return bool(dig(await context.kube.read(ref) or {}, "spec", "reboot") == "IfRequired")
 
 
-async def read_survey(context: Context, ref: Ref, intent: Intent) -> Survey:
+async def read_survey(context: Context, ref: Ref, intent: Intent, *, is_installed: bool = True) -> Survey:
+    """A plan may be asked for before Slipway is installed, and then the installation is not judged."""
     kube = context.kube
     rivals = {}
     headings = {}
-    for other in await kube.list(MAINTENANCE_POLICY):
+    for other in await kube.list_if_served(MAINTENANCE_POLICY):
         if name_of(other) != ref.name and not is_deleting(other):
             with suppress(BadInput):  # One that is invalid starts nothing.
                 rivals[name_of(other)] = Intent.of(other, context.default_options)
@@ -134,7 +135,8 @@ async def read_survey(context: Context, ref: Ref, intent: Intent) -> Survey:
     latest = None
     for work in filter(intent.goal, Work):
         try:
-            await _admit(context, work, intent)
+            if is_installed:
+                await _admit(context, work, intent)
             latest = await _latest_patch(context, intent) if work == Work.UPGRADE else latest
         except BadInput as error:
             refusals[work] = str(error)

@@ -209,7 +209,7 @@ def with_troubles(at: Situation, verdict: PolicyVerdict, *, is_idle: bool) -> Po
     causes: dict[object, list[Trouble]] = {}
     for each in (*memory.troubles, *memory.obstacles):
         causes.setdefault(each.token or (each.work, each.message), []).append(each)
-    groups = sorted(causes.values(), key=lambda group: not _is_serious(group[0]))
+    groups = sorted(causes.values(), key=lambda group: not is_serious(group[0]))
     troubles = [group[0] for group in groups]
     questions = _questions(troubles)
     lines = [f"{_heading(group)}: {_line(at, group[0], questions)}" for group in groups]
@@ -227,12 +227,12 @@ def with_troubles(at: Situation, verdict: PolicyVerdict, *, is_idle: bool) -> Po
     goes_well = summary.phase == Phase.RUNNING and verdict.reason in DOING.values()
     lines = [*lines, summary.message] if is_idle or goes_well else [summary.message, *lines]
     summary = summary.but(message="\n".join(filter(None, lines)), questions=[*summary.questions, *questions])
-    if is_idle and _is_serious(troubles[0]) and summary.phase in (Phase.PENDING, Phase.RUNNING):
+    if is_idle and is_serious(troubles[0]) and summary.phase in (Phase.PENDING, Phase.RUNNING):
         return verdict.but(reason=troubles[0].reason, summary=summary.but(phase=Phase.FAILED, waiting_for=""))
     return verdict.but(summary=summary)
 
 
-def _is_serious(each: Trouble) -> bool:
+def is_serious(each: Trouble) -> bool:
     """A node that is to be tried again is not, and nor is a wait for another policy."""
     return each.reason != WAITING and not (each.nodes and each.time)
 

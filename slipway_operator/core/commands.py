@@ -91,6 +91,17 @@ def hook_steps(
     return [command.marked(HookMark(name=name, closes=command is commands[-1]), only_on) for command in commands]
 
 
+def written_in(step: Step) -> list[Json]:
+    """The command that a person wrote for a step, if any, and then those that undo it."""
+    if isinstance(step, RunJob):
+        own = step.command
+    elif isinstance(step, OnNode) and step.action == RunCommand.name:
+        own = {"command": step.arguments["argv"]}
+    else:
+        return []
+    return [own, *((step.hook and step.hook.undo) or [])]
+
+
 def undo_sha256(undo: Sequence[HookCommand]) -> str:
     return digest([command.wire() for command in undo], 64)
 

@@ -142,7 +142,12 @@ class Blueprint(Model):
     literal: bool = False
     """A person listed its steps, so a drain among them runs even on a cluster's only node."""
     warnings: list[str] = []
+    blockers: list[str] = []
+    """Those of the warnings that will stop it, unless someone acts first."""
     detail: Json = {}
+
+    def warned(self, warnings: Sequence[str] = (), *, blockers: Sequence[str] = ()) -> Self:
+        return self.but(warnings=[*blockers, *self.warnings, *warnings], blockers=[*blockers, *self.blockers])
 
 
 class Forecast(Model):

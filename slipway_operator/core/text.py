@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from datetime import timedelta
+from itertools import takewhile
 from typing import Annotated
 
 from slipway_operator.core.model import BeforeValidator, PlainSerializer, WithJsonSchema
@@ -73,6 +74,20 @@ def last_lines(text: str, lines: int = 10, characters: int = 1500) -> str:
 
 def first_line(text: str) -> str:
     return text.partition("\n")[0]
+
+
+def gist(text: str) -> str:
+    """One line that still has the cause. A first line that ends in a colon leaves that to the indented ones below."""
+    first, *rest = text.splitlines() or [""]
+    causes = [line.strip() for line in takewhile(lambda line: line.startswith("  "), rest) if line.strip()]
+    if not (causes and first.endswith(":")):
+        return first
+    return f"{first} {causes[0]}" + (" (and more)" if causes[1:] else "")
+
+
+def first_sentence(text: str) -> str:
+    """A message says first what is wrong, and then what to do."""
+    return re.split(r"(?<=\.) (?=[A-Z])", gist(text), maxsplit=1)[0]
 
 
 def printable(text: str) -> str:

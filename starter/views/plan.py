@@ -1,51 +1,85 @@
 """A rollout's plan, and a FleetRollout's, as a person reviews them."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from slipway_operator.activities.fleet import releases
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, ClusterStatus, FleetStage
 from slipway_operator.activities.fleet.plan import spec_of
 from slipway_operator.activities.fleet.promotion import Promotion
+from slipway_operator.activities.kubeadm.actions import KubeadmUpgrade
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.plan import DIFFERENCES, Outline, Plan, Wave
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.schedule import WaveRef
-from slipway_operator.core.steps import OnNode, RunJob, Step
+from slipway_operator.core.steps import OnNode, Step
 from slipway_operator.core.text import count, format_duration
+from slipway_operator.core.versions import Version
 from slipway_operator.starter.views.text import table
+from slipway_operator.starter.views.verdict import commands_of, verdict_lines
 
 _MOST_NAMES = 12
 
 
-def plan_lines(plan: Plan) -> list[str]:
+def plan_lines(plan: Plan, agent_image: str = "") -> list[str]:
     nodes = {node for stage in plan.stages for node in stage.nodes}
-    lines = [f"{plan.owner}: {plan.goal}" + (" (dry run)" if plan.dry_run else "")]
     size = f"{count(len(nodes), 'node')} in {count(len(plan.stages), 'stage')}" if plan.stages else "nothing to do"
-    lines.append(f"Plan {plan.id}: {size}.")
-    if cost := plan.forecast:
-        lines.append(
-            f"{count(cost.drains, 'drain')} of {count(cost.nodes, 'node')}, "
-            f"and about {count(cost.moves, 'move')} of {count(cost.pods, 'pod')}."
-        )
+    lines = [f"{plan.owner}: {plan.goal}" + (" (dry run)" if plan.dry_run else ""), f"Plan {plan.id}: {size}."]
+    lines += ["", *verdict_lines(plan)] if plan.stages else []
     outline = Outline.of(plan.but(dry_run=False))
-    for index in outline.order():
-        stage = plan.stage(index)
-        waves = [WaveRef(plan.owner, outline, index, number) for number in range(len(stage.waves))]
-        lines += ["", stage.name if stage.hook else f"{index + 1}. {stage.name}"]
-        lines += [f"   {at.wave.name} ({_pace(at, plan.policy)}): {_names(stage.waves[at.wave_index])}" for at in waves]
-        looks_ahead = any(at.looks_ahead(plan.policy) and at.stage.needs_window for at in waves)
-        for number, step in enumerate(stage.steps):
-            note = " (ahead of the node's turn)" if looks_ahead and number < stage.ahead else ""
-            lines += [f"     - {step.title}{note}", *(f"         {line}" for line in _hook_commands(step))]
+    stages = {_heading(plan, index): _stage_lines(plan, outline, index) for index in outline.order()}
     sections = {
         "Policy": policy_lines(plan.policy),
         **plan.detail.get("notes", {}),
+        "The agent's image, which runs as root on the nodes": [agent_image] if agent_image else [],
         **plan.detail.get(DIFFERENCES, {}),
-        "Warnings": plan.warnings,
     }
-    return [*lines, *section_lines(sections)]
+    notes = {f"{heading}:": section_lines({heading: entries})[2:] for heading, entries in sections.items() if entries}
+    risks = [each for each in plan.warnings if each not in plan.blockers]
+    return [*lines, *_folded(stages | notes), *section_lines({"Warnings": risks, "Blockers": plan.blockers})]
+
+
+def _heading(plan: Plan, index: int) -> str:
+    stage = plan.stage(index)
+    return stage.name if stage.hook else f"{index + 1}. {stage.name}"
+
+
+def _stage_lines(plan: Plan, outline: Outline, index: int) -> list[str]:
+    stage = plan.stage(index)
+    waves = [WaveRef(plan.owner, outline, index, number) for number in range(len(stage.waves))]
+    lines = [f"   {at.wave.name} ({_pace(at, plan.policy)}): {_names(stage.waves[at.wave_index])}" for at in waves]
+    looks_ahead = any(at.looks_ahead(plan.policy) and at.stage.needs_window for at in waves)
+    for number, step in enumerate(stage.steps):
+        note = " (ahead of the node's turn)" if looks_ahead and number < stage.ahead else ""
+        lines += [f"     - {_title(step)}{note}", *(f"         {line}" for line in commands_of(step))]
+    return lines
+
+
+def _title(step: Step) -> str:
+    """kubeadm's flags change what it does, so they are shown."""
+    if not (isinstance(step, OnNode) and step.action == KubeadmUpgrade.name):
+        return step.title
+    return shlex.join(["kubeadm", *KubeadmUpgrade.model_validate(step.arguments).argv("CONFIG", "PATCHES")[1:]])
+
+
+def _folded(blocks: Mapping[str, list[str]]) -> Iterator[str]:
+    """A block that repeats an earlier one, but for the release in its heading, shows only the lines that it adds."""
+    shapes: dict[str, list[str]] = {}
+    is_after_a_fold = False
+    for heading, lines in blocks.items():
+        release = Version.find(heading)
+        shape = [line.replace(str(release), "") for line in lines]
+        like = next((other for other, begins in shapes.items() if release and shape[: len(begins)] == begins), "")
+        yield from [] if is_after_a_fold and like else [""]
+        if is_after_a_fold := bool(like):
+            number, dot, _ = like.partition(". ")
+            added = lines[len(shapes[like]) :]
+            same = f"{heading}: as {number}" if dot else f"{heading} as for {Version.find(like)}"
+            yield from (same + ", and then" * bool(added), *added)
+        else:
+            shapes |= {heading: shape} if release else {}
+            yield from (heading, *lines)
 
 
 def section_lines(sections: Mapping[str, list[str]]) -> list[str]:
@@ -54,18 +88,6 @@ def section_lines(sections: Mapping[str, list[str]]) -> list[str]:
         if entries:
             lines += ["", f"{heading}:", *(f"  {line}" for entry in entries for line in entry.splitlines())]
     return lines
-
-
-def _hook_commands(step: Step) -> list[str]:
-    if not (isinstance(step, OnNode | RunJob) and step.hook):
-        return []
-    own = step.command if isinstance(step, RunJob) else {"command": step.arguments["argv"]}
-    return [_as_typed(own), *(f"to undo it, {_as_typed(command)}" for command in step.hook.undo or [])]
-
-
-def _as_typed(command: Json) -> str:
-    place = f"in a Job of {command['job']['image']}" if command.get("job") else "as root"
-    return f"{place}: {shlex.join(command['command'])}"
 
 
 def policy_lines(policy: Policy) -> list[str]:

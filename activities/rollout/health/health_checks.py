@@ -107,7 +107,7 @@ async def add_health_checks(kube: Kube, plan: Plan) -> Plan:
     checks = checks_for(objects, {node: labels.get(node, {}) for node in disturbed})
     if not checks:
         return plan
-    warnings = [warning for check in checks if (warning := await _rehearse(kube, check, min(disturbed)))]
+    failing = [warning for check in checks if (warning := await _rehearse(kube, check, min(disturbed)))]
     stages = [
         stage.inserting(len(stage.steps), [AwaitHealthChecks()])
         if not (stage.non_disruptive or stage.leaves_drained)
@@ -116,9 +116,7 @@ async def add_health_checks(kube: Kube, plan: Plan) -> Plan:
         for stage in plan.stages
     ]
     notes = plan.detail.get("notes", {}) | {"Health checks": [check.describe() for check in checks]}
-    return plan.but(
-        health_checks=checks, stages=stages, detail=plan.detail | {"notes": notes}, warnings=[*plan.warnings, *warnings]
-    )
+    return plan.but(health_checks=checks, stages=stages, detail=plan.detail | {"notes": notes}).warned(blockers=failing)
 
 
 async def _rehearse(kube: Kube, check: PlannedCheck, any_node: str) -> str:

@@ -6,8 +6,9 @@ from datetime import datetime
 
 from slipway_operator.activities.rollout.plan.placement import Occupancy
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import full_name, is_deleting, is_true
+from slipway_operator.core.objects import full_name, is_deleting, is_true, labels_of
 from slipway_operator.core.plan import Forecast, Plan
+from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.text import count, some
 from slipway_operator.core.workloads import Budget, Eviction, Evictions
 
@@ -24,6 +25,7 @@ class Forecaster:
         self._drains = Counter(node for stage in plan.stages for node in stage.nodes * stage.drain_count)
         self._pods = self._moves = 0
         self._blocking: list[str] = []
+        self._awaited: list[str] = []
         self._jobs: set[str] = set()
         self._plan = plan
         self._spending: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -39,7 +41,8 @@ class Forecaster:
         if budget := self._spent(pod, eviction):
             self._spending[node][budget] += 1
         if obstacle := self._obstacle(pod, eviction):
-            self._blocking.append(f"{full_name(pod)} on {node} {obstacle}")
+            leaves_by_itself = eviction.verdict.action == "wait" or self._is_left_to_finish(pod, eviction)
+            (self._awaited if leaves_by_itself else self._blocking).append(f"{full_name(pod)} on {node} {obstacle}")
         if eviction.verdict.action == "evict":
             self._pods += 1
             self._moves += self._drains[node]
@@ -78,21 +81,29 @@ class Forecaster:
             nodes=len(self._drains),
             pods=self._pods,
             moves=self._moves,
-            blocking=sorted(self._blocking)[:_MOST_LISTED],
+            blocking=sorted([*self._blocking, *self._awaited])[:_MOST_LISTED],
             jobs=sorted(self._jobs)[:_MOST_LISTED],
             endless=sorted(self._endless)[:_MOST_LISTED],
         )
 
-    def warnings(self) -> list[str]:
+    def blockers(self) -> list[str]:
         endless = _listing(
             "These drains can never finish. Give the pods another node to run on, or relax the budget:", self._endless
         )
-        blocking = _listing(f"{count(len(self._blocking), 'pod')} will block a drain:", self._blocking)
+        return [*endless, *_listing(f"{count(len(self._blocking), 'pod')} will block a drain:", self._blocking)]
+
+    def risks(self) -> list[str]:
+        awaited = _listing(f"Drains will wait for {count(len(self._awaited), 'pod')} to end:", self._awaited)
         jobs = (
             f"Drains will kill running pods of {count(len(self._jobs), 'Job')}: {some(self._jobs)}. "
             "To let them finish, select their pods with --wait-for-pods."
         )
-        return [*endless, *blocking, *([jobs] if self._jobs else [])]
+        return [*awaited, *([jobs] if self._jobs else [])]
+
+    def _is_left_to_finish(self, pod: Json, eviction: Eviction) -> bool:
+        chosen = self._plan.policy.wait_for_pods
+        is_chosen = chosen and LabelSelector.parse(chosen).matches(labels_of(pod))
+        return bool(is_chosen or eviction.job) and eviction.verdict.action == "refuse"
 
     def _spent(self, pod: Json, eviction: Eviction) -> str:
         """The budget that the pod's eviction takes a disruption from. One that has none left is named as blocking."""

@@ -19,6 +19,7 @@ from slipway_operator.activities.rollout.plan.endless_drains import (
 )
 from slipway_operator.activities.rollout.plan.forecast import Forecaster
 from slipway_operator.activities.rollout.plan.placement import offered
+from slipway_operator.activities.rollout.plan.upgraders import upgrader_in, upgrader_warnings
 from slipway_operator.core.drain import stuck_budgets
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import BUDGET, NAMESPACE, NODE, POD
@@ -64,14 +65,17 @@ async def foresee(kube: Kube, plan: Plan, namespace: str) -> Plan:
     budgets = await kube.list(BUDGET) if drains else []
     forecaster = Forecaster(plan, {full_name(each): Budget.of(each) for each in budgets}, datetime.now(UTC))
     pods: Counter[str] = Counter()
-    if drains or plan.agent_nodes:
+    upgraders = set()
+    disturbs = not all(stage.non_disruptive for stage in plan.stages)
+    if disturbs or plan.agent_nodes:
         async for pod in kube.each(POD, fields=LIVE_PODS):
             pods[pod["spec"]["nodeName"]] += 1
             forecaster.add(pod)
+            upgraders.add(upgrader_in(pod) if disturbs else "")
     await find_endless_drains(kube, forecaster)
-    found = [*await _hazards(kube, plan, namespace, pods), *forecaster.warnings()]
-    warnings = [*found, *plan.warnings, *stuck_budgets(budgets)]
-    return plan.but(warnings=warnings, forecast=forecaster.forecast() if drains else None)
+    blockers = [*await _hazards(kube, plan, namespace, pods), *forecaster.blockers()]
+    risks = [*upgrader_warnings(upgraders - {""}), *forecaster.risks(), *stuck_budgets(budgets)]
+    return plan.warned(risks, blockers=blockers).but(forecast=forecaster.forecast() if drains else None)
 
 
 async def _hazards(kube: Kube, plan: Plan, namespace: str, pods: Counter[str]) -> list[str]:

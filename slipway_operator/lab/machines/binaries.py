@@ -1,4 +1,4 @@
-"""A simulated binary is one line that says what it is."""
+"""A simulated binary ends in a line that says what it is."""
 
 import re
 
@@ -12,5 +12,5 @@ def binary(name: str, version: Version | str) -> bytes:
 
 
 def identify(content: bytes) -> tuple[str, Version] | None:
-    match = re.fullmatch(rb"slipway-lab-binary (\S+) (v\d+\.\d+\.\d+)\n", content)
+    match = re.search(rb"slipway-lab-binary (\S+) (v\d+\.\d+\.\d+)\n\Z", content)
     return (match[1].decode(), parse_version(match[2].decode())) if match else None

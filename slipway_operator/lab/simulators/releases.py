@@ -8,6 +8,7 @@ from aiohttp import web
 from slipway_operator.lab.machines.binaries import RELEASED, binary
 from slipway_operator.lab.machines.registry import Registry
 from slipway_operator.lab.machines.world import World
+from slipway_operator.lab.simulators._kubeadm_output import images_of
 from slipway_operator.lab.versions import parse_version
 
 ORDER = 0
@@ -44,6 +45,9 @@ async def _download(world: World, request: web.Request) -> web.Response:
     if name not in RELEASED or world.faults.take("missing-file", None, [version, name]):
         raise web.HTTPNotFound
     content = binary(name, version)
+    if name == "kubeadm":  # `slipway mirror` runs it outside any machine.
+        images = " ".join(images_of(parse_version(version)).values())
+        content = f'#!/bin/sh\n[ "$1 $2 $3" = "config images list" ] && printf "%s\\n" {images}\n# '.encode() + content
     if file != name:
         return web.Response(text=hashlib.sha256(content).hexdigest())
     return web.Response(body=content[:-4] if world.faults.take("bad-checksum", None, [version, name]) else content)
