@@ -36,12 +36,15 @@ class Notification(Model):
     done: int
     total: int
     workflow_id: str
+    member: str = ""
+    """The cluster that has the resource, when that is one of a hub's members."""
 
     def body(self, format: Format) -> Json:
         if format == "json":
             return self.model_dump(mode="json")
         waiting = f"Waiting for {self.waiting_for}\n" if self.waiting_for else ""
         headline = f"{self.kind} {f'{self.namespace}/{self.name}'.lstrip('/')} {_HEADLINES[self.event]}"
+        headline += f" in {self.member}" if self.member else ""
         # Plain text, so that nothing which a node printed becomes a mention or a link.
         parts = [{"type": "mrkdwn", "text": f"*{headline}*"}]
         parts += [{"type": "plain_text", "text": text[:_SLACK_LIMIT]} for text in [waiting + self.message] if text]

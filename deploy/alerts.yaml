@@ -3,13 +3,13 @@ groups:
   - name: slipway
     rules:
       - alert: SlipwayOperationFailed
-        expr: max by (kind) (slipway_resources{phase="Failed"}) > 0
+        expr: max by (kind, member) (slipway_resources{phase="Failed"}) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "A resource of kind {{ $labels.kind }} has failed and waits for a person. Run: slipway list"
       - alert: SlipwayOperationStuck
-        expr: max by (kind) (slipway_stalled_seconds) > 1800
+        expr: max by (kind, member) (slipway_stalled_seconds) > 1800
         labels: {severity: warning}
         annotations:
           summary: "A resource of kind {{ $labels.kind }} has made no progress for 30 minutes. Run: slipway list"
@@ -33,7 +33,7 @@ groups:
           summary: No Slipway worker is alive, so nothing moves on. Check its pods and their logs.
       - alert: SlipwayCertificatesExpireSoon
         # Zero means that no MaintenancePolicy has read any.
-        expr: min(slipway_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        expr: min by (member) (slipway_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
         for: 1h
         labels: {severity: critical}
         annotations:

@@ -9,6 +9,7 @@ from slipway_operator.activities.fleet.models import FLEET_ROLLOUT, Member, secr
 from slipway_operator.activities.fleet.plan import FLEET_UID_LABEL
 from slipway_operator.activities.fleet.promotion import Promotion
 from slipway_operator.activities.fleet.recall import recall, rollouts_in
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import NODE, SECRET, Ref
 from slipway_operator.core.nodes import CORDONED_BY
@@ -118,6 +119,10 @@ async def _as_left(there: Context, member: Member, work: dict[Ref, Summary]) -> 
         lines += ["Left unfinished there:", *table(rows)]
     if cordoned := [name_of(node) async for node in there.kube.each(NODE, labels=CORDONED_BY, metadata_only=True)]:
         lines.append(f"Still cordoned: {some(cordoned, 20)}.")
+    if not member.own_worker:
+        with suppress(KubeError):  # An earlier release gave the hub no right to policies.
+            if policies := await there.kube.list_if_served(MAINTENANCE_POLICY, metadata_only=True):
+                lines.append(f"Nothing serves its MaintenancePolicies any more: {some(map(name_of, policies))}.")
     if work and member.own_worker:
         lines.append(f"Its own worker goes on. To stop that, run in that cluster: slipway cancel {next(iter(work))}")
     elif work:

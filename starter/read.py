@@ -13,8 +13,10 @@ from slipway_operator.starter.built_in import is_unattended, see_through
 from slipway_operator.starter.flags import (
     Format,
     Output,
+    Scope,
     ScopeFlags,
 )
+from slipway_operator.starter.fleet_overview import fleet_lines, fleet_rows
 from slipway_operator.starter.resources import Name, connected, everything, kind_named, named
 from slipway_operator.starter.views.report import events_of, history_of, report_on
 from slipway_operator.starter.views.status import NodeRow, list_lines, most_telling, resource_json, status_lines
@@ -27,9 +29,15 @@ Nodes = Annotated[list[str] | None, typer.Option("--node", metavar="NODE", help=
 async def list_resources(
     kind: Annotated[str, typer.Argument(metavar="[KIND]", help="Default: every kind that Slipway serves.")] = "",
     output: Output = Format.TEXT,
+    fleet: Annotated[bool, typer.Option("--fleet", help="One row for each of a hub's clusters instead.")] = False,
     *,
     scope: ScopeFlags,
 ) -> None:
+    if fleet and (kind or scope.namespace):
+        raise BadInput("--fleet shows every kind of work in each cluster. Leave out KIND and -n.")
+    if fleet:
+        await _list_fleet(scope, output)
+        return
     async with connected(scope, announce=False) as context:
         resources = await everything(context, scope.namespace, [kind_named(kind)] if kind else None)
     resources.sort(key=lambda resource: resource.obj["metadata"]["creationTimestamp"])
@@ -39,6 +47,15 @@ async def list_resources(
         say(*list_lines(resources))
     else:
         warn("No resources found.")
+
+
+async def _list_fleet(scope: Scope, output: Format) -> None:
+    async with connected(scope, announce=False) as hub:
+        rows = await fleet_rows(hub)
+    if output == Format.JSON:
+        say_json([row.model_dump(mode="json") for row in rows])
+    else:
+        say(*fleet_lines(rows))
 
 
 async def status(

@@ -9,6 +9,7 @@ from slipway_operator.activities.fleet.members import queue_suffix
 from slipway_operator.activities.fleet.models import Member
 from slipway_operator.activities.fleet.plan import KINDS
 from slipway_operator.activities.kubeadm import api as kubeadm
+from slipway_operator.activities.maintenance import api as maintenance
 from slipway_operator.activities.node_rollout import api as node_rollout
 from slipway_operator.activities.reconfigure import api as reconfigure
 from slipway_operator.core.errors import BadInput
@@ -22,7 +23,7 @@ from slipway_operator.worker import install
 from slipway_operator.worker.cluster_lease import CLAIM_PREFIX, CLAIMS, all_claims, vacated
 from slipway_operator.worker.install import Footprint
 
-MEMBER_APIS = (kubeadm.API, node_rollout.API, reconfigure.API)
+MEMBER_APIS = (kubeadm.API, node_rollout.API, reconfigure.API, maintenance.API)
 DRIVERS = {served.kind: served.rollout for api in MEMBER_APIS for served in api.served if served.rollout}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import aiohttp
 import structlog
 from temporalio.client import Client
+from temporalio.common import MetricMeter
 from temporalio.service import RPCError
 
 from slipway_operator.activities.context import Cluster, Context, NotYet
@@ -40,7 +41,7 @@ _AFTER_REFUSAL = 30
 _LEFT = "The hub no longer serves this member."
 
 
-async def serve_members(hub: Context, temporal: Client, settings: Settings) -> None:
+async def serve_members(hub: Context, temporal: Client, settings: Settings, meter: MetricMeter | None) -> None:
     """Each member has a task of its own, so that one's trouble holds up no other."""
     serving: dict[str, tuple[object, asyncio.Task[None]]] = {}
     upkeep: dict[str, asyncio.Task[None]] = {}
@@ -50,7 +51,7 @@ async def serve_members(hub: Context, temporal: Client, settings: Settings) -> N
             if before:  # One client cannot have two workers on a queue.
                 await _outlast(before)
             if member and not member.own_worker:
-                await _keep_serving(hub, temporal, settings, member)
+                await _keep_serving(hub, temporal, settings, member, meter)
             else:
                 with suppress(RPCError, KubeError):  # This is done again before any member is served.
                     await _end_leftovers(hub, temporal, settings.task_queue)
@@ -147,24 +148,24 @@ class _CaughtUpKube(Kube):
             raise
 
 
-async def _keep_serving(hub: Context, temporal: Client, settings: Settings, member: Member) -> None:
+async def _keep_serving(
+    hub: Context, temporal: Client, settings: Settings, member: Member, meter: MetricMeter | None
+) -> None:
     told = ""
     structlog.contextvars.bind_contextvars(member=member.name)
     own: Json = {
         "task_queue": settings.task_queue + queue_suffix(member.name),
         "queues": [MAIN_QUEUE],
         "default_options": {},
-        # The FleetRollout tells of what happens in a member, and the hub's own service looks after Temporal.
-        "webhook_url": None,
-        "slack_webhook_url": None,
-        "retention": timedelta(),
+        "retention": timedelta(),  # The hub's own service looks after Temporal.
     }
+    meter = meter and meter.with_additional_attributes({"member": member.name})
     while True:
         try:
             await _end_leftovers(hub, temporal, settings.task_queue)
             cluster = Cluster(_CaughtUpKube((await reach(hub, member)).kube, partial(recall, hub, member)))
             try:
-                await _serve(context_of(hub, member, cluster), temporal, settings.model_copy(update=own), member)
+                await _serve(context_of(hub, member, cluster), temporal, settings.model_copy(update=own), member, meter)
             finally:
                 await cluster.close()
         except Exception as error:
@@ -178,7 +179,9 @@ async def _keep_serving(hub: Context, temporal: Client, settings: Settings, memb
             await asyncio.sleep(_AFTER_OUTAGE if isinstance(error, KubeError | RPCError) else _AFTER_REFUSAL)
 
 
-async def _serve(context: Context, temporal: Client, settings: Settings, member: Member) -> None:
+async def _serve(
+    context: Context, temporal: Client, settings: Settings, member: Member, meter: MetricMeter | None
+) -> None:
     me = Identity.of_this_process(await cluster_id(context.kube))
     if member.cluster not in ("", me.cluster):
         raise BadInput(f"its kubeconfig leads to another cluster than the one that was added ({member.cluster}).")
@@ -188,6 +191,7 @@ async def _serve(context: Context, temporal: Client, settings: Settings, member:
             raise BadInput(f"it is left to its own worker, {claim.worker}.")
     pairing = Pairing(context.home, temporal, settings, me, [api.name for api in MEMBER_APIS])
     await pairing.establish()
-    async with beside(pairing.hold()), Service(context, temporal, MEMBER_APIS, settings, me).running():
+    service = Service(context, temporal, MEMBER_APIS, settings, me, member=member.name)
+    async with beside(pairing.hold()), service.running(meter):
         log.info("serving a member", task_queue=settings.task_queue)
         await asyncio.Future()

@@ -18,6 +18,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from slipway_operator.activities.api import Served
+from slipway_operator.activities.fleet.plan import FLEET_UID_LABEL
 from slipway_operator.activities.notifications import Delivery, Notification, notifications, standstill
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import Kind, Ref
@@ -62,7 +63,9 @@ class Sighting:
 
 
 class Observer:
-    def __init__(self, kube: Kube, served: Sequence[Served]) -> None:
+    def __init__(self, kube: Kube, served: Sequence[Served], member: str = "") -> None:
+        """`member` is the cluster's name, when it is a hub that looks."""
+        self.member = member
         self._kube = kube
         self.served = served
         self.changed = asyncio.Event()
@@ -87,6 +90,8 @@ class Observer:
         # Another resource's record, or one that another controller finished: it has no story of its own.
         if summary.workflow_id != ref.workflow_id and (summary.workflow_id or not served.needs_work(obj)):
             return None
+        if self.member and FLEET_UID_LABEL in labels_of(obj):  # Its FleetRollout tells of it.
+            return None
         with suppress(BadInput):
             policy = served.rollout.options(obj) if served.rollout else policy
         before = self._informers[served.kind].marks.get(full_name(obj))
@@ -109,19 +114,26 @@ async def measure(observer: Observer, meter: MetricMeter) -> None:
     stalled = meter.create_gauge("slipway_stalled_seconds", "The longest that a resource has gone without progress.")
     heartbeat = meter.create_gauge("slipway_worker_heartbeat_timestamp_seconds", "When the worker last measured.")
     own = {g.name: meter.create_gauge(g.name, g.description) for served in observer.served for g in served.gauges}
-    while True:
+
+    def record(served: Served, seen: Sequence[Sighting]) -> None:
+        kind = served.kind.name
+        phases = Counter(each.summary.phase for each in seen)
+        for phase in Phase:
+            resources.set(phases[phase], {"kind": kind, "phase": phase.value})
+        stalled.set(int(max((each.stalled_for() for each in seen), default=0)), {"kind": kind})
+        for gauge in served.gauges:
+            readings = (each.readings[gauge.name] for each in seen)
+            own[gauge.name].set(int(min(filter(None, readings), default=0)))
+
+    try:
+        while True:
+            for served in observer.served:
+                record(served, observer.sightings(served))
+            heartbeat.set(int(time.time()))
+            await asyncio.sleep(_INTERVAL)
+    finally:  # A gauge keeps its last value, so a member that has left would go on raising alerts.
         for served in observer.served:
-            seen = observer.sightings(served)
-            kind = served.kind.name
-            phases = Counter(each.summary.phase for each in seen)
-            for phase in Phase:
-                resources.set(phases[phase], {"kind": kind, "phase": phase.value})
-            stalled.set(int(max((each.stalled_for() for each in seen), default=0)), {"kind": kind})
-            for gauge in served.gauges:
-                readings = (each.readings[gauge.name] for each in seen)
-                own[gauge.name].set(int(min(filter(None, readings), default=0)))
-        heartbeat.set(int(time.time()))
-        await asyncio.sleep(_INTERVAL)
+            record(served, [])
 
 
 async def notify(observer: Observer, temporal: Client, settings: Settings, memo: Json) -> None:
@@ -149,7 +161,8 @@ def _due(observer: Observer, patience: float) -> dict[str, Notification]:
         blocked = seen.stalled_for() > patience
         if blocked or datetime.now(UTC) - seen.written_at < _STALE:
             news = notifications(seen.ref, seen.summary, blocked=blocked)
-            due |= {each.id: each for each in news if not (seen.routine and each.event == "done")}
+            told = [each for each in news if not (seen.routine and each.event == "done")]
+            due |= {each.id: each.but(member=observer.member) for each in told}
     return due
 
 

@@ -48,13 +48,14 @@ async def run_worker(settings: Settings) -> None:
         starting = Service(context, temporal, apis, settings, me)
         pairing = Pairing(context.home, temporal, settings, me, [api.name for api in starting.watched_apis])
         await pairing.establish()
-        async with beside(pairing.hold()), starting.running(runtime.metric_meter if runtime else None):
+        meter = runtime.metric_meter if runtime else None
+        async with beside(pairing.hold()), starting.running(meter):
             service = starting
             _on_signal(stopping.set)
             gc.freeze()  # What start-up built lasts for good, and every full collection would walk it.
             places = {"cluster": str(context.kube.credentials.choice), "temporal": settings.temporal_address}
             log.info("worker started", apis=[api.name for api in apis], **places)
-            hub = [serve_members(context, temporal, settings)] if fleet.API in service.watched_apis else []
+            hub = [serve_members(context, temporal, settings, meter)] if fleet.API in service.watched_apis else []
             async with beside(*hub):
                 await stopping.wait()
                 log.info("worker stopping")

@@ -46,7 +46,9 @@ class Service:
         me: Identity,
         *,
         remit: Remit | None = None,
+        member: str = "",
     ) -> None:
+        self._member = member
         self._kube = context.kube
         self._temporal = temporal
         self._settings = settings
@@ -87,7 +89,7 @@ class Service:
     def _duties(self, meter: MetricMeter | None) -> list[Duty]:
         if not self._served:
             return []
-        observer = Observer(self._kube, self._served)
+        observer = Observer(self._kube, self._served, self._member)
         reporters = [notify(observer, self._temporal, self._settings, self._memo)] if self._settings.webhooks else []
         reporters += [measure(observer, meter)] if meter else []
         reporters += [observer.run()] if reporters else []

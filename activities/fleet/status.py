@@ -9,7 +9,7 @@ from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep, 
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import with_conditions
 from slipway_operator.core.plan import Plan
-from slipway_operator.core.status import Event, Phase, Question, Summary, kstatus_conditions
+from slipway_operator.core.status import Event, Phase, Question, Summary, kstatus_conditions, new_condition
 from slipway_operator.core.text import count, first_line, format_duration, some
 
 _MOST_LINES = 8
@@ -83,6 +83,9 @@ def status_for(fleet: Json, summary: Summary, now: datetime) -> Json:
     clusters = fleet.get("status", {}).get("clusters", [])
     left_out = summary.phase == Phase.SUCCEEDED and any(each.get("state") == ClusterState.SKIPPED for each in clusters)
     conditions = kstatus_conditions(summary, generation, "ClustersLeftOut" if left_out else "")
+    asking = any(question.answer == "approve" for question in summary.questions)
+    reason = "AwaitingApproval" if asking else summary.phase
+    conditions.append(new_condition("AwaitingApproval", asking, reason, summary.waiting_for * asking, generation))
     status = {
         "phase": summary.phase,
         "progress": f"{summary.done}/{summary.total}" if summary.total else None,

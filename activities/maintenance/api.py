@@ -22,6 +22,7 @@ from slipway_operator.core.objects import annotations_of, digest, is_deleting, l
 from slipway_operator.core.rbac import COMMANDS_POLICY, MANAGE, RUN_COMMANDS, Grant
 from slipway_operator.core.status import fingerprint, is_settled, summary_of
 from slipway_operator.kube.client import Kube
+from slipway_operator.kube.errors import KubeError
 
 
 def _needs_work(policy: Json) -> bool:
@@ -42,7 +43,12 @@ def _progress(child: Json) -> object:
 
 
 async def _awake_policies(kube: Kube, other: Json) -> list[Ref]:
-    policies = await kube.list_if_served(MAINTENANCE_POLICY)
+    try:
+        policies = await kube.list_if_served(MAINTENANCE_POLICY)
+    except KubeError as error:
+        if error.code != 403:  # An earlier release gave a hub no right to its members' policies.
+            raise
+        return []
     others = [each for each in policies if each["metadata"]["uid"] != other["metadata"]["uid"]]
     return [Ref.to(MAINTENANCE_POLICY, each) for each in others if _needs_work(each)]
 

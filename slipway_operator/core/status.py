@@ -57,6 +57,8 @@ class Summary(Model):
     stage_nodes: int = 0
     seconds_left: int = 0
     """For all stages, if nobody holds it up and nodes keep their recent pace. Zero: no node has been timed."""
+    blocked: bool = False
+    """What it waits for may never come by itself, as when a budget holds a drain."""
     stage_name: str = ""
     """Set while that stage's workflow runs, so that the watcher can wake it directly."""
     questions: list[Question] = []

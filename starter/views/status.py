@@ -14,7 +14,7 @@ from slipway_operator.activities.rollout.visit.report import packages_in_brief
 from slipway_operator.core.model import Json
 from slipway_operator.core.progress import NodeProgress, State, progress_of
 from slipway_operator.core.status import Phase
-from slipway_operator.core.text import count, first_line, printable
+from slipway_operator.core.text import count, first_sentence, gist, printable
 from slipway_operator.starter.resources import Resource
 from slipway_operator.starter.views.text import clock, roughly, table
 
@@ -42,7 +42,7 @@ class NodeRow(NamedTuple):
         steps = len(progress.titles)
         note = f"waiting for {' '.join(awaited(progress).split())}" if progress.waiting_for else ""
         doing = progress.title + (f": {note}" if note else "") if progress.holding else note
-        message = first_line(progress.message).removeprefix(f"{progress.node}: ")
+        message = gist(progress.message).removeprefix(f"{progress.node}: ")
         message = message or ", ".join(f"skipped {title}" for title in _skipped(progress))
         soaked = timedelta(seconds=progress.soaked_seconds)
         message = message or (f"seen healthy for {roughly(soaked)}" if soaked else "")
@@ -108,12 +108,17 @@ def list_lines(resources: list[Resource]) -> list[str]:
     rows = [["NAMESPACE", "NAME", "PHASE", "DONE", "AGE", "DETAIL"]]
     for resource in resources:
         summary = resource.summary
-        waiting = f"waiting for {summary.waiting_for}" if summary.waiting_for else ""
-        news = summary.message if summary.phase == Phase.FAILED else waiting or summary.message
-        detail = first_line(summary.retrying or (news if resource.is_current else "waiting for a worker"))
+        detail = first_sentence(news_of(resource))
         done = f"{summary.done}/{summary.total}" if summary.total else ""
-        rows.append([resource.ref.namespace, str(resource.ref), _phase(resource), done, _age(resource), detail[:100]])
+        rows.append([resource.ref.namespace, str(resource.ref), _phase(resource), done, _age(resource), detail])
     return table(rows if any(resource.ref.namespace for resource in resources) else [row[1:] for row in rows])
+
+
+def news_of(resource: Resource) -> str:
+    summary = resource.summary
+    waiting = f"waiting for {summary.waiting_for}" if summary.waiting_for else ""
+    news = summary.message if summary.phase == Phase.FAILED else waiting or summary.message
+    return summary.retrying or (news if resource.is_current else "waiting for a worker")
 
 
 def headline(resource: Resource) -> str:
