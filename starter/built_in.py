@@ -15,15 +15,14 @@ from temporalio.client import Client
 from slipway_operator.activities.context import Context
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.core.errors import BadInput
-from slipway_operator.core.kinds import NODE, Kind, Ref
-from slipway_operator.core.nodes import is_cordoned
+from slipway_operator.core.kinds import Kind, Ref
 from slipway_operator.core.objects import is_deleting
 from slipway_operator.core.status import Phase
 from slipway_operator.core.text import some
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.waits import changes_to
 from slipway_operator.starter.flags import Format
-from slipway_operator.starter.resources import Resource, everything, served_kinds
+from slipway_operator.starter.resources import Resource, everything, served_kinds, still_cordoned
 from slipway_operator.starter.views.json_logs import logging_to
 from slipway_operator.starter.views.progress import follow_all
 from slipway_operator.starter.views.text import table, warn
@@ -219,7 +218,7 @@ class BuiltInWorker:
                     await self._wind_down()
                     duty.cancel()
         except asyncio.CancelledError:
-            warn(await self._farewell() if self._has_held else "Stopped. `slipway list` shows how the work stands.")
+            warn(await self._farewell() if self._has_held or self._own else "Stopped. Nothing was started.")
             raise
         except BadInput as error:
             raise BadInput(f"{error}\n{await self._farewell()}") if self._has_held and self._own else error from None
@@ -227,13 +226,17 @@ class BuiltInWorker:
             raise ending
 
     async def _farewell(self) -> str:
+        what = some(str(each.ref) for each in self._own)
         lines = ["Stopped. A command that has begun on a node runs to its end, and nothing else starts."]
+        if not self._has_held:
+            lines = [f"Stopped following {what}."]
+        covered = self._own
         with suppress(KubeError, TimeoutError):
             async with asyncio.timeout(5):
-                if cordoned := [node for each in await self._covered() for node in await _cordoned_by(each)]:
-                    lines.append(f"Still cordoned: {some(cordoned, 20)}.")
+                covered = await self._covered() if self._has_held else covered
         name = self._own[-1].ref.argument if self._own else "NAME"
-        return "\n".join([*lines, f"To go on, run the same command again, or: slipway watch {name}"])
+        way_on = f"To go on, run the same command again, or: slipway watch {name}"
+        return "\n".join([*lines, *await still_cordoned(covered), way_on])
 
     async def _stand_by(self, hold: Hold, folder: Path, *, alone: bool) -> None:
         told = ""
@@ -321,7 +324,7 @@ class BuiltInWorker:
         unfinished = [each for each in await self._resources() if each.summary.questions or not each.has_stopped]
         others = [each for each in unfinished if not await self._remit.covers(each.ref)]
         for each in others[:_MOST_OTHERS]:
-            cordoned = await _cordoned_by(each)
+            cordoned = await each.cordoned()
             state = each.summary.phase + (f", with {some(cordoned)} cordoned" if cordoned else "")
             verb = "status" if each.has_stopped else "watch"
             warn(
@@ -346,8 +349,3 @@ class BuiltInWorker:
 async def _is_moving(temporal: Client, resource: Resource) -> bool:
     unheard = resource.served.needs_work(resource.obj) and (is_deleting(resource.obj) or not resource.is_current)
     return unheard or await is_busy(temporal, resource.ref.workflow_id)
-
-
-async def _cordoned_by(resource: Resource) -> list[str]:
-    held = {progress.node async for progress in resource.records() if progress.holding}
-    return [node for node in sorted(held) if is_cordoned(await resource.context.kube.get(NODE, node) or {})]

@@ -24,7 +24,7 @@ from slipway_operator.core.kinds import SERVICE_ACCOUNT, Kind
 from slipway_operator.core.model import Model
 from slipway_operator.core.node_task import NODE_TASK
 from slipway_operator.core.rbac import Permission
-from slipway_operator.core.text import count, first_line, some
+from slipway_operator.core.text import count, gist, some
 from slipway_operator.kube.client import Kube
 from slipway_operator.kube.credentials import from_environment
 from slipway_operator.kube.errors import KubeError
@@ -278,7 +278,7 @@ async def _resources(context: Context) -> Diagnosis:
     resources = await everything(context, None)
     troubled = [resource for resource in resources if resource.summary.retrying or not resource.is_current]
     fault = "; ".join(
-        f"{resource.ref}: {first_line(resource.summary.retrying) or 'no worker has picked it up'}"
+        f"{resource.ref}: {gist(resource.summary.retrying) or 'no worker has picked it up'}"
         for resource in troubled[:3]
     )
     fix = f"see the worker's log, and: slipway status {troubled[0].ref.argument}" if troubled else ""

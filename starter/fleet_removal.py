@@ -15,7 +15,7 @@ from slipway_operator.core.kinds import NODE, SECRET, Ref
 from slipway_operator.core.nodes import CORDONED_BY
 from slipway_operator.core.objects import labels_of, name_of
 from slipway_operator.core.status import Summary, is_in_hand, summary_of
-from slipway_operator.core.text import first_line, printable, some
+from slipway_operator.core.text import gist, printable, some
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.resources import MEMBER_PATIENCE
 from slipway_operator.starter.views.text import say, table
@@ -113,8 +113,7 @@ async def _as_left(there: Context, member: Member, work: dict[Ref, Summary]) -> 
     lines = ["The hub's tokens there are revoked." if member.account else by_hand]
     if work:
         rows = [
-            (f"  {ref}", each.phase, printable(each.waiting_for or first_line(each.message)))
-            for ref, each in work.items()
+            (f"  {ref}", each.phase, printable(each.waiting_for or gist(each.message))) for ref, each in work.items()
         ]
         lines += ["Left unfinished there:", *table(rows)]
     if cordoned := [name_of(node) async for node in there.kube.each(NODE, labels=CORDONED_BY, metadata_only=True)]:

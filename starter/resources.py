@@ -1,8 +1,8 @@
 """How a command reaches its cluster, and the resources that it works on there, whatever their kind."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -16,12 +16,13 @@ from slipway_operator.activities.fleet.plan import kind_of
 from slipway_operator.activities.fleet.promotion import Promotion
 from slipway_operator.activities.rollout.node.records import progress_of_all
 from slipway_operator.core.errors import BadInput, did_you_mean
-from slipway_operator.core.kinds import Kind, Ref
+from slipway_operator.core.kinds import NODE, Kind, Ref
 from slipway_operator.core.model import Json
+from slipway_operator.core.nodes import is_cordoned
 from slipway_operator.core.objects import dig, is_deleting, name_of
 from slipway_operator.core.progress import NodeProgress, progress_of
 from slipway_operator.core.status import Phase, Summary, changed_since_the_end, fingerprint, summary_of
-from slipway_operator.core.text import first_line
+from slipway_operator.core.text import first_line, some
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.flags import (
     Scope,
@@ -88,6 +89,11 @@ class Resource:
         """True of a resource that another controller completed, and of one that is part of a larger rollout."""
         return not summary_of(self.obj).workflow_id and not self.served.needs_work(self.obj)
 
+    async def cordoned(self) -> list[str]:
+        """The nodes that it has in hand, and that are cordoned now."""
+        held = {progress.node async for progress in self.records() if progress.holding}
+        return [node for node in sorted(held) if is_cordoned(await self.context.kube.get(NODE, node) or {})]
+
     async def records(self) -> AsyncIterator[NodeProgress]:
         """The progress of each node that has begun a stage."""
         if own := progress_of(self.obj):
@@ -98,6 +104,15 @@ class Resource:
         elif self.served.kind == FLEET_ROLLOUT:
             for progress in await _records_in_members(self.context, self.obj):
                 yield progress
+
+
+async def still_cordoned(resources: Sequence[Resource]) -> list[str]:
+    """A line for someone who has pressed Ctrl-C, and so must not be kept waiting."""
+    with suppress(KubeError, TimeoutError):
+        async with asyncio.timeout(5):
+            cordoned = [node for each in resources for node in await each.cordoned()]
+            return [f"Still cordoned: {some(cordoned, 20)}."] if cordoned else []
+    return ["The cluster did not say which nodes are cordoned. To see them, run: kubectl get nodes"]
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from temporalio.exceptions import (
 from slipway_operator.activities.requests import Cursor, Publication, RequestActivities, ResourceInput, Start
 from slipway_operator.core.decisions import PLAN_TOKEN
 from slipway_operator.core.kinds import Ref
-from slipway_operator.core.status import Event, Phase, Question, Summary
-from slipway_operator.core.text import first_line
+from slipway_operator.core.status import Event, Phase, Question, Summary, explanation
+from slipway_operator.core.text import gist
 from slipway_operator.workflows.calls import (
     Input,
     Method,
@@ -27,10 +27,10 @@ from slipway_operator.workflows.calls import (
     cause_of,
     run_activity,
     run_local_activity,
-    show_in_ui,
 )
+from slipway_operator.workflows.page import UiPage
 
-GENERATION = 6
+GENERATION = 7
 """Raise it with any change to what a workflow calls. Workers then replace the running workflows; see worker.migrate."""
 GENERATION_MEMO = "generation"
 """Versions 0.1.0 and 0.2.0 wrote none."""
@@ -57,6 +57,7 @@ class ObjectWorkflow:
     def __init__(self, start: Start) -> None:
         self.owner = start.owner
         self.about = ResourceInput(owner=start.owner)
+        self.page = UiPage(start.owner)
         self.changed = False
         """The request or something related has changed since this was last cleared."""
         self.observed = ""
@@ -75,6 +76,10 @@ class ObjectWorkflow:
 
     async def serve(self, runbook: Callable[[], Awaitable[None]]) -> str:
         """Follow the runbook for the request, and again for any that arrives meanwhile. Says how the last one ended."""
+        with self.page.closing():
+            return await self._serve(runbook)
+
+    async def _serve(self, runbook: Callable[[], Awaitable[None]]) -> str:
         if self._inherits_cancellation:
             await self._take_over_cancellation()
         while True:
@@ -168,17 +173,14 @@ class ObjectWorkflow:
     async def publish(self, summary: Summary, events: Sequence[Event] = ()) -> None:
         """Write the status annotation. `settled=True` tells the watcher that this request needs no more work."""
         publication = Publication(owner=self.owner, summary=self.stamp(summary), events=list(events))
-        await run_local_activity(
-            RequestActivities.publish, publication, f"{summary.phase}: {first_line(summary.message)}"
-        )
+        await run_local_activity(RequestActivities.publish, publication, f"{summary.phase}: {gist(summary.message)}")
 
     def stamp(self, summary: Summary) -> Summary:
         """Show a summary in the Temporal UI, and return it marked as this workflow's."""
         self.was_cancelled = summary.phase == Phase.CANCELLED
         ended = summary.settled or summary.finished
-        self._result = f"{summary.phase if ended else 'Superseded'}: {first_line(summary.message)}"
-        waiting = f"Waiting for {summary.waiting_for}\n" if summary.waiting_for else ""
-        show_in_ui(summary.phase, waiting + summary.message)
+        self._result = f"{summary.phase if ended else 'Superseded'}: {gist(summary.message)}"
+        self.page.show(summary.phase, "\n".join(explanation(summary)), is_final=ended)
         return summary.but(workflow_id=self.owner.workflow_id, observed=self.observed)
 
 

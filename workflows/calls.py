@@ -8,8 +8,6 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, FailureError, is_cancelled_exception
 
-from slipway_operator.core.markdown import as_markdown
-
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 Method = Callable[[Any, Input], Awaitable[Output]]
@@ -80,7 +78,3 @@ def detail_of(error: BaseException, error_type: str | None = None) -> Any:
     cause = error.__cause__
     fits = isinstance(cause, ApplicationError) and error_type in (None, cause.type) and cause.details
     return cast(ApplicationError, cause).details[0] if fits else None
-
-
-def show_in_ui(headline: str, text: str) -> None:
-    workflow.set_current_details(as_markdown(headline, text))

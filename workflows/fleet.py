@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from urllib.parse import quote
 
 from temporalio import workflow
 from temporalio.exceptions import ChildWorkflowError, WorkflowAlreadyStartedError
@@ -13,27 +12,29 @@ from slipway_operator.activities.fleet.promotion import ClusterTask, FleetStep
 from slipway_operator.activities.fleet.status import in_a_line, in_a_word
 from slipway_operator.activities.fleet.steps import FleetActivities, FleetNews, NewsCall
 from slipway_operator.activities.requests import Publication, Start
-from slipway_operator.core.markdown import as_markdown
 from slipway_operator.core.status import child_workflow_id
-from slipway_operator.core.text import first_line
+from slipway_operator.core.text import gist
 from slipway_operator.workflows import search
 from slipway_operator.workflows.base import ObjectWorkflow, cancel_resource, history_is_long, outlast_cancellation
-from slipway_operator.workflows.calls import run_activity, run_local_activity, show_in_ui
+from slipway_operator.workflows.calls import run_activity, run_local_activity
+from slipway_operator.workflows.page import UiPage
 
 
 @workflow.defn(name="FleetCluster")
 class ClusterWorkflow:
     @workflow.run
     async def run(self, call: ClusterCall) -> None:
-        await outlast_cancellation(self._follow(call), lambda _: cancel_resource(call.owner))
+        page = UiPage(call.owner)
+        with page.closing():
+            await outlast_cancellation(self._follow(call, page), lambda _: cancel_resource(call.owner))
 
-    async def _follow(self, call: ClusterCall) -> None:
+    async def _follow(self, call: ClusterCall, page: UiPage) -> None:
         news = ClusterNews()
         while not news.over:
             if history_is_long():
                 workflow.continue_as_new(call)
             news = await run_activity(ClusterActivities.follow, call.but(told=news.mark), _label(call, news))
-            workflow.set_current_details(_details(news))
+            _show(page, news)
 
 
 def _label(call: ClusterCall, news: ClusterNews) -> str:
@@ -48,17 +49,17 @@ def _label(call: ClusterCall, news: ClusterNews) -> str:
     return "Watch its health" if cluster.state == ClusterState.SOAKING else f"Follow {news.resource or cluster.name}"
 
 
-def _details(news: ClusterNews) -> str:
+def _show(page: UiPage, news: ClusterNews) -> None:
     if (cluster := news.status) is None:
-        return as_markdown("Deleted", "")
-    message = cluster.message if cluster.failed else in_a_line(cluster)
-    text = as_markdown(f"{cluster.name}: {in_a_word(cluster)}", message)
-    if (resource := news.resource) is None:
-        return text
-    if news.elsewhere:
-        return f"{text}\n\nThe cluster's own worker runs it, as `{resource.workflow_id}`."
-    page = f"/namespaces/{quote(workflow.info().namespace, safe='')}/workflows/{quote(resource.workflow_id, safe='')}"
-    return f"{text}\n\nIts stages, nodes and commands: [{resource}]({page})"
+        page.show("Deleted", is_final=True)
+        return
+    lines = [cluster.message if cluster.failed else in_a_line(cluster)]
+    links = {}
+    if (resource := news.resource) and news.elsewhere:
+        lines.append(f"The cluster's own worker runs it, as `{resource.workflow_id}`.")
+    elif resource:
+        links[f"The stages, nodes and commands of {resource}"] = resource.workflow_id
+    page.show(f"{cluster.name}: {in_a_word(cluster)}", "\n".join(lines), links, is_final=news.over)
 
 
 @workflow.defn(name="FleetRollout")
@@ -98,10 +99,8 @@ class FleetWorkflow(ObjectWorkflow):
         while self._news.step == step:
             summary = self._news.summary
             stages = (f"  {stage}: {standing}" for stage, standing in self._news.stages.items())
-            show_in_ui(summary.phase, "\n".join([summary.message, "Stages:", *stages]))
-            label = (
-                f"Wait for {summary.waiting_for}" if step.task == ClusterTask.APPROVAL else first_line(summary.message)
-            )
+            self.page.show(summary.phase, "\n".join([summary.message, "Stages:", *stages]))
+            label = f"Wait for {summary.waiting_for}" if step.task == ClusterTask.APPROVAL else gist(summary.message)
             self._news = await run_activity(
                 FleetActivities.await_news, NewsCall(owner=self.owner, told=self._news.mark), label
             )
@@ -124,4 +123,4 @@ class FleetWorkflow(ObjectWorkflow):
     async def give_up(self, cause: str) -> None:
         summary, events = self.refusal(cause)
         refusal = Publication(owner=self.owner, summary=summary, events=events)
-        await run_local_activity(FleetActivities.refuse, refusal, f"Failed: {first_line(cause)}")
+        await run_local_activity(FleetActivities.refuse, refusal, f"Failed: {gist(cause)}")

@@ -9,7 +9,7 @@ from slipway_operator.activities.maintenance.steps import ChildCall, PolicyActiv
 from slipway_operator.activities.requests import Start
 from slipway_operator.core.objects import name_of
 from slipway_operator.core.status import Event, Phase, Question, Summary
-from slipway_operator.core.text import first_line
+from slipway_operator.core.text import gist
 from slipway_operator.workflows.base import ObjectWorkflow, history_is_long
 from slipway_operator.workflows.calls import run_activity, run_local_activity
 
@@ -23,6 +23,11 @@ class PolicyWorkflow(ObjectWorkflow):
     """All that it must remember is in the policy's status, so a new run needs nothing from the last."""
 
     honours_cancel = True
+
+    @workflow.init
+    def __init__(self, start: Start) -> None:
+        super().__init__(start)
+        self._rollouts: dict[str, str] = {}
 
     @workflow.run
     async def run(self, start: Start) -> None:
@@ -50,15 +55,17 @@ class PolicyWorkflow(ObjectWorkflow):
         if assessment is None:
             return None
         self.observed = assessment.fingerprint
+        self._rollouts = {str(each): each.workflow_id for each in assessment.rollouts}
         return assessment.verdict
 
     async def _report(self, verdict: PolicyVerdict) -> None:
         summary = verdict.summary and self.stamp(verdict.summary)
-        label = f"{verdict.reason}: {first_line(summary.message)}" if summary else verdict.reason
+        label = f"{verdict.reason}: {gist(summary.message)}" if summary else verdict.reason
         call = VerdictCall(
             owner=self.owner, verdict=verdict.but(summary=summary, manifest={}), fingerprint=self.observed
         )
-        await run_local_activity(PolicyActivities.report, call, label)
+        lines = await run_local_activity(PolicyActivities.report, call, label)
+        self.page.show(verdict.reason, "\n".join(lines), self._rollouts, is_final=verdict.action == "stop")
 
     async def _discard_history(self, verdict: PolicyVerdict) -> None:
         for child in verdict.discard:

@@ -23,8 +23,8 @@ from slipway_operator.workflows.calls import (
     run_activity,
     run_activity_named,
     run_local_activity,
-    show_in_ui,
 )
+from slipway_operator.workflows.page import UiPage
 
 NODE_FAILED = "NodeFailed"
 """The type of the error that a failed node ends with. Its one detail is the node's state."""
@@ -42,9 +42,14 @@ class MaintainNode:
     def __init__(self, job: NodeJob) -> None:
         self._job = job
         self._node = job.node_state
+        self._page = UiPage(job.owner)
 
     @workflow.run
     async def run(self, job: NodeJob) -> NodeState:
+        with self._page.closing():
+            return await self._run(job)
+
+    async def _run(self, job: NodeJob) -> NodeState:
         self._show()
         await self._lock()
         end = self._node.ahead or len(job.steps)
@@ -61,9 +66,9 @@ class MaintainNode:
                 await self._record(outcome)
         if self._node.state == State.RUNNING:
             await self._unlock()
-        self._show()
+        self._show(is_final=True)
         if self._node.state == State.FAILED:
-            raise ApplicationError(f"{self._node.message}\n{self._advice()}", self._node, type=NODE_FAILED)
+            raise ApplicationError(self._node.message, self._node, type=NODE_FAILED)
         return self._node
 
     @workflow.signal(name=NOTE)
@@ -112,18 +117,12 @@ class MaintainNode:
     def _labelled(self, title: str) -> str:
         return title if self._node.attempt == 1 else f"{title} (attempt {self._node.attempt})"
 
-    def _advice(self) -> str:
-        which = f"{self._job.owner.argument} --node {self._node.node}"
-        return f"Fix the cause, then run: slipway retry {which}\nOr, to pass over this step, run: slipway skip {which}"
-
-    def _show(self, waiting: str = "") -> None:
+    def _show(self, waiting: str = "", *, is_final: bool = False) -> None:
         node = self._node
         dry_run = self._job.dry_run
         marks = ["skipped" if index in node.skipped else "dry run" if dry_run else "done" for index in range(node.step)]
         marks += [node.state, *["to do"] * len(self._job.steps)]
         steps = [f"  {mark:<9}{step.title}" for mark, step in zip(marks, self._job.steps, strict=False)]
-        advice = self._advice() if node.state == State.FAILED else ""
         state = "dry run" if dry_run and node.over else node.state
-        show_in_ui(
-            self._labelled(f"{node.node}: {state}"), "\n".join([node.message, waiting, advice, "Steps:", *steps])
-        )
+        text = "\n".join([node.message, waiting, "Steps:", *steps])
+        self._page.show(self._labelled(f"{node.node}: {state}"), text, is_final=is_final)

@@ -14,7 +14,7 @@ from slipway_operator.activities.node_observability.steps import (
 )
 from slipway_operator.activities.requests import Start
 from slipway_operator.core.status import Phase, Summary
-from slipway_operator.core.text import first_line
+from slipway_operator.core.text import gist
 from slipway_operator.workflows.base import ObjectWorkflow, history_is_long
 from slipway_operator.workflows.calls import run_local_activity
 
@@ -81,7 +81,7 @@ class ProfilingWorkflow(ObjectWorkflow):
     async def _report(self, report: ProfilingReport) -> None:
         summary = self.stamp(report.summary())
         call = ReportCall(owner=self.owner, report=report, request=self.observed)
-        await run_local_activity(ProfilingActivities.show, call, f"{summary.phase}: {first_line(summary.message)}")
+        await run_local_activity(ProfilingActivities.show, call, f"{summary.phase}: {gist(summary.message)}")
 
     async def give_up(self, cause: str) -> None:
         await self._report(ProfilingReport(goal=Goal.REFUSE, reason=Reason.INVALID, text=cause))

@@ -30,11 +30,11 @@ from slipway_operator.activities.rollout.plan.freeze import PlanActivities
 from slipway_operator.activities.rollout.status import StatusActivities
 from slipway_operator.core.overview import Overview, describe_stages
 from slipway_operator.core.plan import Outline
-from slipway_operator.core.status import Phase, Summary, child_workflow_id
-from slipway_operator.core.text import count, first_line
+from slipway_operator.core.status import Phase, Summary, child_workflow_id, explanation
+from slipway_operator.core.text import count, gist
 from slipway_operator.workflows import search
 from slipway_operator.workflows.base import CHANGED, ObjectWorkflow, history_is_long
-from slipway_operator.workflows.calls import detail_of, run_activity, run_local_activity, show_in_ui
+from slipway_operator.workflows.calls import detail_of, run_activity, run_local_activity
 
 
 @workflow.defn(name="Rollout")
@@ -93,7 +93,7 @@ class RolloutWorkflow(ObjectWorkflow):
         """None means that the stage was stopped. One that is terminated is run again, and then waits for a person."""
         while True:
             hook = self._outline.stage(index).hook
-            self._show(hook.beside if hook else index)
+            self._show(Overview(summary=Summary(phase=Phase.RUNNING), stage=hook.beside if hook else index))
             try:
                 return await self._follow_stage(
                     StageJob(owner=self.owner, outline=self._outline, stage=index, cursor=cursor)
@@ -138,14 +138,11 @@ class RolloutWorkflow(ObjectWorkflow):
             owner=self.owner, ending=ending, cluster=self._outline.cluster, outline=self._outline, last=self._last
         )
         if ending != "succeeded":
-            show_in_ui(
-                "Stopping",
-                f"Each node is released once no command runs on it.\nSee: slipway status {self.owner.argument}",
-            )
+            self.page.show("Stopping", "Each node is released once no command runs on it.")
         self._ending = await run_activity(EndActivities.finish, call, "Remove agents, cordons and locks")
         self.was_cancelled = self._ending.outcome in ("cancelled", "deleted")
         stages = describe_stages(self._outline, self._last, ended=True)
-        show_in_ui(self._ending.outcome.capitalize(), f"{self._ending.message}\n{stages}")
+        self.page.show(self._ending.outcome.capitalize(), f"{self._ending.message}\n{stages}", is_final=True)
 
     async def is_wanted(self, has_work: bool) -> bool:
         """The planning activity reads the request too, so asking here would only add a row to the timeline."""
@@ -155,24 +152,22 @@ class RolloutWorkflow(ObjectWorkflow):
     async def give_up(self, cause: str) -> None:
         summary, events = self.refusal(cause)
         call = ShowCall(owner=self.owner, overview=Overview(summary=summary, events=events))
-        await run_local_activity(StatusActivities.show, call, f"Failed: {first_line(cause)}")
+        await run_local_activity(StatusActivities.show, call, f"Failed: {gist(cause)}")
 
     @workflow.signal(dynamic=True)
     def on_milestone(self, label: str, payloads: Sequence[RawValue]) -> None:
-        """A stage names this signal after what happened, so that the timeline has a row that says so."""
+        """The signal is named after what happened, so that the timeline has a row that says so."""
         with suppress(IndexError, RuntimeError, ValueError):  # Anyone may send a signal by any name.
             overview = workflow.payload_converter().from_payload(payloads[0].payload, Overview)
             self._last = overview
-            self._show(overview.stage or 0)
+            self._show(overview)
 
-    def _show(self, index: int) -> None:
-        stages = self._outline.stages
-        now = self._last if self._last and self._last.stage == index else Overview(summary=Summary(), stage=index)
-        needs_person = now.summary.phase in (Phase.FAILED, Phase.PAUSED) or now.failed or now.summary.questions
-        news = f"{now.summary.message}\n" if needs_person else ""
-        show_in_ui(
-            f"{self._outline.goal}: stage {index + 1} of {len(stages)}", news + describe_stages(self._outline, now)
-        )
+    def _show(self, now: Overview) -> None:
+        summary = now.summary
+        headline = f"{self._outline.goal}: {summary.phase}, stage {(now.stage or 0) + 1} of {len(self._outline.stages)}"
+        stage = summary.stage_name
+        links = {f"The nodes of {stage}": child_workflow_id(self.owner, stage)} if stage else {}
+        self.page.show(headline, "\n".join([*explanation(summary), describe_stages(self._outline, now)]), links)
 
 
 def workflow_named(kind: str) -> type:

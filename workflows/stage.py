@@ -38,8 +38,8 @@ from slipway_operator.core.schedule import (
     WaveState,
     decide,
 )
-from slipway_operator.core.status import Question
-from slipway_operator.core.text import format_duration
+from slipway_operator.core.status import Phase, Question
+from slipway_operator.core.text import format_duration, gist
 from slipway_operator.workflows.base import (
     CHANGED,
     cancel_resource,
@@ -57,6 +57,7 @@ from slipway_operator.workflows.children import (
     NodeEnded,
     StatusDue,
 )
+from slipway_operator.workflows.page import UiPage
 from slipway_operator.workflows.status import StatusPublisher
 
 STAGE_FAILED = "StageFailed"
@@ -74,7 +75,8 @@ class StageWorkflow:
         )
         self._inbox = Inbox()
         self._children = Children(self._inbox)
-        self._status = StatusPublisher(job.owner, self._inbox, job.cursor.milestones)
+        self._page = UiPage(job.owner)
+        self._status = StatusPublisher(self._page, self._inbox, job.cursor.milestones)
 
     @workflow.signal(name=CHANGED)
     def on_changed(self, related: str = "") -> None:
@@ -86,16 +88,20 @@ class StageWorkflow:
 
     @workflow.run
     async def run(self, job: StageJob) -> StageResult:
+        with self._page.closing():
+            return await self._run()
+
+    async def _run(self) -> StageResult:
         try:
             finished = await outlast_cancellation(self._run_waves(), self._cancel_resource)
         except ActivityError as error:
             raise self._failure(cause_of(error)) from None
-        if finished and self._status.shown:
+        if finished and (last := self._status.shown):
+            self._page.show("Done", gist(last.summary.message), is_final=True)
             cursor = Cursor(needs_review=self._state.needs_review, pace=self._state.pace)
-            return StageResult(overview=self._status.shown, cursor=cursor)
+            return StageResult(overview=last.but(summary=last.summary.but(phase=Phase.SUCCEEDED)), cursor=cursor)
         if not self._state.controls.stop:
             raise self._failure(self._state.controls.lost)
-        await self._status.mark("stopped", always=True)
         await request_own_cancellation(self._about)
         raise asyncio.CancelledError
 
@@ -153,6 +159,7 @@ class StageWorkflow:
                 match event:
                     case Note() if event.node in state.in_flight:
                         state.in_flight[event.node] = event.in_full
+                        state.blocked = state.blocked | {event.node} if event.blocking else state.blocked - {event.node}
                     case NodeEnded(node, lost, seconds):
                         state.timed(seconds)
                         state.ended(node)
@@ -164,8 +171,6 @@ class StageWorkflow:
                         read_controls = True
                     case BudgetsRelaxed():
                         state.choice = None
-                    case StatusDue():
-                        self._status.overdue = True
             if read_controls:
                 await self._read_controls()
         state.history_full = history_is_long()
@@ -210,8 +215,11 @@ class StageWorkflow:
             room=ask.room,
             line=ask.line,
             policy=state.controls.policy,
+            tally=self._status.tally(state),
         )
         state.choice = await run_local_activity(ChoiceActivities.choose_nodes, call, "Choose by pods and budgets")
+        if call.tally:
+            self._status.tallied(call.tally, state.choice)
 
     async def _start(self, start: StartNodes) -> None:
         state = self._state
@@ -270,6 +278,7 @@ class StageWorkflow:
         workflow.continue_as_new(self._job.but(cursor=cursor))
 
     def _failure(self, cause: str) -> ApplicationError:
+        self._page.show("Failed", cause, is_final=True)
         return ApplicationError(cause, self._state.controls.fingerprint, type=STAGE_FAILED)
 
     def _wave(self, index: int) -> WaveRef:

@@ -27,7 +27,7 @@ from slipway_operator.core.kinds import LEASE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import annotate, annotations_of, timestamp
 from slipway_operator.core.status import Event, Phase, fingerprint
-from slipway_operator.core.text import first_line, format_duration
+from slipway_operator.core.text import format_duration, gist
 from slipway_operator.kube import events
 from slipway_operator.kube.waits import Subject, changes_to
 
@@ -132,7 +132,7 @@ class DeployActivities(Steps):
         await self.write_status(owner, obj, target=target)
         summary = status.rest_summary(owner, run, query.notes, role_is_ready=target.role_is_ready)
         if run.state != "none":
-            message = first_line(summary.message)
+            message = gist(summary.message)
             warning = summary.phase == Phase.FAILED
             event = Event(reason=f"Deploy{summary.phase}", message=message, warning=warning, occasion=run.token)
             await events.record(self.kube, owner, event)

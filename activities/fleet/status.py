@@ -10,7 +10,7 @@ from slipway_operator.core.model import Json
 from slipway_operator.core.objects import with_conditions
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.status import Event, Phase, Question, Summary, kstatus_conditions, new_condition
-from slipway_operator.core.text import count, first_line, format_duration, some
+from slipway_operator.core.text import count, format_duration, gist, some
 
 _MOST_LINES = 8
 _OVER = (ClusterState.APPLIED, ClusterState.SOAKING, ClusterState.SUCCEEDED, ClusterState.SKIPPED)
@@ -118,14 +118,14 @@ def in_a_word(cluster: ClusterStatus) -> str:
 
 def in_a_line(cluster: ClusterStatus) -> str:
     planned = cluster.plan if cluster.state == ClusterState.CHECKED else ""
-    return _note(cluster) or planned or first_line(cluster.message)
+    return _note(cluster) or planned or gist(cluster.message)
 
 
 def _note(cluster: ClusterStatus) -> str:
     if cluster.outage:
         return f"unreachable since {cluster.outage.since:%a %H:%M} UTC, and waited for: {cluster.outage.cause}"
     if cluster.failed:
-        return first_line(cluster.message)
+        return gist(cluster.message)
     if cluster.state == ClusterState.SOAKING:
         return f"healthy for {format_duration(timedelta(seconds=cluster.soaked_seconds))}"
     return f"waiting for {cluster.waiting_for}" if cluster.waiting_for else ""

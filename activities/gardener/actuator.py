@@ -18,7 +18,7 @@ from slipway_operator.core.kinds import ClusterRef, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import dig
 from slipway_operator.core.status import summary_of
-from slipway_operator.core.text import first_line
+from slipway_operator.core.text import gist
 from slipway_operator.kube.client import Kube
 
 LONGEST_MESSAGE = 4000
@@ -83,7 +83,7 @@ class Job:
         operation = self._operation
         percent = min(99, max(1, 100 * done // max(total, 1)))
         message = message[:LONGEST_MESSAGE]
-        description = f"{operation.verb.doing}: {first_line(message)}"
+        description = f"{operation.verb.doing}: {gist(message)}"
         shown = {"phase": operation.phase, "message": message, "waiting_for": waiting_for[:LONGEST_MESSAGE]}
         await publish(
             self.seed,

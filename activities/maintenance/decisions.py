@@ -26,12 +26,14 @@ def policy_status(policy: Json, verdict: PolicyVerdict, now: datetime) -> Json:
         status |= replacing(stored, memory.wire())
     if verdict.action in ("start", "sleep"):
         status["targetVersion"] = verdict.target or None
+    if verdict.last_check:
+        status["lastCheckTime"] = timestamp(verdict.last_check)
     if summary := verdict.summary:
         generation = verdict.generation or policy["metadata"]["generation"]
         status |= {
             "phase": summary.phase,
             "observedGeneration": generation,
-            "nextCheckTime": verdict.until and timestamp(verdict.until),
+            "nextCheckTime": (due := verdict.next_check or verdict.until) and timestamp(due),
             "conditions": with_conditions(policy, kstatus_conditions(summary, generation, verdict.reason), now),
         }
     return {"status": status}

@@ -15,7 +15,7 @@ from slipway_operator.activities.maintenance.standing import Setback
 from slipway_operator.core.model import Json
 from slipway_operator.core.objects import name_of
 from slipway_operator.core.status import Event, Phase, Summary
-from slipway_operator.core.text import first_line, some
+from slipway_operator.core.text import gist, some
 
 _EDITED = "an edit has changed how it would be planned"
 _FAILED = "it has failed without changing the node"
@@ -147,7 +147,7 @@ def _shown(at: Situation, child: Child, orders: Orders) -> PolicyVerdict:
     elif has_failed:
         phase = Phase.FAILED
         reason = "RolloutFailed"
-        lines = [f"{child.ref} failed: {first_line(theirs.message)}", *lines[not child.ending :]]
+        lines = [f"{child.ref} failed: {gist(theirs.message)}", *lines[not child.ending :]]
         lines.append("Nothing else starts until it is retried, skipped or cancelled.")
     elif at.problem:
         phase = Phase.FAILED

@@ -19,7 +19,7 @@ from slipway_operator.core.packages import Wanted
 from slipway_operator.core.policy import ControlAnnotations, Policy
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.status import PREFIX, ObservedStatus, user_annotations, with_options
-from slipway_operator.core.text import Duration, count
+from slipway_operator.core.text import Duration, count, format_duration
 from slipway_operator.core.versions import VersionOrMinor, suffix_of
 
 MAINTENANCE_POLICY = Kind(
@@ -69,6 +69,17 @@ class PolicySpec(Model):
     suspend: bool = Field(default=False, description="Start nothing, and pause the rollout in hand.")
     history_limit: int = Field(default=3, ge=0, le=100, description="How many finished rollouts to keep.")
     policy: Policy = Policy()
+
+    @property
+    def kept(self) -> str:
+        margin = self.renew_certificates_within
+        duties = {
+            f"Kubernetes at {self.kubernetes_version}": self.kubernetes_version,
+            f"packages up to date ({', '.join(self.packages)})": self.packages,
+            "nodes rebooted when they ask": self.reboot != "Never",
+            f"certificates good for {format_duration(margin or timedelta())}": margin,
+        }
+        return "; ".join(duty for duty, is_asked in duties.items() if is_asked)
 
 
 class Work(StrEnum):
@@ -209,6 +220,7 @@ class PolicyStatus(ObservedStatus, Memory):
     phase: str = ""
     active: str = Field(default="", description="The rollout or check in hand.")
     target_version: str = ""
+    last_check_time: str = ""
     next_check_time: str = ""
 
 
@@ -223,6 +235,21 @@ def spec_of(policy: Json, *, exact: bool = False) -> PolicySpec:
 
 def memory_of(policy: Json) -> Memory:
     return Memory.model_validate(dig(policy, "status", default={}))
+
+
+def facts_of(policy: Json) -> dict[str, str]:
+    """For `slipway status` and the Temporal UI."""
+    try:
+        kept = spec_of(policy).kept
+    except BadInput:
+        kept = ""
+    times = [dig(policy, "status", f"{which}CheckTime", default="").replace("T", " ") for which in ("last", "next")]
+    is_busy = dig(policy, "status", "active")
+    return {
+        "Keeps": kept,
+        "Last check": times[0] or "none yet",
+        "Next check": "after the work in hand" if is_busy else times[1],
+    }
 
 
 def certificate_expiry(policy: Json) -> float | None:

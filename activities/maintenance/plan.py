@@ -175,7 +175,17 @@ class _Agenda:
         else:
             self._memory = self._memory.but(apart=[])
             verdict = self._sleep(min(self._wake_at), closed=False)
-        return verdict.but(target=self._target, memory=self._memory)
+        return self._with_check_times(verdict).but(target=self._target, memory=self._memory)
+
+    def _with_check_times(self, verdict: PolicyVerdict) -> PolicyVerdict:
+        """The version is looked at each time. The nodes are asked only while the window is open."""
+        memory = self._memory
+        checks = {Work.PACKAGES: memory.packages, Work.REBOOT: memory.reboots, Work.RENEW: memory.certificates}
+        if not (asked := [last for work, last in checks.items() if self._intent.goal(work)]):
+            return verdict.but(last_check=self._at.now)
+        is_open, opens = window_state(self._options.window, self._options.time_zone, verdict.until or self._at.now)
+        last_check = max((last.time for last in asked if last), default=None)
+        return verdict.but(last_check=last_check, next_check=None if is_open else opens)
 
     @property
     def due(self) -> list[_Offer]:

@@ -80,5 +80,7 @@ class PolicyVerdict(Model):
     """The manifest of the child to start."""
     discard: list[Ref] = []
     until: datetime | None = None
+    last_check: datetime | None = None
+    next_check: datetime | None = None
     target: str = ""
     events: list[Event] = []

@@ -25,7 +25,7 @@ from slipway_operator.activities.maintenance.children import (
     steering,
 )
 from slipway_operator.activities.maintenance.following import may_change, needs_records
-from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, Work, memory_of
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, Intent, Work, facts_of, memory_of
 from slipway_operator.activities.maintenance.plan import Survey, decide_from_cluster
 from slipway_operator.activities.maintenance.rollbacks import is_open_rollback, nodes_rolling_back
 from slipway_operator.activities.maintenance.situation import PolicyVerdict, Situation
@@ -43,9 +43,11 @@ from slipway_operator.core.model import Json, Model
 from slipway_operator.core.nodes import essentials
 from slipway_operator.core.objects import annotations_of, dig, is_controlled_by, is_deleting, labels_of, merged, name_of
 from slipway_operator.core.rbac import CHOOSES_PROGRAMS, COMMANDS_POLICY
-from slipway_operator.core.status import PREFIX, fingerprint, summary_of
+from slipway_operator.core.status import PREFIX, explanation, fingerprint, summary_of
 from slipway_operator.core.versions import Version, is_minor
 from slipway_operator.kube.client import Kube
+
+_MOST_LINKED = 10
 
 
 async def read_situation(context: Context, policy: Json) -> Situation:
@@ -168,6 +170,8 @@ async def _latest_patch(context: Context, intent: Intent) -> Version | None:
 class Assessment(Model):
     verdict: PolicyVerdict
     fingerprint: str
+    rollouts: list[Ref] = []
+    """Those that it keeps, the newest first."""
 
 
 class VerdictCall(ResourceInput):
@@ -195,10 +199,14 @@ class PolicyActivities(Activities):
         if verdict is None:
             intent = Intent.of(policy, self.context.default_options)
             verdict = decide_from_cluster(situation, intent, await read_survey(self.context, call.owner, intent))
-        return Assessment(verdict=verdict, fingerprint=fingerprint(policy))
+        kept = sorted((each for each in situation.children if each.ref not in verdict.discard), key=lambda c: -c.number)
+        return Assessment(
+            verdict=verdict, fingerprint=fingerprint(policy), rollouts=[c.ref for c in kept[:_MOST_LINKED]]
+        )
 
     @activity.defn(name="policy-report")
-    async def report(self, call: VerdictCall) -> None:
+    async def report(self, call: VerdictCall) -> list[str]:
+        """Returns what the policy's page in the Temporal UI says."""
         verdict = call.verdict
         status = partial(decisions.policy_status, verdict=verdict, now=datetime.now(UTC))
         news = [event.but(occasion=call.fingerprint) for event in verdict.events]
@@ -207,6 +215,8 @@ class PolicyActivities(Activities):
         kept = memory_of(written) if written else None
         if kept and verdict.memory and kept.concluded == verdict.memory.concluded and kept != verdict.memory:
             raise NotYet(f"the CRD {MAINTENANCE_POLICY.qualified} drops part of the status; apply this release's CRDs")
+        facts = [f"{name}: {fact}" for name, fact in facts_of(written or {}).items() if fact]
+        return [*explanation(summary_of(written)), *facts] if written else []
 
     @activity.defn(name="policy-start")
     async def start(self, call: VerdictCall) -> None:

@@ -21,7 +21,7 @@ from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import changes, is_true, timestamp, with_conditions
 from slipway_operator.core.selectors import LabelSelector
 from slipway_operator.core.status import PREFIX, Event, Phase, Summary, new_condition
-from slipway_operator.core.text import count, first_line, format_duration, some
+from slipway_operator.core.text import count, format_duration, gist, some
 
 _MOST_PROBLEMS = 5
 _BUILT_IN = f"OpenShift's own config keeps CRI-O profiling on for every node of pool {WORKER}."
@@ -104,7 +104,7 @@ class ProfilingReport(Model):
             text = "This resource configures CRI-O profiling for no node."
         else:
             why = self.reason.value
-            text = first_line(self.text)
+            text = gist(self.text)
         generation = self.generation or obj["metadata"]["generation"]
         wanted = [
             new_condition("DebugEnabled", why == "Enabled", why, text, generation),

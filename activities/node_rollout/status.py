@@ -10,7 +10,7 @@ from slipway_operator.core.objects import dig, timestamp, with_conditions
 from slipway_operator.core.overview import Overview
 from slipway_operator.core.progress import NodeProgress
 from slipway_operator.core.status import Phase, kstatus_conditions, new_condition
-from slipway_operator.core.text import first_line
+from slipway_operator.core.text import gist
 
 
 def rollout_status(rollout: Json, overview: Overview, now: datetime, downloads: int = 0) -> Json:
@@ -40,7 +40,7 @@ def rollout_status(rollout: Json, overview: Overview, now: datetime, downloads: 
         "doneNodes": done,
         "failedNodes": overview.failed,
         "leftOut": summary.left_out or None,
-        "waitingFor": first_line(summary.waiting_for) or None,
+        "waitingFor": gist(summary.waiting_for) or None,
         "startTime": dig(rollout, "status", "startTime") or (None if refused else timestamp(now)),
         "completionTime": (dig(rollout, "status", "completionTime") or timestamp(now)) if summary.finished else None,
         "conditions": with_conditions(rollout, conditions, now),

@@ -18,7 +18,7 @@ from slipway_operator.core.health import NodeBaseline, decline
 from slipway_operator.core.kinds import NODE, Ref
 from slipway_operator.core.model import Json
 from slipway_operator.core.node_task import NODE_TASK, task_status
-from slipway_operator.core.objects import name_of
+from slipway_operator.core.objects import labels_of, name_of
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.progress import State
 from slipway_operator.core.status import fingerprint
@@ -26,6 +26,7 @@ from slipway_operator.core.steps import OnNode
 from slipway_operator.core.text import some
 
 _MOST_NAMED = 10
+STILL_CORDONED = "Still cordoned"
 
 Tell = Callable[[Json, dict[str, str]], Awaitable[None]]
 """Given the resource, and what each busy node is waited for."""
@@ -86,6 +87,25 @@ class CleanUp:
         kept = [Ref(kind=NODE, name=node) for node in await self._cordoned() & keep_cordoned] if keep_cordoned else []
         await kube.edit_each(kept, nodes.disown_cordon)
         await self._release_nodes(set(), set())
+
+    async def left_cordoned(self) -> list[str]:
+        """A sentence on the nodes that it has worked on, and that are cordoned after its end."""
+        worked_on = set()
+        with suppress(ValidationError):
+            records = progress_of_all(self._engine.kube, self._driver.record_kind, self._owner)
+            worked_on = {progress.node async for _, progress in records if progress.before}
+        cordoned = self._kube.each(NODE, fields="spec.unschedulable=true", metadata_only=True)
+        # One that another rollout has cordoned since is that one's to return.
+        kept = (
+            [name_of(node) async for node in cordoned if nodes.CORDONED_BY not in labels_of(node)] if worked_on else []
+        )
+        on_purpose = self._plan.left_cordoned() if self._plan else set()
+        causes = {"as the plan asks": on_purpose & worked_on, "since someone else cordoned it": worked_on - on_purpose}
+        return [
+            f"{STILL_CORDONED}, {cause}: {some(names, 20)}. To return it, run: kubectl uncordon {' '.join(names[:20])}"
+            for cause, among in causes.items()
+            if (names := sorted(among.intersection(kept)))
+        ]
 
     async def left_unwell(self) -> list[str]:
         """Sentences on the nodes that a cancellation, a skip or an override has let go less healthy than they were."""

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from temporalio import activity
 
 from slipway_operator.activities.context import Cluster
-from slipway_operator.activities.rollout.clean_up import CleanUp
+from slipway_operator.activities.rollout.clean_up import STILL_CORDONED, CleanUp
 from slipway_operator.activities.rollout.engine import Engine
 from slipway_operator.activities.rollout.hooks.commands import OpenHooks
 from slipway_operator.activities.rollout.hooks.jobs import remove_job_notes
@@ -89,7 +89,8 @@ class EndActivities:
             ]
             summary = summary.but(done=outline.size, left_out=left_out[:_MOST_LEFT_OUT])
         else:
-            released = "" if _OUT_OF_REACH in remarks else " Its nodes were uncordoned and unlocked."
+            how = "unlocked" if any(each.startswith(STILL_CORDONED) for each in remarks) else "uncordoned and unlocked"
+            released = "" if _OUT_OF_REACH in remarks else f" Its nodes were {how}."
             lines = [f"{call.ending.capitalize()}.{released}"]
         return summary.but(
             phase=_ENDINGS[call.ending],
@@ -120,6 +121,7 @@ class EndActivities:
             not_undone = await hooks.undo(call.cluster, succeeded=succeeded)
             await hooks.remove_jobs()
             await clean_up.remove_everything(plan.left_cordoned() if plan and succeeded else set())
+            remarks.extend(await clean_up.left_cordoned())
             remarks.extend([] if succeeded else await clean_up.left_prepared())
             remarks.extend(await clean_up.left_unwell())
 

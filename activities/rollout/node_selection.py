@@ -13,9 +13,11 @@ from slipway_operator.activities.rollout.engine import Engine, keep
 from slipway_operator.activities.rollout.node.agents import NODE_PRESENCE
 from slipway_operator.activities.rollout.node.drain import pods_on
 from slipway_operator.activities.rollout.node.run import now
-from slipway_operator.activities.rollout.payloads import BudgetsCall, ChoiceCall
+from slipway_operator.activities.rollout.payloads import BudgetsCall, ChoiceCall, ShowCall
 from slipway_operator.activities.rollout.plan.endless_drains import LIVE_PODS
+from slipway_operator.activities.rollout.status import StatusActivities
 from slipway_operator.core.kinds import BUDGET, POD
+from slipway_operator.core.overview import milestone
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.workloads import Budget, Choice, Evictions, Load, choose
 from slipway_operator.kube.waits import Subject
@@ -56,6 +58,14 @@ class ChoiceActivities:
 
     @activity.defn(name="choose-nodes")
     async def choose_nodes(self, call: ChoiceCall) -> Choice:
+        choice = await self._choose(call)
+        if call.tally and (overview := call.tally.after(choice)):
+            rows = [milestone(call.tally.shown, overview)]
+            news = ShowCall(owner=call.owner, overview=overview.but(events=[]), rows=rows)
+            await StatusActivities(self._engine).show(news)
+        return choice
+
+    async def _choose(self, call: ChoiceCall) -> Choice:
         plan = await self._engine.plan_to_work_by(call.owner)
         if plan is None:
             return choose(call.pending, [], call.room, dict.fromkeys(call.pending, Load()), {}, call.line)

@@ -6,7 +6,7 @@ from typing import Literal
 from slipway_operator.activities.requests import Cursor, ResourceInput
 from slipway_operator.core.kinds import ClusterRef
 from slipway_operator.core.model import Model
-from slipway_operator.core.overview import Overview
+from slipway_operator.core.overview import Overview, Tally
 from slipway_operator.core.plan import Outline, StepOutline
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import Decision, NodeState, Outcome
@@ -33,6 +33,8 @@ class PlanResult(Model):
 
 class ShowCall(ResourceInput):
     overview: Overview
+    rows: list[str] = []
+    """For the resource's timeline. Each also brings its page up to date."""
 
 
 class CleanUpCall(ResourceInput):
@@ -107,6 +109,8 @@ class ChoiceCall(ResourceInput):
     room: int
     line: Line | None = None
     policy: Policy
+    tally: Tally | None = None
+    """If it is given, the status that follows the choice is written too."""
 
 
 class BudgetsCall(ResourceInput):
@@ -162,6 +166,7 @@ class Note(Model):
     node: str
     text: str
     deadline: datetime | None = None
+    blocking: bool = False
 
     @property
     def in_full(self) -> str:

@@ -1,6 +1,7 @@
 """Writing how a rollout stands onto its resource."""
 
 from temporalio import activity
+from temporalio.service import RPCError, RPCStatusCode
 
 from slipway_operator.activities.requests import ResourceInput
 from slipway_operator.activities.rollout.engine import Engine
@@ -41,6 +42,7 @@ class StatusActivities:
             return remove_finalizer(current, driver.finalizer) if lets_go else {}
 
         await publish(self._kube, ref, summary, events=call.overview.events, along_with=finalizer)
+        await add_rows(call.but(overview=call.overview.but(summary=summary)))
         if summary.finished and ref.namespace:
             await self._kube.delete(plan_ref(self._context.namespace, ref))
 
@@ -54,7 +56,8 @@ class StatusActivities:
     async def show_summary(self, ref: Ref, last: Overview | None, summary: Summary, *news: Event) -> None:
         """Publish a summary while no node is in flight. `last` has the counts that the API's own status needs."""
         overview = (last or Overview(summary=summary)).but(summary=summary, running=0, events=list(news))
-        await self.show(ShowCall(owner=ref, overview=overview))
+        rows = [] if summary.finished else [f"waiting for {summary.waiting_for}"]
+        await self.show(ShowCall(owner=ref, overview=overview, rows=rows))
 
     async def show_wait(
         self, ref: Ref, last: Overview, owner: Json, waiting_for: str, message: str, questions: list[Question]
@@ -62,10 +65,26 @@ class StatusActivities:
         controls = Controls.of(owner)
         going = Phase.DELETING if controls.deleting else Phase.CANCELLING if controls.cancel else Phase.RUNNING
         summary = going_on_from(last, ref, controls.fingerprint).but(
-            phase=Phase.FAILED if questions else going, waiting_for=waiting_for, message=message, questions=questions
+            phase=Phase.FAILED if questions else going,
+            blocked=True,
+            waiting_for=waiting_for,
+            message=message,
+            questions=questions,
         )
         failures = [Event(reason="HookFailed", message=message, warning=True, occasion=q.token) for q in questions]
         await self.show_summary(ref, last, summary, *failures)
+
+
+async def add_rows(call: ShowCall) -> None:
+    """The UI labels a signal's row with its name, and nothing else. One that a stage sent would be a row there too."""
+    summary = call.overview.summary
+    brief = call.overview.but(events=[], summary=summary.but(questions=summary.questions[:1]))
+    for row in call.rows:
+        try:
+            await activity.client().get_workflow_handle(call.owner.workflow_id).signal(row[:200], brief)
+        except RPCError as error:
+            if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):  # Gone, or full.
+                raise
 
 
 def going_on_from(last: Overview, ref: Ref, observed: str) -> Summary:

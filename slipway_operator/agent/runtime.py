@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import shlex
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import PurePosixPath
@@ -15,7 +14,7 @@ from slipway_operator.agent.host import Host
 from slipway_operator.agent.work import ActionFailed, Work
 from slipway_operator.core.model import Model
 from slipway_operator.core.objects import dig
-from slipway_operator.core.text import last_lines
+from slipway_operator.core.text import as_typed, last_lines
 
 _CANNOT_EXECUTE = 126
 _NOT_FOUND = 127
@@ -126,5 +125,5 @@ async def _say(host: Host, program: str, *arguments: str) -> str:
     code, output = await host.execute([program, *arguments])
     if code:
         kind = LacksLibraries if re.search("shared libraries|symbol lookup|GLIBC_", output) else ActionFailed
-        raise kind(last_lines(output, 1, 300) or f"`{shlex.join(arguments)}` exited with code {code}")
+        raise kind(last_lines(output, 1, 300) or f"`{as_typed(arguments)}` exited with code {code}")
     return output

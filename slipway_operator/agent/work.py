@@ -1,7 +1,6 @@
 """One attempt at one step. An action may be run again from its start at any time; its commands never are."""
 
 import asyncio
-import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
@@ -10,6 +9,7 @@ from slipway_operator.agent.host import STATE, Host
 from slipway_operator.agent.journal import Entry, Journal, open_intents
 from slipway_operator.core.node_task import Action, NodeTaskSpec
 from slipway_operator.core.objects import digest
+from slipway_operator.core.text import as_typed
 
 _PROPERTIES = "LoadState,ActiveState,SubState,Result,ExecMainCode,ExecMainStatus"
 _KILLED_BY_SIGNAL = ("2", "3")
@@ -19,6 +19,8 @@ Check = Callable[[], Awaitable[bool]]
 Tell = Callable[[str], None]
 """Says what an action is waiting for, in words that follow "waiting for". It returns at once, and may be lost."""
 _UID_LENGTH = 36
+
+_LONGEST_COMMAND = 800
 
 
 class Unit:
@@ -36,7 +38,7 @@ class Unit:
             [
                 "systemd-run",
                 f"--unit={self.name}",
-                f"--description={shlex.join(argv)[:200]}",
+                f"--description={as_typed(argv)[:200]}",
                 "--service-type=oneshot",
                 "--remain-after-exit",
                 "--quiet",
@@ -170,7 +172,7 @@ class Work:
         """Run a program that changes nothing, and return what it printed."""
         code, output = await self.host.execute(argv)
         if code:
-            raise ActionFailed(f"`{shlex.join(argv)}` exited with code {code}", exit_code=code, output=output)
+            raise ActionFailed(f"`{as_typed(argv)}` exited with code {code}", exit_code=code, output=output)
         return output.strip()
 
     async def run(self, command: str, argv: Sequence[str], *, took_effect: Check | None = None) -> str:
@@ -194,7 +196,9 @@ class Work:
             last = await self._finish(intent, took_effect)
         output = Unit(self.host, last.unit).output()
         self.output += output
-        shown = f"`{shlex.join(last.argv)[:200]}`"
+        typed = as_typed(last.argv)
+        # Part of a command must not look like one to paste.
+        shown = f"`{typed}`" if len(typed) <= _LONGEST_COMMAND else f"the long command of {last.argv[0]}"
         if last.exit_code is None:
             message = f"{shown} was interrupted and its outcome is unknown; check the node before a retry"
             raise ActionFailed(message, output=output)

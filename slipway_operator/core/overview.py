@@ -1,5 +1,6 @@
 """How a whole rollout is going, in words for people and in counts for its API's status fields."""
 
+from dataclasses import replace
 from math import ceil
 
 from slipway_operator.core.controls import how_to_override
@@ -7,13 +8,15 @@ from slipway_operator.core.model import Model
 from slipway_operator.core.plan import HookSide, Outline
 from slipway_operator.core.policy import WIDEST
 from slipway_operator.core.progress import State
-from slipway_operator.core.schedule import Wait, WaveRef, WaveState
+from slipway_operator.core.schedule import StartNodes, Wait, WaveRef, WaveState, decide, window_wait
 from slipway_operator.core.status import Event, Phase, Summary
-from slipway_operator.core.text import count, first_line, some
+from slipway_operator.core.text import count, first_line, first_sentence, gist, some
+from slipway_operator.core.workloads import Choice
 
 EDITED = "A planned field was edited after the plan was frozen. The edit is ignored; cancel and create a new one."
 EDITED_LATE = "It was edited after it had ended, and it runs only once. The edit is not applied; create a new one."
 _MOST_EVENTS = 20
+_LONGEST_NOTE = 1000
 
 
 class Overview(Model):
@@ -30,9 +33,26 @@ class Overview(Model):
     def differs_only_in_tally(self, other: "Overview") -> bool:
         def essence(overview: Overview) -> object:
             summary = overview.summary
-            return summary.phase, summary.questions, summary.observed, overview.stage, overview.paused, overview.events
+            told = summary.phase, summary.blocked, summary.questions, summary.observed
+            return told, overview.stage, overview.paused, overview.events
 
         return essence(self) == essence(other)
+
+
+class Tally(Model):
+    """What it takes to foresee the status that follows a choice of nodes."""
+
+    state: WaveState
+    shown: Overview
+
+    def after(self, choice: Choice) -> Overview | None:
+        """None unless the counts change, and nothing else does."""
+        state = replace(self.state, nodes={**self.state.nodes}, in_flight={**self.state.in_flight}, choice=choice)
+        if isinstance(action := decide(state), StartNodes):
+            state.started(action)
+            action = decide(state)
+        overview = overview_of(state, action if isinstance(action, Wait) else Wait())
+        return overview if overview != self.shown and overview.differs_only_in_tally(self.shown) else None
 
 
 def overview_of(state: WaveState, wait: Wait) -> Overview:
@@ -45,10 +65,10 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
     # A budget gets its room back from the nodes in flight, so whatever holds one of those is the cause.
     cause = "" if wait.budgets and first_note else wait.reason
     tally = f"{done} of {count(at.stage.size, 'node')} done in {at.stage.name}"
-    in_hand = {"working on": state.placed, "preparing": state.preparing, "prepared and in service:": state.prepared}
+    in_hand = {"working on": state.placed, "next:": [*state.preparing, *state.prepared]}
     tally += "".join(f"; {what} {some(nodes)}" for what, nodes in in_hand.items() if nodes)
     tally += "; no other was started." if wait.halted and not state.in_flight else "."
-    failures = [failed[0].message, *(first_line(node.message) for node in failed[1:4])] if failed else []
+    failures = [failed[0].message, *(gist(node.message) for node in failed[1:4])] if failed else []
     warnings = {"InvalidOptions": controls.problem, "PlanEdited": EDITED if controls.edited else ""}
     lines = [*failures, tally] if wait.halted else [tally, *failures]
     lines += [f"{node}: waiting for {note}" for node, note in notes.items()][:3]
@@ -61,9 +81,11 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
         for node in failed[:_MOST_EVENTS]
     ]
     events += [Event(reason="ApprovalNeeded", message=wait.reason)] if _asks_approval(wait) else []
+    is_blocked = bool(state.blocked or (wait.budgets and not state.placed))
     summary = Summary(
         phase=_phase(state, wait),
-        waiting_for=cause or first_note[:300] or some(state.placed or state.in_flight),
+        blocked=is_blocked,
+        waiting_for=cause or first_note[:_LONGEST_NOTE] or some(state.placed or state.in_flight),
         message="\n".join(lines),
         done=done + sum(earlier.size for earlier in at.outline.stages[: at.stage_index]),
         total=at.outline.size,
@@ -73,7 +95,7 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
         stage_name=at.stage.name,
         stage_done=done,
         stage_nodes=at.stage.size,
-        seconds_left=_seconds_left(state),
+        seconds_left=0 if is_blocked or not controls.window_open else _seconds_left(state),
         questions=wait.questions[:WIDEST],
         workflow_id=at.owner.workflow_id,
         observed=controls.fingerprint,
@@ -84,7 +106,7 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
         paused=controls.paused,
         stages=len(at.outline.stages),
         stage=at.stage_index,
-        running=len({*state.in_flight, *paused}),
+        running=len({*(state.placed or state.in_flight), *paused}),
         done=done,
         failed=len(failed),
         events=events,
@@ -104,7 +126,7 @@ def _counted_beside(overview: Overview, outline: Outline, hook: HookSide) -> Ove
 def describe_stages(outline: Outline, last: Overview | None, *, ended: bool = False) -> str:
     """A line for each stage, with how many of its nodes are done."""
     current = last.stage if last and last.stage is not None else 0
-    in_hand = last.summary.phase.lower() if last and last.summary.phase in (Phase.FAILED, Phase.PAUSED) else "running"
+    in_hand = last.summary.phase.lower() if last and last.summary.phase in (Phase.FAILED, Phase.PAUSED) else "in hand"
     lines = []
     for index, stage in enumerate(outline.stages):
         done = stage.size if index < current else last.done if last and index == current else 0
@@ -116,12 +138,15 @@ def describe_stages(outline: Outline, last: Overview | None, *, ended: bool = Fa
 
 
 def milestone(before: Overview | None, now: Overview) -> str:
-    """What has come to need a person, in a few words."""
+    """What is new, in a few words."""
     asked = before.summary.questions if before else []
     new = [question for question in now.summary.questions if question not in asked]
     if failed := [question.node for question in new if question.answer == "retry"]:
         return f"{some(failed, 3)} failed"
-    return f"waiting for {now.summary.waiting_for}" if new else ""
+    if new or now.summary.blocked or not (now.running or now.done == now.summary.stage_nodes):
+        cause = first_sentence(now.summary.waiting_for)
+        return f"waiting for {cause}" if cause else now.summary.phase.lower()
+    return first_line(now.summary.message).removesuffix(".")
 
 
 def _seconds_left(state: WaveState) -> int:
@@ -154,6 +179,13 @@ def _advice(state: WaveState, wait: Wait) -> list[str]:
         lines.append(f"To go on, run: slipway approve {name}")
     if state.controls.paused:
         lines.append(f"To go on, run: slipway resume {name}")
+    if wait.reason == window_wait(state.controls):
+        lines.append(f"To go on now, run: slipway set {name} --window ''")
+    if wait.budgets and not state.placed:
+        lines.append("To see what each budget lacks, run: kubectl get poddisruptionbudgets --all-namespaces")
+    is_advised = any("run: " in note for note in state.in_flight.values())
+    if (state.blocked or (wait.budgets and not state.placed)) and not (state.failed or is_advised):
+        lines.append(f"To give up, run: slipway cancel {name}")
     if state.at.stage.is_trial and (state.failed or not state.nodes):
         lines.append(f"To go back and lose no write, run: slipway rollback {name} --control-plane --cancel")
     return lines

@@ -96,6 +96,8 @@ class WaveState:
     """What the workloads allow. None until they are asked, and again when that may have changed."""
     pace: float = 0
     """The seconds that a node has lately taken."""
+    blocked: set[str] = field(default_factory=set)
+    """The nodes in flight that wait for what may never come by itself."""
 
     @property
     def failed(self) -> list[NodeState]:
@@ -133,6 +135,7 @@ class WaveState:
 
     def ended(self, node: NodeState) -> None:
         del self.in_flight[node.node]
+        self.blocked.discard(node.node)
         self.choice = None
         self.nodes[node.node] = node
         if node.over:

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, ValidationError
 from slipway_operator.core.kinds import Ref
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotate, annotations_of, digest, fit, is_deleting
-from slipway_operator.core.text import first_line
+from slipway_operator.core.text import gist
 
 PREFIX = "slipway.dev/"
 STATUS = PREFIX + "status"
@@ -80,6 +80,15 @@ class Summary(Model):
 
     def patch(self) -> Json:
         return annotate({STATUS: json.dumps({"phase": self.phase, **self.wire()}, separators=(",", ":"))})
+
+
+def explanation(summary: Summary) -> list[str]:
+    """What `slipway status` and the Temporal UI say under the headline."""
+    waiting = summary.waiting_for.split(": ", 1)[-1]
+    already_said = f"waiting for {waiting}" in " ".join(summary.message.split())
+    lines = [f"Waiting for {summary.waiting_for}"] if waiting and not already_said else []
+    lines += summary.message.splitlines()
+    return lines + ([f"Retrying: {summary.retrying}"] if summary.retrying else [])
 
 
 def summary_of(obj: Json) -> Summary:
@@ -175,7 +184,7 @@ LeftOut = Annotated[list[str], Field(description="The nodes that were skipped, o
 def kstatus_conditions(summary: Summary, generation: int, reason: str = "") -> list[Json]:
     """Exactly one is true: to kstatus, a resource that is neither reconciling nor stalled is healthy."""
     true = RECONCILING
-    message = first_line(summary.message)
+    message = gist(summary.message)
     if summary.edited:
         true = STALLED
         reason = "Edited"

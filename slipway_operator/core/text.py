@@ -1,6 +1,7 @@
 """Durations and lists as people write and read them."""
 
 import re
+import shlex
 from collections.abc import Iterable
 from datetime import timedelta
 from itertools import takewhile
@@ -88,6 +89,18 @@ def gist(text: str) -> str:
 def first_sentence(text: str) -> str:
     """A message says first what is wrong, and then what to do."""
     return re.split(r"(?<=\.) (?=[A-Z])", gist(text), maxsplit=1)[0]
+
+
+def as_typed(argv: Iterable[str]) -> str:
+    """On one line, for a shell to take word for word. What cannot be seen is spelt out, and so cannot hide."""
+
+    def spelt(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        escaped = (c.encode("unicode_escape").decode() if c == "\\" or not c.isprintable() else c for c in word)
+        return "$'" + "".join(escaped).replace("'", r"\'") + "'"
+
+    return " ".join(map(spelt, argv))
 
 
 def printable(text: str) -> str:

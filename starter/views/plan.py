@@ -1,6 +1,5 @@
 """A rollout's plan, and a FleetRollout's, as a person reviews them."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from slipway_operator.activities.fleet import releases
@@ -14,7 +13,7 @@ from slipway_operator.core.plan import DIFFERENCES, Outline, Plan, Wave
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.schedule import WaveRef
 from slipway_operator.core.steps import OnNode, Step
-from slipway_operator.core.text import count, format_duration
+from slipway_operator.core.text import as_typed, count, format_duration
 from slipway_operator.core.versions import Version
 from slipway_operator.starter.views.text import table
 from slipway_operator.starter.views.verdict import commands_of, verdict_lines
@@ -60,7 +59,7 @@ def _title(step: Step) -> str:
     """kubeadm's flags change what it does, so they are shown."""
     if not (isinstance(step, OnNode) and step.action == KubeadmUpgrade.name):
         return step.title
-    return shlex.join(["kubeadm", *KubeadmUpgrade.model_validate(step.arguments).argv("CONFIG", "PATCHES")[1:]])
+    return as_typed(["kubeadm", *KubeadmUpgrade.model_validate(step.arguments).argv("CONFIG", "PATCHES")[1:]])
 
 
 def _folded(blocks: Mapping[str, list[str]]) -> Iterator[str]:

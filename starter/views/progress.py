@@ -20,16 +20,15 @@ from rich.text import Text
 from slipway_operator.activities.notifications import standstill
 from slipway_operator.core.objects import OWNER_UID, is_deleting
 from slipway_operator.core.progress import State, progress_of
-from slipway_operator.core.status import Phase, Summary
+from slipway_operator.core.status import Phase, Summary, explanation
 from slipway_operator.core.text import printable
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.kube.watch import Informer, watch_objects
 from slipway_operator.starter.flags import Format
-from slipway_operator.starter.resources import Resource
+from slipway_operator.starter.resources import Resource, still_cordoned
 from slipway_operator.starter.views.status import (
     NODE_HEADINGS,
     NodeRow,
-    explanation,
     headline,
     most_telling,
     resource_json,
@@ -85,7 +84,11 @@ class PlainLines(Display):
         if not resource.is_current and not summary.retrying:
             return
         moving = summary.phase == Phase.RUNNING and not (summary.questions or summary.retrying)
-        details = [] if moving and resource.served.rollout and _repeats_nodes(summary, rows) else explanation(resource)
+        details = (
+            []
+            if moving and resource.served.rollout and _repeats_nodes(summary, rows)
+            else explanation(resource.summary)
+        )
         news = summary.phase, summary.done * 100 // (summary.total or 1), details
         if news != self._told:
             self._told = news
@@ -130,7 +133,9 @@ class Screen(Display):
         head = Table.grid(padding=(0, 2))
         bar = ProgressBar(summary.total, summary.done, width=24, complete_style="cyan") if summary.total else ""
         head.add_row(Text(headline(resource), "bold"), bar)
-        text = Text(printable("\n".join(explanation(resource) if resource.is_current else ["Waiting for a worker"])))
+        text = Text(
+            printable("\n".join(explanation(resource.summary) if resource.is_current else ["Waiting for a worker"]))
+        )
         nodes = Table(box=None, pad_edge=False, expand=True)
         for heading in NODE_HEADINGS:
             nodes.add_column(heading, no_wrap=True, overflow="ellipsis", ratio=1 if heading == "DETAIL" else None)
@@ -163,7 +168,8 @@ async def follow_all(
             endings.append(await Follower(resource, display_for(output), attended=attended).run())
         except asyncio.CancelledError:
             if not attended:
-                warn(f"It goes on without you. To follow it again: slipway watch {resource.ref.argument}")
+                again = f"To follow it again: slipway watch {resource.ref.argument}"
+                warn("\n".join([f"{resource.ref} goes on without you.", *await still_cordoned([resource]), again]))
             raise
     if any(ending != hoped for ending in endings):
         raise typer.Exit(1)

@@ -15,12 +15,14 @@ from slipway_operator.core.decisions import LoggedDecision, decisions_of
 from slipway_operator.core.errors import BadInput, did_you_mean
 from slipway_operator.core.kinds import EVENT
 from slipway_operator.core.model import Model
+from slipway_operator.core.plan import Stage
 from slipway_operator.core.progress import NodeProgress, State
+from slipway_operator.core.status import explanation
 from slipway_operator.core.text import count, printable
 from slipway_operator.kube.errors import KubeError
 from slipway_operator.starter.resources import Resource
 from slipway_operator.starter.views.plan import checked_lines, plan_lines
-from slipway_operator.starter.views.status import awaited, cluster_lines, explanation, headline
+from slipway_operator.starter.views.status import awaited, cluster_lines, headline
 from slipway_operator.starter.views.text import clock, roughly
 
 _STYLE = """
@@ -44,7 +46,8 @@ i, b { background: #6e7781 } b { color: #fff; padding: 0 .4rem; margin-right: .4
 .skipped, .stopped { background: #9a6700 } .trouble { color: #cf222e; font-weight: 600 }
 section { border-left: 4px solid #cf222e; padding-left: .75rem; margin: .75rem 0 }
 @media screen and (max-width: 40rem) {
-  li, summary, .axis { grid-template-columns: 1fr max-content } li { border-top: 1px solid #eff2f5 }
+  summary, .axis { grid-template-columns: 1fr max-content }
+  li { grid-template-columns: 1fr; border-top: 1px solid #eff2f5 }
   li time, li pre, .track, .axis div { grid-column: 1 / -1 } .track { grid-row: 2 } li time { font-size: .75rem }
 }
 @media print {
@@ -94,6 +97,10 @@ class History:
     """In the order in which they began."""
     decisions: list[LoggedDecision] = field(default_factory=list)
     evicted: dict[str, list[str]] = field(default_factory=dict)
+    cancelled: dict[str, str] = field(default_factory=dict)
+    """The nodes that were cancelled midway, each with where it stood."""
+    reached: set[tuple[str, str]] = field(default_factory=set)
+    """Each stage and node that has begun."""
 
     def lines(self) -> list[str]:
         timed = [(step.start, step.text()) for step in self.steps]
@@ -113,6 +120,10 @@ async def history_of(resource: Resource, nodes: Sequence[str] = ()) -> History:
         begun.add(progress.node)
         if not nodes or progress.node in nodes:
             history.steps += _steps(progress)
+            history.reached |= {(progress.stage, progress.node)} if progress.started_at or progress.log else set()
+            if progress.state == State.CANCELLED and progress.started_at:
+                undone = ", ".join(progress.titles[progress.step :]) or "its release"
+                history.cancelled[progress.node] = f"in {progress.stage}. Not done: {undone}."
             if progress.evicted:
                 history.evicted.setdefault(progress.node, []).extend(progress.evicted)
     if unknown := set(nodes) - begun:
@@ -175,7 +186,6 @@ async def report_on(resource: Resource) -> str:
         events = "\n".join(event.text() for event in await events_of(resource))
     except KubeError as error:
         events = f"Not available: {error}"
-    checks = {stage.name for stage in plan.stages if stage.non_disruptive} if plan else set()
     cluster = str(resource.context.kube.credentials.choice)
     appendices = {"Plan": planned}
     if resource.ref.kind == FLEET_ROLLOUT:
@@ -183,13 +193,14 @@ async def report_on(resource: Resource) -> str:
             "Clusters": "\n".join(cluster_lines(resource.obj)),
             "Plan": "\n".join(checked_lines(resource.obj)),
         }
-    return page_of(resource, await history_of(resource), cluster, checks, appendices | {"Events": events})
+    return page_of(
+        resource, await history_of(resource), cluster, plan.stages if plan else [], appendices | {"Events": events}
+    )
 
 
 def page_of(
-    resource: Resource, history: History, cluster: str, checks: Collection[str], appendices: dict[str, str]
+    resource: Resource, history: History, cluster: str, stages: Sequence[Stage], appendices: dict[str, str]
 ) -> str:
-    """`checks` are the stages that disturb no node."""
     now = datetime.now(UTC)
     page = Element("html", lang="en")
     head = _add(page, "head")
@@ -200,13 +211,14 @@ def page_of(
     _add(head, "title", headline(resource))
     _add(head, "style", _STYLE)
     _add(body, "h1", headline(resource))
-    if lines := explanation(resource):
+    if lines := explanation(resource.summary):
         _add(body, "pre", "\n".join(lines))
     _definitions(body, _facts(resource, history, cluster, now))
-    by_node = _in_order_of_work(history.steps, checks)
+    by_node = _in_order_of_work(history.steps, {stage.name for stage in stages if stage.non_disruptive})
     _failures(body, history.steps, by_node)
+    _unfinished(body, history, stages, has_ended=resource.summary.finished)
     _decisions(body, history.decisions)
-    _timeline(body, history.steps, by_node, now)
+    _timeline(body, history, by_node, now)
     if history.evicted:
         _add(body, "h2", "Evicted pods")
         _definitions(body, {node: ", ".join(history.evicted.get(node, [])) for node in by_node})
@@ -263,6 +275,16 @@ def _failures(body: Element, steps: Sequence[HistoryEntry], by_node: dict[str, l
             _add(section, "pre", step.detail)
 
 
+def _unfinished(body: Element, history: History, stages: Sequence[Stage], *, has_ended: bool) -> None:
+    if history.cancelled:
+        _add(body, "h2", "Cancelled midway")
+        _definitions(body, history.cancelled)
+    left = {stage.name: [node for node in stage.nodes if (stage.name, node) not in history.reached] for stage in stages}
+    if any(left.values()):
+        _add(body, "h2", "Never reached" if has_ended else "Not reached yet")
+        _definitions(body, {stage: ", ".join(nodes) for stage, nodes in left.items()})
+
+
 def _decisions(body: Element, decisions: Sequence[LoggedDecision]) -> None:
     if not decisions:
         return
@@ -279,10 +301,8 @@ def _span(steps: Sequence[HistoryEntry], now: datetime) -> timedelta:
     return max(max(step.end or now for step in steps) - steps[0].start, timedelta(milliseconds=1))
 
 
-def _timeline(
-    body: Element, steps: Sequence[HistoryEntry], by_node: dict[str, list[HistoryEntry]], now: datetime
-) -> None:
-    if not steps:
+def _timeline(body: Element, history: History, by_node: dict[str, list[HistoryEntry]], now: datetime) -> None:
+    if not (steps := history.steps):
         return
     start = steps[0].start
     span = _span(steps, now)
@@ -296,10 +316,11 @@ def _timeline(
         _add(axis, "span", clock(moment))
     for node, own in by_node.items():
         failures = sum(step.result == "failed" for step in own)
-        details = _add(body, "details", **({"open": ""} if failures else {}))
+        remarks = [count(failures, "failure")] * bool(failures) + ["cancelled"] * (node in history.cancelled)
+        details = _add(body, "details", **({"open": ""} if remarks else {}))
         line = _add(details, "summary")
-        name = f"{node} ({count(failures, 'failure')})" if failures else node
-        _add(line, "span", name, class_="trouble" if failures else "")
+        name = f"{node} ({', '.join(remarks)})" if remarks else node
+        _add(line, "span", name, class_="trouble" if remarks else "")
         track = _add(line, "span", class_="track")
         _add(line, "small", roughly(sum(((step.end or now) - step.start for step in own), timedelta())))
         rows = _add(details, "ol")

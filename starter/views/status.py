@@ -10,16 +10,19 @@ from pydantic_core import to_jsonable_python
 from slipway_operator.activities.fleet.models import FLEET_ROLLOUT
 from slipway_operator.activities.fleet.promotion import Promotion
 from slipway_operator.activities.fleet.status import in_a_line, in_a_word
+from slipway_operator.activities.maintenance.models import MAINTENANCE_POLICY, facts_of
 from slipway_operator.activities.rollout.visit.report import packages_in_brief
 from slipway_operator.core.model import Json
+from slipway_operator.core.objects import dig
 from slipway_operator.core.progress import NodeProgress, State, progress_of
-from slipway_operator.core.status import Phase
+from slipway_operator.core.status import Phase, explanation
 from slipway_operator.core.text import count, first_sentence, gist, printable
 from slipway_operator.starter.resources import Resource
 from slipway_operator.starter.views.text import clock, roughly, table
 
 _URGENCY = (State.FAILED, State.RUNNING, State.PAUSED, State.PREPARED, State.WAITING)
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
+_CHECK_TIMES = ("lastCheckTime", "nextCheckTime")
 NODE_HEADINGS = ("NODE", "STAGE", "STATE", "STEP", "TIME", "DETAIL")
 
 
@@ -100,6 +103,7 @@ def resource_json(resource: Resource) -> Json:
         "created": resource.obj["metadata"]["creationTimestamp"],
         "current": resource.is_current,
         **resource.summary.model_dump(mode="json", exclude={"observed", "settled"}),
+        **({key: dig(resource.obj, "status", key) for key in _CHECK_TIMES} if ref.kind == MAINTENANCE_POLICY else {}),
         **({"clusters": clusters_json(resource.obj)} if ref.kind == FLEET_ROLLOUT else {}),
     }
 
@@ -141,7 +145,7 @@ def _extent(resource: Resource) -> list[str]:
     stage = [f"stage {summary.stage} of {summary.stages}"] if summary.stage and summary.stages > 1 else []
     if resource.ref.kind == FLEET_ROLLOUT:
         return [*stage, f"{summary.done} of {count(summary.total, 'cluster')} done"]
-    going = summary.seconds_left and summary.phase == Phase.RUNNING and not summary.questions
+    going = summary.seconds_left and summary.phase == Phase.RUNNING and not (summary.questions or summary.retrying)
     left = [f"about {roughly(_rounded(summary.seconds_left))} left"] if going else []
     if summary.nodes == summary.total:
         return [*stage, f"{summary.done} of {count(summary.nodes, 'node')} done", *left]
@@ -156,28 +160,21 @@ def _rounded(seconds: int) -> timedelta:
     return timedelta(minutes=round(seconds / 60)) if seconds > 120 else timedelta(seconds=seconds)
 
 
-def explanation(resource: Resource) -> list[str]:
-    summary = resource.summary
-    waiting = summary.waiting_for.split(": ", 1)[-1]
-    already_said = f"waiting for {waiting}" in " ".join(summary.message.split())
-    lines = [f"Waiting for {summary.waiting_for}"] if waiting and not already_said else []
-    lines += summary.message.splitlines()
-    return lines + ([f"Retrying: {summary.retrying}"] if summary.retrying else [])
-
-
 def unheard(resource: Resource) -> str:
     what = "the latest change to " if resource.summary.workflow_id else ""
     return f"No worker has picked up {what}{resource.ref} yet. If that lasts, run: slipway doctor"
 
 
 def status_lines(resource: Resource, rows: list[NodeRow], most: int) -> list[str]:
-    lines = [headline(resource), *(f"  {line}" for line in explanation(resource))]
+    lines = [headline(resource), *(f"  {line}" for line in explanation(resource.summary))]
     lines += [] if resource.is_current else [f"  {unheard(resource)}"]
     facts = [
         ("Age:", _age(resource)),
         ("Namespace:", resource.ref.namespace),
         ("Workflow:", resource.summary.workflow_id),
     ]
+    if resource.ref.kind == MAINTENANCE_POLICY:
+        facts[:0] = [(f"{name}:", fact) for name, fact in facts_of(resource.obj).items()]
     lines += ["", *table([fact for fact in facts if fact[1]])]
     if resource.ref.kind == FLEET_ROLLOUT and (clusters := cluster_lines(resource.obj)):
         lines += ["", *clusters]

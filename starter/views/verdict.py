@@ -1,6 +1,5 @@
 """The screen with which a plan begins: what changes, what blocks, what is at risk, the drains and the duration."""
 
-import shlex
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from itertools import zip_longest
@@ -18,7 +17,7 @@ from slipway_operator.core.packages import FetchPackages, InstallPackages
 from slipway_operator.core.plan import CANARY, DIFFERENCES, Outline, Plan, Stage
 from slipway_operator.core.schedule import WaveRef
 from slipway_operator.core.steps import Drain, HealthGate, OnNode, RunJob, Step, Uncordon
-from slipway_operator.core.text import count, first_sentence
+from slipway_operator.core.text import as_typed, count, first_sentence
 from slipway_operator.core.versions import Version
 from slipway_operator.starter.views.text import roughly
 
@@ -89,12 +88,12 @@ def verdict_lines(plan: Plan) -> list[str]:
 
 def commands_of(step: Step) -> list[str]:
     """What a step or a hook that a person wrote will run, quoted as a shell would need it."""
-    return ["to undo it, " * bool(index) + _as_typed(each) for index, each in enumerate(written_in(step))]
+    return ["to undo it, " * bool(index) + _with_its_place(each) for index, each in enumerate(written_in(step))]
 
 
-def _as_typed(command: Json) -> str:
+def _with_its_place(command: Json) -> str:
     place = f"in a Job of {command['job']['image']}" if command.get("job") else "as root"
-    return f"{place}: {shlex.join(command['command'])}"
+    return f"{place}: {as_typed(command['command'])}"
 
 
 def _distinct(lines: Iterable[str]) -> list[str]:

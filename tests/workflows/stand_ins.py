@@ -28,6 +28,7 @@ from slipway_operator.activities.rollout.payloads import (
     UnlockCall,
     WaveCall,
 )
+from slipway_operator.activities.rollout.status import add_rows
 from slipway_operator.core.commands import HookCommand, OnceHook
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.decisions import LoggedDecision, subject_of
@@ -171,6 +172,7 @@ class StandIns:
     @activity.defn(name="show-progress")
     async def stand_in_show(self, call: ShowCall) -> None:
         self.summary = call.overview.summary
+        await add_rows(call)
 
     @activity.defn(name="lock-node")
     async def stand_in_lock(self, call: LockCall) -> NodeState:

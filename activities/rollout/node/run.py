@@ -304,7 +304,7 @@ class _ProgressReporter:
     async def _publish(self, reason: WaitReason, deadline: datetime | None) -> None:
         run = self._run
         self._told = True
-        await self._signal(Note(node=run.node, text=str(reason), deadline=deadline))
+        await self._signal(Note(node=run.node, text=str(reason), deadline=deadline, blocking=reason.blocking))
         await run.record.update(lambda progress: progress.waiting(str(reason), deadline, held=reason.is_for_parent))
         if reason.blocking:
             event = Event(reason="Blocked", message=f"{run.node}: waiting for {reason}", warning=True)
