@@ -233,8 +233,8 @@ def with_troubles(at: Situation, verdict: PolicyVerdict, *, is_idle: bool) -> Po
 
 
 def is_serious(each: Trouble) -> bool:
-    """A node that is to be tried again is not, and nor is a wait for another policy."""
-    return each.reason != WAITING and not (each.nodes and each.time)
+    """A node that was never taken in hand and is to be tried again is not, and nor is a wait for another policy."""
+    return each.reason != WAITING and not is_harmless(each)
 
 
 def _questions(troubles: Sequence[Trouble]) -> list[Question]:

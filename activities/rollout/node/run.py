@@ -34,6 +34,8 @@ _CHANCE_AFTER_AN_OUTAGE = timedelta(minutes=3)
 BY_THE_WATCH = 60.0
 """For how many seconds a read of the resource serves, while its watch agrees, where nothing is about to be started."""
 _BETWEEN_NOTES = 2.0
+_STAGE_HEARS_LATER = 6
+"""So many times as late as the record, for a wait that nothing blocks."""
 _SIGNAL_TIMEOUT = timedelta(seconds=3)
 MAY_STILL_RUN = "a command may still run there"
 GIVEN_UP = Outcome.failure(
@@ -266,7 +268,7 @@ class _ProgressReporter:
         self._tell_after = tell_after
         self.reason = WaitReason("the API server to answer")
         self._deadline: datetime | None = None
-        self._told = False
+        self._listeners: set[str] = set()
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -281,29 +283,35 @@ class _ProgressReporter:
         if self._task:
             self._task.cancel()
             await asyncio.gather(self._task, return_exceptions=True)
-        if self._told:
-            with suppress(RPCError):
-                await self._signal(Note(node=self._run.node, text=""))
+        with suppress(RPCError):
+            await self._signal(Note(node=self._run.node, text=""))
 
     async def _tell(self) -> None:
+        loop = asyncio.get_running_loop()
+        # Most steps wait for a while. Were the stage told of each, its timeline would show little else.
+        stage_hears_at = loop.time() + self._tell_after * _STAGE_HEARS_LATER
         with suppress(TimeoutError):
             async with asyncio.timeout(self._tell_after):
                 while not self.reason.blocking:
                     self._changed.clear()
                     await self._changed.wait()
+        self._listeners.add(activity.info().workflow_id or "")
         for notes in count():
             self._changed.clear()
+            if self.reason.blocking or self.reason.advice or loop.time() >= stage_hears_at:
+                self._listeners.add(self._run.parent)
             try:
                 await self._publish(self.reason, self._deadline)
             except (KubeError, RPCError):
                 self._changed.set()
             # Each note is an event in two histories, and a reason can keep changing for days.
             await asyncio.sleep(_BETWEEN_NOTES * 1.2 ** max(0, notes - 10))
-            await self._changed.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(None if self._run.parent in self._listeners else stage_hears_at):
+                    await self._changed.wait()
 
     async def _publish(self, reason: WaitReason, deadline: datetime | None) -> None:
         run = self._run
-        self._told = True
         await self._signal(Note(node=run.node, text=str(reason), deadline=deadline, blocking=reason.blocking))
         await run.record.update(lambda progress: progress.waiting(str(reason), deadline, held=reason.is_for_parent))
         if reason.blocking:
@@ -311,7 +319,7 @@ class _ProgressReporter:
             await events.record(run.engine.kube, run.plan.owner, event)
 
     async def _signal(self, note: Note) -> None:
-        for workflow_id in {self._run.parent, activity.info().workflow_id or ""}:
+        for workflow_id in self._listeners:
             await activity.client().get_workflow_handle(workflow_id).signal(NOTE, note, rpc_timeout=_SIGNAL_TIMEOUT)
 
 
