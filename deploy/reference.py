@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
 from slipway_operator.activities.fleet.models import FleetSpec
@@ -37,6 +37,8 @@ SPECS: dict[str, tuple[type[BaseModel], str]] = {
     "FleetRollout": (FleetSpec, "fleet.md"),
 }
 """The kinds that people write, each with the page that explains it."""
+_SHARED = {"nodeSelector": "The nodes that it is for. Default: all.", "policy": "Pace, drains and timeouts."}
+_ELSEWHERE = {"Policy": "[options](options.md#every-rollout)", "LabelSelector": "label selector", "Requirement": ""}
 
 
 def pages() -> dict[str, str]:
@@ -168,11 +170,11 @@ def _resources() -> Iterator[str]:
         schema = model.model_json_schema()
         parts |= schema.get("$defs", {})
         yield f"## {kind}"
-        yield f"[{page}]({page}) explains this kind."
+        yield f"See [how it works]({page})."
         yield _fields(schema)
     yield "## Parts of those kinds"
     for name, schema in sorted(parts.items()):
-        if name != Policy.__name__:
+        if name not in _ELSEWHERE:
             yield f"### {name}"
             yield from filter(None, [schema.get("description"), _fields(schema)])
 
@@ -181,10 +183,12 @@ def _fields(schema: Json) -> str:
     def default(name: str, field: Json) -> str:
         if name in schema.get("required", ()):
             return "Required"
-        return "" if isinstance(field.get("default"), dict) else _value(field.get("default"))
+        if isinstance(value := field.get("default"), str) and value.startswith("PT"):  # JSON Schema's own durations.
+            value = TypeAdapter(timedelta).validate_python(value)
+        return "" if isinstance(value, dict) else _value(value)
 
     rows = [
-        (_code(name), _type(field), default(name, field), field.get("description", ""))
+        (_code(name), _type(field), default(name, field), field.get("description") or _SHARED.get(name, ""))
         for name, field in schema["properties"].items()
     ]
     return _table(("Field", "Type", "Default", "Meaning"), rows)
@@ -192,7 +196,7 @@ def _fields(schema: Json) -> str:
 
 def _type(field: Json) -> str:
     if name := field.get("$ref", "").rpartition("/")[2]:
-        return "[options](options.md#every-rollout)" if name == Policy.__name__ else f"[{name}](#{name.lower()})"
+        return _ELSEWHERE.get(name) or f"[{name}](#{name.lower()})"
     if "anyOf" in field:
         return " or ".join(_type(each) for each in field["anyOf"] if each.get("type") != "null")
     if "enum" in field:

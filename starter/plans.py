@@ -125,7 +125,9 @@ async def show_frozen(scope: Scope, name: str, output: Format) -> None:
             raise BadInput(f"{resource.ref} has no stored plan. See: slipway status {resource.ref.argument}")
         options = driver.options(resource.obj)
         pacing = {name: getattr(options, name) for name in Policy.model_fields.keys() - Policy.PLANNED}
-        _show({resource.ref: await review(resource.context, plan.but(policy=plan.policy.but(**pacing)))}, output)
+        shown = await review(resource.context, plan.but(policy=plan.policy.but(**pacing)))
+        # Today's image need not be the one that it ran with.
+        _show({resource.ref: replace(shown, agent_image="") if resource.summary.finished else shown}, output)
 
 
 def _show(reviews: Mapping[Ref, Review | PolicyReview | None], output: Format) -> None:

@@ -60,11 +60,13 @@ class PolicySpec(Model):
     packages: Wanted = Field(
         default=[], description="The system's packages to keep up to date: all, security, NAME or NAME=VERSION."
     )
-    reboot: Literal["Never", "IfRequired"] = "Never"
+    reboot: Literal["Never", "IfRequired"] = Field(default="Never", description="Whether to reboot the nodes that ask.")
     renew_certificates_within: Annotated[Duration, AfterValidator(_margin)] | None = Field(
         default=None, description="Renew the control planes' certificates this long before they expire, such as 30d."
     )
-    check_interval: Annotated[Duration, AfterValidator(_interval)] = timedelta(hours=1)
+    check_interval: Annotated[Duration, AfterValidator(_interval)] = Field(
+        default=timedelta(hours=1), description="How often to ask the mirror and the nodes. The least is 5s."
+    )
     node_selector: LabelSelector = LabelSelector()
     suspend: bool = Field(default=False, description="Start nothing, and pause the rollout in hand.")
     history_limit: int = Field(default=3, ge=0, le=100, description="How many finished rollouts to keep.")

@@ -79,7 +79,7 @@ def first_line(text: str) -> str:
 
 def gist(text: str) -> str:
     """One line that still has the cause. A first line that ends in a colon leaves that to the indented ones below."""
-    first, *rest = text.splitlines() or [""]
+    first, *rest = text.split("\n")
     causes = [line.strip() for line in takewhile(lambda line: line.startswith("  "), rest) if line.strip()]
     if not (causes and first.endswith(":")):
         return first

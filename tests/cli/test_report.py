@@ -7,6 +7,7 @@ import pytest
 
 from slipway_operator.activities.kubeadm.models import OPERATION
 from slipway_operator.core.decisions import DecisionLog, LoggedDecision
+from slipway_operator.core.plan import Stage
 from slipway_operator.core.progress import Decision, NodeProgress, Outcome
 from slipway_operator.core.status import Summary
 from slipway_operator.starter.resources import Resource, kind_named
@@ -53,7 +54,7 @@ async def test_a_retried_failure_its_answer_and_the_evicted_pods_stay_on_the_rec
         "2026-01-01 00:08:00Z  a  workers  drain: done (attempt 2, 1m)",
         "Evicted from a: shop/cart",
     ]
-    html = page_of(target, history, "prod", {"preflight"}, {})
+    html = page_of(target, history, "prod", [Stage(name="preflight", steps=[], waves=[], non_disruptive=True)], {})
     body = ElementTree.fromstring(html[html.index("<body>") : html.index("</html>")])
     assert [line[0].text for line in body.iter("summary")] == ["c", "a (1 failure)", "b"]
     assert [text for section in body.iter("section") for text in section.itertext()] == [

@@ -94,7 +94,9 @@ def test_a_command_is_shown_on_one_line_that_a_shell_reads_back_word_for_word():
 
 def test_one_line_of_a_message_keeps_the_cause_that_follows_its_colon():
     message = "w: drain failed: timed out, waiting for 2 pods to leave:\n  a/db is held. Relax it.\n  a/web too.\nMore."
-    assert gist(message) == "w: drain failed: timed out, waiting for 2 pods to leave: a/db is held. Relax it. (and more)"
+    assert (
+        gist(message) == "w: drain failed: timed out, waiting for 2 pods to leave: a/db is held. Relax it. (and more)"
+    )
     assert first_sentence(message).endswith("to leave: a/db is held.")
     assert gist("It failed.\n  its output") == "It failed." and gist("") == ""
 
@@ -150,7 +152,9 @@ def test_a_policys_plan_is_what_it_then_does_and_a_version_that_cannot_be_had_is
     slipway("apply", "-f", policy(lab.fleet.version), "--wait")
     assert "would do nothing now" in slipway("plan", "-f", policy(lab.fleet.version)).stdout
     status = slipway("status", "cluster").stdout
-    assert f"Kubernetes at {lab.fleet.version}" in status and "Last check:  20" in status and "Next check:  20" in status
+    assert (
+        f"Kubernetes at {lab.fleet.version}" in status and "Last check:  20" in status and "Next check:  20" in status
+    )
 
     lab.fault("missing-file", step="v1.34.30", count=0)
     assert "spec.kubernetesVersion: v1.34.30 cannot be had" in slipway("plan", "-f", policy("v1.34.30"), code=2).stderr
@@ -162,7 +166,9 @@ def test_a_policys_plan_is_what_it_then_does_and_a_version_that_cannot_be_had_is
     bump = policy("v1.34", policy={"gates": ["start"]})
     planned = json.loads(slipway("plan", "-f", bump, "-o", "json").stdout)["plan"]
     slipway("apply", "-f", bump)
-    wait_until(lambda: dig(lab.get("MaintenancePolicy", "cluster"), "status", "conditions", 0, "reason") == "AwaitingApproval")
+    wait_until(
+        lambda: dig(lab.get("MaintenancePolicy", "cluster"), "status", "conditions", 0, "reason") == "AwaitingApproval"
+    )
     assert json.loads(slipway("plan", planned["owner"]["name"], "-o", "json").stdout)["id"] == planned["id"]
 
 

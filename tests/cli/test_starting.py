@@ -88,7 +88,7 @@ def test_plan_shows_what_apply_then_asks_for(make_lab, cli, file_of):
         f"Plan {plan['id']}: 5 nodes",
         "canary (1 node): worker-1\n",
         "workers (3 nodes, up to 2 at a time): worker-2, worker-3, worker-4\n",
-        "- kubeadm upgrade apply v1.34.3\n",
+        "- kubeadm upgrade apply v1.34.3 --yes\n",
         "  max-unavailable: 50%\n  window: Sat 01:00-05:00\n",
     ):
         assert words in text

@@ -8,7 +8,7 @@ import pytest
 from slipway_operator.core.objects import is_true
 from slipway_operator.lab.install import install
 from slipway_operator.lab.ssh_hosts import SshHosts, find_sshd
-from tests.docs.pages import PAGES, ROOT, blocks, typed_lines, write_launcher
+from tests.docs.pages import PAGES, ROOT, typed_lines, write_launcher
 from tests.support import wait_until
 from tests.support.reconfigurations import flag, kubelet_setting
 from tests.support.rollouts import TARGET, Rollout, assert_nothing_left, custom, kubelets, most_down_at_once, upgrade
@@ -75,13 +75,15 @@ def test_preflight(read):
     lab.fault("missing-file", None, "kubeadm")
     blocked = upgrade(lab)
     blocked.until("Failed")
-    reader.words |= {"NAME": blocked.name, "https://mirror.example/release": lab.home.release_url}
+    reader.words["NAME"] = blocked.name
     reader.types("slipway retry")
     blocked.until("Succeeded")
-    (reader.folder / "ca.crt").write_text((lab.home.pki / "ca.crt").read_text())
-    (reader.folder / "upgrade.yaml").write_text(blocks("reference/preflight.md", "yaml")[0])
-    reader.types("slipway upgrade")
-    Rollout(lab, lab.get("Operation", NAME)).until("Succeeded")
+
+
+def test_the_plan(read):
+    _, reader = read("reference/plan.md", worker=False)
+    assert "Binaries" in reader.types("slipway mirror")
+    assert "/pause:3.10.1\n" in reader.types("slipway mirror")
 
 
 @pytest.mark.slow

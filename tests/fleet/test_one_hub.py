@@ -68,7 +68,9 @@ def test_the_hub_serves_a_members_policy_tells_of_it_and_shows_the_stuck_first(m
     run(prod, "retry", "cluster")
     policy.until("Succeeded")
     assert [each.node for each in prod.ledger("systemctl reboot")] == ["worker-1"]
-    row = next(each for each in json.loads(hub.slipway("list", "--fleet", "-o", "json").stdout) if each["name"] == "prod")
+    row = next(
+        each for each in json.loads(hub.slipway("list", "--fleet", "-o", "json").stdout) if each["name"] == "prod"
+    )
     assert (row["state"], row["pendingReboots"]) == ("Idle", 0)
     assert "Nothing serves its MaintenancePolicies any more: cluster" in run(hub, "fleet", "remove", "prod")
     wait_until(lambda: not exported("slipway_resources", 'member="prod"'))

@@ -69,7 +69,8 @@ def test_a_drain_that_times_out_is_tried_three_times_and_the_other_nodes_go_on(s
     world.sentinels |= {node, "b"}
     world.ailments.add((node, "budget"))
     shown = world.settle()
-    assert (shown.summary.phase, world.done[node, "drain"], world.holder(node)) == (Phase.PENDING, 1, None)
+    assert (shown.summary.phase, world.done[node, "drain"], world.holder(node)) == (Phase.FAILED, 1, None)
+    assert f"shop/db-{node}" in shown.summary.message.splitlines()[0] and "is tried again" in shown.summary.message
     assert world.done["b", "uncordon"] or (spec, node) == ({"kubernetesVersion": "v1.35"}, "cp")  # It must go first.
     assert [each.reason for each in world.events if f"shop/db-{node}" in each.message] == ["DrainFailed"]
     shown = world.checks_pass(6)

@@ -93,7 +93,7 @@ def test_the_only_control_plane_survives_a_flag_that_cannot_start(make_lab):
 
     rival = reconfigure(lab, "rival", kubelet={"maxPods": 200})
     rival.until("Failed", "reconfiguration/change has not ended")
-    assert "[configuration/change]" in run(lab, "upgrade", "--to", TARGET, "--plan")
+    assert "[configuration/change]" in run(lab, "upgrade", "--to", TARGET, "--plan", exits=1)
 
     job.answer("skip")
     assert "and no node has it" in job.until("Succeeded").message
@@ -305,7 +305,7 @@ def test_kube_proxy_through_a_deletion_a_dead_worker_and_an_edit_that_fails(make
     edited.until("Failed", "correct the ConfigMap kube-system/kube-proxy yourself")
     edited.set(cancel="true")
     edited.until("Cancelled")
-    assert "[configuration/kube-proxy]" in run(lab, "upgrade", "--to", TARGET, "--plan")
+    assert "[configuration/kube-proxy]" in run(lab, "upgrade", "--to", TARGET, "--plan", exits=1)
 
 
 def test_a_fleet_reconfigures_a_member_only_after_its_approval(make_lab, second_lab):

@@ -11,7 +11,7 @@ from slipway_operator.activities.rollout.node.drain import needs_proof_of_agent
 from slipway_operator.activities.rollout.node.lifecycle import _with_fresh_checks
 from slipway_operator.core.controls import Controls
 from slipway_operator.core.kinds import NODE, Ref
-from slipway_operator.core.plan import Outline, Plan, Stage, StageOutline, StepOutline, Wave, WaveOutline
+from slipway_operator.core.plan import Outline, Plan, PlannedNode, Stage, StageOutline, StepOutline, Wave, WaveOutline
 from slipway_operator.core.policy import Policy
 from slipway_operator.core.progress import Decision, NodeProgress, NodeState, Outcome, State
 from slipway_operator.core.schedule import AskWorkloads, Done, StartNodes, Wait, WaveRef, WaveState, decide
@@ -158,7 +158,8 @@ def test_checks_are_repeated_after_a_long_wait_or_a_change_to_the_node(minutes, 
 def test_a_plan_shows_what_runs_ahead_and_which_stage_widens():
     waves = [Wave(name="workers", nodes=["a", "b"])]
     stages = [STAGE.but(waves=waves), STAGE.but(name="t", steps=STEPS[:2], waves=waves)]
-    plan = Plan(goal="", nodes={}, stages=stages, owner=Ref(kind=NODE, name="any"), signature="", policy=Policy())
+    nodes = dict.fromkeys("ab", PlannedNode(uid=""))
+    plan = Plan(goal="", nodes=nodes, stages=stages, owner=Ref(kind=NODE, name="any"), signature="", policy=Policy())
     text = "\n".join(plan_lines(plan))
     assert "- fetch (ahead of the node's turn)\n     - drain\n" in text
     assert "(2 nodes, one at a time at first, and more as they succeed): a, b\n     - check\n" in text
@@ -186,7 +187,8 @@ def test_the_next_worker_is_prepared_in_service_and_a_cancel_and_a_rollback_know
     job.until("Failed", "worker-2: kubeadm upgrade node failed")
     lab.clear_faults("fail")
     job.answer("retry")
-    job.until("Running", "working on worker-1; prepared and in service: worker-2.")
+    job.until("Running", "working on worker-1; next: worker-2.")
+    wait_until(lambda: "waiting for its turn" in lab.slipway("status", "up").stdout)
     wait_until(lambda: lab.ledger("restart kubelet", node="worker-1"))
     assert (cordoned(lab), locks(lab)) == ({"worker-1"}, {"slipway-node-worker-1"})
     (row,) = [line for line in lab.slipway("status", "up").stdout.splitlines() if "waiting for its turn" in line]
@@ -210,7 +212,8 @@ def test_a_prepared_node_keeps_no_other_rollout_waiting_and_is_asked_again_once_
         (lab.root(node) / "run/reboot-required").touch()
     lab.fault("hang", "worker-1", "systemctl reboot")
     job = node_rollout(lab, nodeSelector=WORKERS, reboot="IfRequired")
-    job.until("Running", "working on worker-1; prepared and in service: worker-2.")
+    job.until("Running", "working on worker-1; next: worker-2.")
+    wait_until(lambda: "waiting for its turn" in lab.slipway("status", "job").stdout)
     later = NOW + timedelta(hours=12)
     job.set(window=f"{later:%H:%M}-{later + timedelta(hours=1):%H:%M}")
     job.until("Running", "the maintenance window")

@@ -122,13 +122,13 @@ def test_a_rollout_goes_by_the_workloads_and_its_plan_names_what_blocks_and_dies
     shown = lab.slipway("reboot", "-l", "!node-role.kubernetes.io/control-plane", "--plan", "-o", "json").stdout
     assert json.loads(shown)["forecast"]["jobs"] == ["default/batch"]
     plan = "\n".join(plan_lines(Plan.model_validate_json(shown)))
-    assert "5 drains of 5 nodes, and about 4 moves of 4 pods." in plan
+    assert "5 drains of 5 nodes, and about 4 moves of 4 pods\n" in plan
     assert "on worker-1 is protected by karpenter.sh/do-not-disrupt=true" in plan and "1 Job: default/batch." in plan
 
     lab.fault("hang", "worker-3", "echo one")
     job = node_rollout(lab, nodeSelector=WORKERS, steps=[echo("one")], policy={"maxUnavailable": 3})
     summary = job.until("Running", "worker-1: waiting for 1 pod to leave")
-    assert "worker-3" in cordoned(lab) and summary.seconds_left > 0
+    assert "worker-3" in cordoned(lab) and (summary.blocked, summary.seconds_left) == (True, 0)
     (kept,) = ready_pods(lab, "keep")
     lab.patch("Pod", name_of(kept), annotate({"lab.slipway.dev/phase": "Succeeded"}))
     lab.clear_faults()

@@ -74,7 +74,7 @@ def test_an_operations_page_follows_it_through_every_hold_to_its_end(make_lab, b
     assert COMMAND in [shlex.split(line) for line in pasted] and "slipway retry noderollout/job" in pasted
     assert ui.each("a", "pathname") == [f"/namespaces/default/workflows/{quote(stage, safe='')}"]
     closed = ui.page(f"{stage}/worker-2")
-    assert "worker-2: failed" in closed and "retry" not in closed and COMMAND == shlex.split(ui.each("pre")[0])
+    assert "worker-2: failed" in closed and "retry" not in closed and shlex.split(ui.each("pre")[0]) == COMMAND
 
     job.answer("retry")
     job.until("Failed")
@@ -87,7 +87,9 @@ def test_an_operations_page_follows_it_through_every_hold_to_its_end(make_lab, b
     assert "2 of 4 nodes" in page and "slipway set noderollout/job --window ''" in ui.each("pre")[0]
 
     remaining = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["worker-3", "worker-4"]}
-    only_there = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": [remaining]}]}}
+    only_there = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": [remaining]}]}
+    }
     guarded_workload(lab, "db", replicas=2, min_available=2, pod={"affinity": {"nodeAffinity": only_there}})
     lab.kubectl("cordon", "worker-3", "worker-4")
     job.set(window=None)

@@ -22,7 +22,7 @@ def assessment(action, fingerprint="1", **verdict):
 async def decides(script, action, **verdict):
     """Returns what it reports."""
     await script.answer(PolicyActivities.assess, assessment(action, **verdict))
-    return await script.answer(PolicyActivities.report)
+    return await script.answer(PolicyActivities.report, [])
 
 
 async def test_it_starts_a_rollout_follows_it_discards_it_and_sleeps_until_the_next_check(script):
@@ -51,7 +51,7 @@ async def test_an_edit_during_an_assessment_is_not_slept_on(script):
     outdated = await script.called(PolicyActivities.assess)
     await script.change()
     outdated.returns(assessment("sleep", until=now() + timedelta(hours=1)))
-    await script.answer(PolicyActivities.report)
+    await script.answer(PolicyActivities.report, [])
     reported = await decides(script, "stop", fingerprint="2", summary=Summary(settled=True))
     assert reported.verdict.summary.observed == "2"
     assert await script.ends() == "COMPLETED"
@@ -61,7 +61,7 @@ async def test_a_refusal_asks_for_a_retry_of_the_request_as_it_is_now(script):
     await script.start_for(MAINTENANCE_POLICY)
     (await script.called(PolicyActivities.assess)).fails("the admission policy is missing")
     await script.reads_request(fingerprint="2")
-    summary = (await script.answer(PolicyActivities.report)).verdict.summary
+    summary = (await script.answer(PolicyActivities.report, [])).verdict.summary
     assert (summary.phase, summary.message, summary.settled) == ("Failed", "the admission policy is missing", True)
     assert [question.token for question in summary.questions] == ["Refused@2"]
     assert await script.ends() == "FAILED"

@@ -52,12 +52,13 @@ async def test_the_timeline_reads_as_the_runbook(client):
         assert job.ran == ["a", "a", "soak"]
         await job.answer("approve")
         await job.until(lambda: job.summary.phase == "Failed" and job.calls["agents stopped"])
+        assert job.summary.seconds_left > 0
 
         page = await details(handle)
-        assert "stage 2 of 2" in page
+        assert "Failed, stage 2 of 2" in page and "\n    slipway retry noderollout/job\n" in page
         assert "done     first: 1 of 1 node\n    failed   second: 2 of 3 nodes" in page
         page = await details(job.child("second", "c"))
-        assert "\n    slipway retry noderollout/job --node c\n" in page
+        assert "\n    patch --all -v\n" in page and "retry" not in page
         assert "\n    no *space* left\n" in page and "\x1b" not in page
         events = (await job.child("second", "c").fetch_history()).events
         assert any(event.HasField("activity_task_failed_event_attributes") for event in events)
@@ -66,9 +67,10 @@ async def test_the_timeline_reads_as_the_runbook(client):
         assert await handle.result() == {"outcome": "succeeded", "message": "succeeded"}
         assert "skipped  patch" in await details(job.child("second", "c"))
         assert "c (skip, attempt 2)" in await rows(job.child("second"))
-    assert [row for row in await rows(handle) if not row.endswith("done")] == [
+    assert [row for row in await rows(handle) if " done in " not in row] == [
         "first: 1 node",
         "second: 3 nodes",
+        "waiting for the canaries to soak for 1s",
         "waiting for approval of workers in second",
         "approved workers in second",
         "c failed",
@@ -168,7 +170,7 @@ async def test_one_window_of_nodes_is_prepared_after_the_canary_and_waits_out_a_
         await job.until(lambda: job.summary.questions)
         assert job.ran == ["fetch a", "a"]
         await job.answer("approve")
-        await job.until(lambda: "working on b; prepared and in service: c." in job.summary.message)
+        await job.until(lambda: "working on b; next: c." in job.summary.message and job.states().get("c") == "prepared")
         await job.steer(window_open=False)
         held.set()
         await job.until(lambda: job.calls["agents stopped"])
