@@ -211,7 +211,7 @@ def _settings() -> Iterator[str]:
     yield "## The worker"
     yield "Most of these are also a flag of `slipway worker`. The flag wins over the variable."
     yield _variables(Settings, flags)
-    yield "Slipway also reads [Temporal's own variables and profiles](connecting.md#reaching-temporal)."
+    yield "Slipway also reads [Temporal's own variables and profiles](connecting.md#temporal)."
     yield "## A command that is its own worker"
     yield "These apply [on a cluster with nothing installed](built-in.md)."
     yield _variables(BuiltInSettings, {})

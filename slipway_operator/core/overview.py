@@ -143,9 +143,8 @@ def milestone(before: Overview | None, now: Overview) -> str:
     new = [question for question in now.summary.questions if question not in asked]
     if failed := [question.node for question in new if question.answer == "retry"]:
         return f"{some(failed, 3)} failed"
-    if new or now.summary.blocked or not (now.running or now.done == now.summary.stage_nodes):
-        cause = first_sentence(now.summary.waiting_for)
-        return f"waiting for {cause}" if cause else now.summary.phase.lower()
+    if now.summary.waiting_for and (new or now.summary.blocked or not now.running):
+        return f"waiting for {first_sentence(now.summary.waiting_for)}"
     return first_line(now.summary.message).removesuffix(".")
 
 

@@ -19,9 +19,9 @@ from slipway_operator.activities.rollout.plan.upgraders import upgrader_in
 from slipway_operator.core.agent_pods import PYTHON_IMAGE
 from slipway_operator.core.commands import Command
 from slipway_operator.core.kinds import DAEMON_SET, Ref
-from slipway_operator.core.objects import dig
 from slipway_operator.core.plan import Plan, PlannedNode, Stage, Wave
 from slipway_operator.core.policy import Policy
+from slipway_operator.core.status import summary_of
 from slipway_operator.core.steps import Drain, HealthGate, Uncordon
 from slipway_operator.core.text import as_typed, first_sentence, gist
 from slipway_operator.lab.install import install
@@ -166,9 +166,7 @@ def test_a_policys_plan_is_what_it_then_does_and_a_version_that_cannot_be_had_is
     bump = policy("v1.34", policy={"gates": ["start"]})
     planned = json.loads(slipway("plan", "-f", bump, "-o", "json").stdout)["plan"]
     slipway("apply", "-f", bump)
-    wait_until(
-        lambda: dig(lab.get("MaintenancePolicy", "cluster"), "status", "conditions", 0, "reason") == "AwaitingApproval"
-    )
+    wait_until(lambda: summary_of(lab.get("Operation", planned["owner"]["name"])).questions)
     assert json.loads(slipway("plan", planned["owner"]["name"], "-o", "json").stdout)["id"] == planned["id"]
 
 

@@ -40,7 +40,7 @@ class Ui:
     def page(self, workflow_id):
         """The text of the workflow's current details, with its white space as it would be copied."""
         self.open(workflow_id, "user-metadata")
-        return wait_until(lambda: self._browser.evaluate(f"{_DETAILS}?.querySelector('main')?.innerText"))
+        return wait_until(lambda: self._browser.evaluate(f"{_DETAILS}?.querySelector('main')?.innerText.trim()"))
 
     def each(self, selector, what="innerText"):
         return self._browser.evaluate(f"[...{_DETAILS}.querySelectorAll('{selector}')].map(each => each.{what})")
@@ -56,9 +56,15 @@ def words(text):
     return re.sub("[\u2018\u2019]", "'", text).replace("`", "").split()
 
 
-def assert_says_what_status_does(page, rollout):
-    assert " ".join(words("\n".join(explanation(rollout.summary)))) in " ".join(words(page))
-    assert rollout.summary.phase in page.splitlines()[0]
+def says_what_status_does(ui, rollout):
+    """Returns the page. It is told a moment after the resource is."""
+
+    def agrees():
+        page, summary = ui.page(rollout.workflow_id), rollout.summary
+        said = " ".join(words("\n".join(explanation(summary))))
+        return summary.phase in page.splitlines()[0] and said in " ".join(words(page)) and page
+
+    return wait_until(agrees, timeout=20)
 
 
 def test_an_operations_page_follows_it_through_every_hold_to_its_end(make_lab, browser, tmp_path):
@@ -69,7 +75,7 @@ def test_an_operations_page_follows_it_through_every_hold_to_its_end(make_lab, b
     job = node_rollout(lab, nodeSelector=WORKERS, steps=steps)
 
     stage = f"{job.workflow_id}/{job.until('Failed').stage_name}"
-    assert_says_what_status_does(ui.page(job.workflow_id), job)
+    says_what_status_does(ui, job)
     pasted = [line for block in ui.each("pre") for line in block.splitlines()]
     assert COMMAND in [shlex.split(line) for line in pasted] and "slipway retry noderollout/job" in pasted
     assert ui.each("a", "pathname") == [f"/namespaces/default/workflows/{quote(stage, safe='')}"]
@@ -82,8 +88,7 @@ def test_an_operations_page_follows_it_through_every_hold_to_its_end(make_lab, b
     job.answer("retry")
     job.until("Running", "2 of 4 nodes done")
     assert not job.until("Running", "the maintenance window").seconds_left
-    page = ui.page(job.workflow_id)
-    assert_says_what_status_does(page, job)
+    page = says_what_status_does(ui, job)
     assert "2 of 4 nodes" in page and "slipway set noderollout/job --window ''" in ui.each("pre")[0]
 
     remaining = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["worker-3", "worker-4"]}
@@ -94,8 +99,7 @@ def test_an_operations_page_follows_it_through_every_hold_to_its_end(make_lab, b
     lab.kubectl("cordon", "worker-3", "worker-4")
     job.set(window=None)
     held = job.until("Running", "held by PodDisruptionBudget default/db")
-    page = ui.page(job.workflow_id)
-    assert_says_what_status_does(page, job)
+    page = says_what_status_does(ui, job)
     assert "working on worker-3" in page and "slipway cancel noderollout/job" in page
     assert held.blocked and "left" not in lab.slipway("status", "job").stdout.splitlines()[0]
 
@@ -133,11 +137,11 @@ def test_a_cancel_that_waits_a_policy_and_a_finished_stage_read_as_they_are(make
     stage = f"{job.workflow_id}/{job.summary.stage_name}"
     job.set(cancel="true")
     job.until("Cancelling", "--override command/worker-1")
-    assert_says_what_status_does(ui.page(job.workflow_id), job)
+    says_what_status_does(ui, job)
     lab.clear_faults()
     job.until("Cancelled")
 
-    job = node_rollout(lab, "again", nodeSelector=WORKERS, drain=False, steps=[{"name": "a", "command": ["true"]}])
+    job = node_rollout(lab, "again", nodeSelector=WORKERS, drain=False, steps=[{"name": "a", "command": ["echo"]}])
     job.until("Succeeded")
     stage = f"{job.workflow_id}/{stage.rpartition('/')[2]}"
     assert ui.page(stage).startswith("Done") and "Running" not in browser.evaluate("document.body.innerText")
@@ -145,8 +149,8 @@ def test_a_cancel_that_waits_a_policy_and_a_finished_stage_read_as_they_are(make
 
 
 def test_nothing_that_a_node_prints_is_changed_or_read_as_markup(make_lab, browser):
-    text = """Try --force -- or ---, "this one" and 'that' 3/4 (c) (tm) a...b $x$ <i>y</i> [z](http://a.example) &amp; *b* 5" """
+    text = """Try --force -- or ---, "this one" and 'that' 3/4 (c) (tm) a...b $x$ 5" <i>y</i> &amp; *b* [z](/a)"""
     markdown = as_markdown("Failed", text, {})
     browser.open(f"{make_lab(workers=0, worker=False).temporal_ui}/render?content={quote(markdown)}")
-    assert browser.evaluate("document.querySelector('p + p').innerText") == text.strip()
+    assert browser.evaluate("document.querySelector('p + p').innerText") == text
     assert not browser.evaluate("document.querySelectorAll('main a, main i, main em, main sup').length")

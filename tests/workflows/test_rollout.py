@@ -67,7 +67,9 @@ async def test_the_timeline_reads_as_the_runbook(client):
         assert await handle.result() == {"outcome": "succeeded", "message": "succeeded"}
         assert "skipped  patch" in await details(job.child("second", "c"))
         assert "c (skip, attempt 2)" in await rows(job.child("second"))
+    assert "1 of 3 nodes done in second; working on b" in await rows(handle)
     assert [row for row in await rows(handle) if " done in " not in row] == [
+        "Plan, or adopt what is done",
         "first: 1 node",
         "second: 3 nodes",
         "waiting for the canaries to soak for 1s",
