@@ -8,7 +8,7 @@ from slipway_operator.core.health import Baseline, NodeBaseline
 from slipway_operator.core.model import Json, Model
 from slipway_operator.core.objects import annotations_of
 from slipway_operator.core.status import PROGRESS, Phase, Summary
-from slipway_operator.core.text import gist
+from slipway_operator.core.text import first_line, gist
 
 POSITION = "slipway.dev/position"
 """Label on a record: its stage and wave, counted from 0, as `2.1`."""
@@ -266,7 +266,7 @@ class NodeProgress(NodeState):
             result=result,
             exit_code=outcome.exit_code,
             output=outcome.output,
-            message=gist(outcome.message)[:1000] if result == "failed" else "",
+            message=(first_line if outcome.output else gist)(outcome.message)[:1000] if result == "failed" else "",
             gave_up=outcome.gave_up,
         )
         return self.but(log=_within_limits([*self.log, entry]))

@@ -10,6 +10,7 @@ from typing import Annotated
 from slipway_operator.core.model import BeforeValidator, PlainSerializer, WithJsonSchema
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_LONGEST_OUTPUT = 300
 _TERM = r"(\d{1,6}(?:\.\d+)?)\s*(ms|[dhms])\s*"
 _UNPRINTABLE = re.compile(
     r"\x1b\[[0-?]*+[ -/]*+[@-~]"  # Colours and cursor movements.
@@ -78,12 +79,15 @@ def first_line(text: str) -> str:
 
 
 def gist(text: str) -> str:
-    """One line that still has the cause. A first line that ends in a colon leaves that to the indented ones below."""
+    """One line that still has the cause, which may be in the indented lines of a list or of an output."""
     first, *rest = text.split("\n")
-    causes = [line.strip() for line in takewhile(lambda line: line.startswith("  "), rest) if line.strip()]
-    if not (causes and first.endswith(":")):
-        return first
-    return f"{first} {causes[0]}" + (" (and more)" if causes[1:] else "")
+    below = [line.strip() for line in takewhile(lambda line: line.startswith("  "), rest) if line.strip()]
+    if below and first.endswith(":"):
+        return f"{first} {below[0]}" + (" (and more)" if below[1:] else "")
+    if below and re.search(r"exited with code \d+\.?$", first):
+        errors = [line for line in below if re.match(r"\W*(error|fatal|E:)", line, re.IGNORECASE)]
+        return f"{first.removesuffix('.')}: {(errors or below)[-1][:_LONGEST_OUTPUT]}"
+    return first
 
 
 def first_sentence(text: str) -> str:

@@ -98,6 +98,8 @@ def test_one_line_of_a_message_keeps_the_cause_that_follows_its_colon():
         gist(message) == "w: drain failed: timed out, waiting for 2 pods to leave: a/db is held. Relax it. (and more)"
     )
     assert first_sentence(message).endswith("to leave: a/db is held.")
+    output = "`kubeadm` exited with code 1.\n  [preflight] Running\n  error: disk full\n  To see the stack, add --v=5"
+    assert gist(output) == "`kubeadm` exited with code 1: error: disk full"
     assert gist("It failed.\n  its output") == "It failed." and gist("") == ""
 
 

@@ -12,7 +12,7 @@ from slipway_operator.core.status import explanation
 from tests.support import wait_until
 from tests.support.browser import chromium
 from tests.support.node_rollouts import WORKERS, node_rollout
-from tests.support.rollouts import Rollout
+from tests.support.rollouts import TARGET, Rollout, upgrade
 from tests.support.workloads import guarded_workload
 
 COMMAND = ["echo", "install", "--yes", "it's", '"quoted" `twice`', "1/2", "(c)...", "$HOME/$USER", "<b>a  b</b>"]
@@ -45,10 +45,16 @@ class Ui:
     def each(self, selector, what="innerText"):
         return self._browser.evaluate(f"[...{_DETAILS}.querySelectorAll('{selector}')].map(each => each.{what})")
 
-    def rows(self, workflow_id):
-        self.open(workflow_id, "timeline")
+    def rows(self):
+        """The labels in the timeline that is open. The workflow's own row has none."""
         labels = "[...document.querySelectorAll('svg g[role=button]')].map(each => each.textContent.trim())"
-        return wait_until(lambda: self._browser.evaluate(labels))
+        return wait_until(lambda: [*filter(None, self._browser.evaluate(labels))])
+
+    def click(self, label):
+        choices = "[...document.querySelectorAll('button, [role=menuitem]')]"
+        found = f"{choices}.find(each => each.innerText.trim().split('\\n')[0] == '{label}')"
+        wait_until(lambda: self._browser.evaluate(f"!!{found}"))
+        self._browser.evaluate(f"{found}.click()")
 
 
 def words(text):
@@ -145,7 +151,27 @@ def test_a_cancel_that_waits_a_policy_and_a_finished_stage_read_as_they_are(make
     job.until("Succeeded")
     stage = f"{job.workflow_id}/{stage.rpartition('/')[2]}"
     assert ui.page(stage).startswith("Done") and "Running" not in browser.evaluate("document.body.innerText")
-    assert "worker-1" in ui.rows(stage)
+    ui.open(stage, "timeline")
+    assert "worker-1" in ui.rows()
+    for label in ("Filter", "None", "Child Workflow"):
+        ui.click(label)
+    wait_until(lambda: ui.rows() == ["worker-1"], timeout=20)
+
+
+@pytest.mark.slow
+def test_nodes_are_most_of_the_timeline_of_an_upgrades_workers(make_lab, browser):
+    """As on real nodes, a drain outlasts the next node's preparation, and no node takes less than a few seconds."""
+    lab = make_lab(workers=10, pace=0.5)
+    slow_to_start = {"metadata": {"annotations": {"lab.slipway.dev/startup-seconds": "3"}}}
+    guarded_workload(lab, replicas=30, min_available=0)
+    lab.patch("Deployment", "shop", {"spec": {"template": slow_to_start}}, "default")
+    lab.kubectl("rollout", "status", "deployment/shop")
+    job = upgrade(lab)
+    job.until("Succeeded", timeout=300)
+    ui = Ui(browser, lab)
+    ui.open(f"{job.workflow_id}/{TARGET}-04-upgrade-worker", "timeline")
+    of_nodes = [row for row in ui.rows() if re.fullmatch(r"(prepare )?worker-\d+", row)]
+    assert len(of_nodes) == 20 > len(ui.rows()) / 2
 
 
 def test_nothing_that_a_node_prints_is_changed_or_read_as_markup(make_lab, browser):
