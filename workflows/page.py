@@ -29,12 +29,13 @@ class UiPage:
         """A closed run's page never changes again, so it must neither claim to be at work nor ask for an answer."""
         try:
             yield
+            self._ending = self._ending or ("Ended", "", {})
         except workflow.ContinueAsNewError:
             self._ending = "Continued in a new run", "", {}
             raise
         finally:
             headline, text, links = self._ending or ("Stopped", "", {})
             lines = [line for line in text.splitlines() if not any(answer in line for answer in _ANSWERS)]
-            if workflow.info().parent or not self._ending or len(lines) < len(text.splitlines()):
+            if workflow.info().parent or not text or len(lines) < len(text.splitlines()):
                 links = {**links, f"How {self._owner} stands now": self._owner.workflow_id}
             self.show(headline, "\n".join(lines), links)

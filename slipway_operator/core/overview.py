@@ -33,8 +33,7 @@ class Overview(Model):
     def differs_only_in_tally(self, other: "Overview") -> bool:
         def essence(overview: Overview) -> object:
             summary = overview.summary
-            told = summary.phase, summary.blocked, summary.questions, summary.observed
-            return told, overview.stage, overview.paused, overview.events
+            return summary.phase, summary.questions, summary.observed, overview.stage, overview.paused, overview.events
 
         return essence(self) == essence(other)
 
@@ -81,10 +80,9 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
         for node in failed[:_MOST_EVENTS]
     ]
     events += [Event(reason="ApprovalNeeded", message=wait.reason)] if _asks_approval(wait) else []
-    is_blocked = bool(state.blocked or (wait.budgets and not state.placed))
     summary = Summary(
         phase=_phase(state, wait),
-        blocked=is_blocked,
+        blocked=bool(state.blocked),
         waiting_for=cause or first_note[:_LONGEST_NOTE] or some(state.placed or state.in_flight),
         message="\n".join(lines),
         done=done + sum(earlier.size for earlier in at.outline.stages[: at.stage_index]),
@@ -95,7 +93,7 @@ def overview_of(state: WaveState, wait: Wait) -> Overview:
         stage_name=at.stage.name,
         stage_done=done,
         stage_nodes=at.stage.size,
-        seconds_left=0 if is_blocked or not controls.window_open else _seconds_left(state),
+        seconds_left=0 if state.blocked or not controls.window_open else _seconds_left(state),
         questions=wait.questions[:WIDEST],
         workflow_id=at.owner.workflow_id,
         observed=controls.fingerprint,
@@ -180,10 +178,8 @@ def _advice(state: WaveState, wait: Wait) -> list[str]:
         lines.append(f"To go on, run: slipway resume {name}")
     if wait.reason == window_wait(state.controls):
         lines.append(f"To go on now, run: slipway set {name} --window ''")
-    if wait.budgets and not state.placed:
-        lines.append("To see what each budget lacks, run: kubectl get poddisruptionbudgets --all-namespaces")
     is_advised = any("run: " in note for note in state.in_flight.values())
-    if (state.blocked or (wait.budgets and not state.placed)) and not (state.failed or is_advised):
+    if state.blocked and not (state.failed or is_advised):
         lines.append(f"To give up, run: slipway cancel {name}")
     if state.at.stage.is_trial and (state.failed or not state.nodes):
         lines.append(f"To go back and lose no write, run: slipway rollback {name} --control-plane --cancel")
