@@ -142,7 +142,7 @@ def test_a_wait_outlasts_an_absent_worker_and_an_api_outage(make_lab, background
         each.until_it_says(f"No worker has picked up operation/{name} yet")
 
     impatient.process.send_signal(signal.SIGINT)
-    assert (impatient.exit_code(), "It goes on without you" in impatient.output) == (130, True)
+    assert (impatient.exit_code(), "operation/renew-certs goes on without you" in impatient.output) == (130, True)
     lab.delete("Operation", "doomed")
     assert (doomed.exit_code(), "operation/doomed was deleted" in doomed.output) == (1, True)
 
@@ -153,3 +153,14 @@ def test_a_wait_outlasts_an_absent_worker_and_an_api_outage(make_lab, background
     assert waiting.exit_code() == 0, waiting.output
     assert Rollout(lab, lab.get("Operation", "renew-certs")).summary.phase == "Succeeded"
     assert len(lab.ledger("certs renew apiserver")) == 1
+
+
+def test_ctrl_c_names_the_resource_and_the_node_that_stays_cordoned(make_lab, background):
+    lab = make_lab(workers=1)
+    lab.fault("hang", "worker-1", "upgrade node")
+    custom(lab, "kubectlDrain", "kubeadmUpgradeNode", "kubectlUncordon")
+    watching = background(lab, "watch", "job")
+    watching.until_it_says("kubeadm upgrade node")
+    watching.process.send_signal(signal.SIGINT)
+    assert watching.exit_code() == 130
+    assert "operation/job goes on without you.\nStill cordoned: worker-1.\n" in watching.output
