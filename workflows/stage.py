@@ -171,6 +171,8 @@ class StageWorkflow:
                         read_controls = True
                     case BudgetsRelaxed():
                         state.choice = None
+                    case StatusDue():
+                        self._status.overdue = True
             if read_controls:
                 await self._read_controls()
         state.history_full = history_is_long()

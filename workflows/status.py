@@ -18,12 +18,15 @@ from slipway_operator.workflows.page import UiPage
 _FREE_MILESTONES = 200
 """For each stage. Temporal lets a run have only so many signals, so later ones come ever more seldom."""
 _BETWEEN_TALLIES = timedelta(seconds=2)
+_LEISURELY = timedelta(seconds=10)
+"""When updates are this far apart, holding the next node back for one write costs next to nothing."""
 
 
 class StatusPublisher:
     def __init__(self, page: UiPage, inbox: Inbox, milestones: int) -> None:
         self._page = page
         self._inbox = inbox
+        self.overdue = False
         self.shown: Overview | None = None
         self.milestones = milestones
         self.decisions: list[str] = []
@@ -37,10 +40,11 @@ class StatusPublisher:
         overview = overview_of(state, wait)
         self._page.show(overview.summary.phase, "\n".join(explanation(overview.summary)))
         only_counts = self.shown and not self.decisions and overview.differs_only_in_tally(self.shown)
+        is_due, self.overdue = self.overdue or self._is_leisurely, False
         if overview == self.shown == self._marked and not self.decisions:
             return
-        if hurried and only_counts and not self._is_due:
-            self._look_again_at(self._shown_at + _BETWEEN_TALLIES)
+        if hurried and only_counts and not is_due:
+            self._look_again_at(workflow.now() + _BETWEEN_TALLIES)
             return
         before = self.shown
         rows = [*self.decisions, *self._milestones(overview)]
@@ -55,7 +59,7 @@ class StatusPublisher:
 
     def tally(self, state: WaveState) -> Tally | None:
         """For the activity that chooses nodes to write, which spares the timeline a row."""
-        if self.shown and self._marked == self.shown and self._is_due and not self.decisions:
+        if self.shown and self._marked == self.shown and self._is_leisurely and not self.decisions:
             return Tally(state=state, shown=self.shown) if workflow.now() >= self._next_milestone_at else None
         return None
 
@@ -64,8 +68,8 @@ class StatusPublisher:
             self._note(overview, self._milestones(overview))
 
     @property
-    def _is_due(self) -> bool:
-        return workflow.now() - self._shown_at >= _BETWEEN_TALLIES
+    def _is_leisurely(self) -> bool:
+        return workflow.now() - self._shown_at >= _LEISURELY
 
     @property
     def _next_milestone_at(self) -> datetime:

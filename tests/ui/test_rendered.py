@@ -160,9 +160,9 @@ def test_a_cancel_that_waits_a_policy_and_a_finished_stage_read_as_they_are(make
 
 @pytest.mark.slow
 def test_nodes_are_most_of_the_timeline_of_an_upgrades_workers(make_lab, browser):
-    """As on real nodes, a drain outlasts the next node's preparation, and no node takes less than a few seconds."""
+    """As on real nodes, a drain outlasts the next node's preparation, and no node takes less than ten seconds."""
     lab = make_lab(workers=10, pace=0.5)
-    slow_to_start = {"metadata": {"annotations": {"lab.slipway.dev/startup-seconds": "3"}}}
+    slow_to_start = {"metadata": {"annotations": {"lab.slipway.dev/startup-seconds": "10"}}}
     guarded_workload(lab, replicas=30, min_available=0)
     lab.patch("Deployment", "shop", {"spec": {"template": slow_to_start}}, "default")
     lab.kubectl("rollout", "status", "deployment/shop")
