@@ -1,6 +1,6 @@
 """python -m benchmarks.fleet [MEMBERS]: what a hub and `list --fleet` cost, also when some members do not answer.
 
-Each member is a real API server and etcd, and takes about 250 MB.
+Each member is a real API server and etcd, and takes about 300 MB.
 """
 
 import json
