@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 
+from pydantic import ValidationError
+
 from slipway_operator.activities.context import Context, NotYet
 from slipway_operator.activities.fleet import tokens
 from slipway_operator.activities.fleet.members import list_members, reach, why_unreachable
@@ -101,7 +103,7 @@ async def _member_row(hub: Context, member: Member) -> ClusterRow:
             await there.kube.request("GET", "/version")
             patience.reschedule(asyncio.get_running_loop().time() + _ALL_ANSWERS)
             return await _row(member.name, there, trouble=tokens.trouble_with(member, datetime.now(UTC)))
-    except (KubeError, BadInput, NotYet, TimeoutError) as error:
+    except (KubeError, BadInput, NotYet, TimeoutError, ValidationError) as error:
         cause = Item(state=State.UNREACHABLE, text=why_unreachable(member, error))
         return ClusterRow(name=member.name, state=cause.state, work=[cause])
 

@@ -61,7 +61,7 @@ def verdict_lines(plan: Plan) -> list[str]:
     """Each section gets its next entry in turn while there is room. The rest of the plan has every one in full."""
     verdict = Verdict.of(plan)
     sections = {
-        "Changes": verdict.changes or ["nothing"],
+        "Changes": verdict.changes or ["no node is disturbed"],
         "Runs": verdict.commands,
         "Blocks": [*map(first_sentence, verdict.blockers)] or ["nothing that can be seen from here"],
         "At risk": [*map(first_sentence, verdict.risks)],
