@@ -68,12 +68,15 @@ def is_untouched(lab):
     return not lab.timeline("cordon", "kubelet", "api-server") and not lab.ledger("upgrade") and not lab.ledger("echo")
 
 
-def everything_in_temporal(hub):
-    """Each workflow's task queue by its id, and the text of every history with its payloads decoded."""
+def everything_in_temporal(hub, uid=""):
+    """Each workflow's task queue by its id, and the text of every history with its payloads decoded.
+
+    Earlier tests have used the same Temporal, so `uid` keeps it to one resource's workflows.
+    """
 
     async def fetch():
         client = await Client.connect(hub.temporal_address)
-        runs = [each async for each in client.list_workflows()]
+        runs = [each async for each in client.list_workflows() if uid in each.id]
         handles = [client.get_workflow_handle(each.id, run_id=each.run_id) for each in runs]
         return {each.id: each.task_queue for each in runs}, [(await h.fetch_history()).to_json() for h in handles]
 

@@ -69,7 +69,8 @@ def test_an_upgrade_drains_each_node_once_and_all_get_the_canarys_versions_after
         assert lab.call("installed", node=node).items() >= (MONDAY | {"curl": "8.0.1-1"}).items()
         assert runtime_of(lab, node) == "containerd://2.1.4"
     assert "installed " in lab.slipway("status", "up").stdout
-    assert "8.0.1-1" not in everything_in_temporal(lab)[1]
+    histories = everything_in_temporal(lab, job.uid)[1]
+    assert "3.0.2-1" in histories and "8.0.1-1" not in histories
     assert_nothing_left(lab)
 
 
