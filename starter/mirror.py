@@ -18,26 +18,27 @@ from slipway_operator.activities.kubeadm.actions import RELEASED, Preflight, tru
 from slipway_operator.activities.kubeadm.discovery import mirror_session
 from slipway_operator.activities.kubeadm.models import OPERATION, KubeadmOptions
 from slipway_operator.activities.kubeadm.preflight import hops_of
+from slipway_operator.agent.releases import ARCHITECTURES
 from slipway_operator.core.commands import written_in
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.kinds import NODE
 from slipway_operator.core.model import Model
-from slipway_operator.core.objects import dig
+from slipway_operator.core.nodes import architecture_of
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.text import gist, last_lines
-from slipway_operator.core.versions import Version, version_or_minor
+from slipway_operator.core.versions import Version
 from slipway_operator.starter.drafts import drafts_of
 from slipway_operator.starter.flags import ScopeFlags, flags_for
 from slipway_operator.starter.manifests import Document
 from slipway_operator.starter.plans import plan_of
 from slipway_operator.starter.resources import connected
 from slipway_operator.starter.review import agent_image, preflight_of
+from slipway_operator.starter.start import To, version_in
 from slipway_operator.starter.views.plan import section_lines
 from slipway_operator.starter.views.text import say, say_json, warn
 from slipway_operator.worker import built_in_temporal
 
 _PACKAGES = "https://pkgs.k8s.io/core:/stable:/{minor}/{format}"
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _PATIENCE = aiohttp.ClientTimeout(connect=10, sock_read=60)
 _CHOOSE_FILES = {"via", "release_url", "release_ca", "package_repository", "etcd_tag", "kubeadm_config"}
 SourceFlags = Annotated[dict[str, str], flags_for(KubeadmOptions, KubeadmOptions.model_fields.keys() - _CHOOSE_FILES)]
@@ -75,17 +76,14 @@ class Needs(Model):
 
 async def mirror(
     *,
-    to: Annotated[str, typer.Option("--to", metavar="VERSION", help="Such as v1.34.3, or v1.34 for its latest.")],
+    to: To,
     output: Annotated[
         Listing, typer.Option("--output", "-o", help="With images, only those, one on a line.")
     ] = Listing.TEXT,
     sources: SourceFlags,
     scope: ScopeFlags,
 ) -> None:
-    try:
-        spec = {"upgrade": {"kubernetesVersion": version_or_minor(to)}}
-    except ValueError as error:
-        raise BadInput(f"--to: {error}.") from None
+    spec = {"upgrade": {"kubernetesVersion": version_in(to)}}
     async with connected(scope) as context:
         (draft,) = await drafts_of(context, [Document("", OPERATION.new("mirror") | {"spec": spec})], sources, None)
         plan = await plan_of(context, draft, draft.manifest)
@@ -104,7 +102,7 @@ async def mirror(
 
 async def _needs(context: Context, plan: Plan, source: Preflight) -> Needs:
     hops = hops_of(plan)
-    kinds = {dig(node, "status", "nodeInfo", "architecture", default="amd64") async for node in context.kube.each(NODE)}
+    kinds = {architecture_of(node) async for node in context.kube.each(NODE)}
     folders = [f"{source.release_url}/{hop}/bin/linux/{kind}" for hop in hops for kind in sorted(kinds)]
     images, unknown = [], []
     for hop in hops:
@@ -136,7 +134,7 @@ def _cause(error: Exception) -> str:
 
 async def _images(source: Preflight, release: Version) -> list[str]:
     """CoreDNS, etcd and pause are versioned apart, and only a release's own kubeadm knows their tags."""
-    machine = _ARCHITECTURES.get(platform.machine(), platform.machine())
+    machine = ARCHITECTURES.get(platform.machine(), platform.machine())
     url = f"{source.release_url}/{release}/bin/linux/{machine}/kubeadm"
     if sys.platform != "linux":
         raise BadInput("it is built only for Linux")

@@ -11,7 +11,7 @@ from slipway_operator.activities.kubeadm.preflight import hops_of
 from slipway_operator.activities.kubeadm.steps import RunPreflight
 from slipway_operator.core.kinds import NODE
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import dig
+from slipway_operator.core.nodes import architecture_of
 from slipway_operator.core.plan import Plan
 from slipway_operator.core.steps import ApiStep
 from slipway_operator.kube.errors import KubeError
@@ -62,7 +62,7 @@ async def missing_releases(context: Context, plan: Plan) -> list[str]:
     if not ((source := preflight_of(plan)) and source.release_url) or source.package_repository:
         return []
     node = await context.kube.get(NODE, plan.stages[0].nodes[0])
-    architecture = dig(node, "status", "nodeInfo", "architecture", default="amd64")
+    architecture = architecture_of(node or {})
     hops = hops_of(plan)
     found = await asyncio.gather(
         *(is_released(source.release_url, source.release_ca, hop, architecture) for hop in hops)

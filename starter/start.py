@@ -37,6 +37,14 @@ from slipway_operator.starter.flags import (
 from slipway_operator.starter.manifests import read_manifests
 
 _FILES = typer.Option("--filename", "-f", metavar="FILE", help="A manifest, a folder of them, or -. Repeatable.")
+To = Annotated[str, typer.Option("--to", metavar="VERSION", help="Such as v1.34.3, or v1.34 for its latest.")]
+
+
+def version_in(to: str) -> str:
+    try:
+        return version_or_minor(to)
+    except ValueError as error:
+        raise BadInput(f"--to: {error}.") from None
 
 
 def _execution_mode(dry_run: bool = False, controlled: bool = False) -> str:
@@ -57,7 +65,7 @@ VisitFlags = Annotated[dict[str, str], flags_for(VisitOptions, without=Policy.mo
 
 def upgrade(
     *,
-    to: Annotated[str, typer.Option("--to", metavar="VERSION", help="Such as v1.34.3, or v1.34 for its latest.")],
+    to: To,
     how: LaunchFlags,
     mode: ModeFlags,
     local: Annotated[bool, under(Topic.RELEASES, "Use the binaries already on each node.", "--local")] = False,
@@ -68,10 +76,7 @@ def upgrade(
     scope: ScopeFlags,
     policy: PolicyFlags,
 ) -> None:
-    try:
-        version = version_or_minor(to)
-    except ValueError as error:
-        raise BadInput(f"--to: {error}.") from None
+    version = version_in(to)
     wanted = {"kubernetesVersion": version, "local": local, "upgradeKubeProxyAtLast": kube_proxy_last}
     stem = "upgrade-" + re.sub(r"[^a-z0-9]+", "-", version.lower()).strip("-")
     spec = {"upgrade": {key: value for key, value in wanted.items() if value}}

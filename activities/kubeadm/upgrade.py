@@ -25,7 +25,7 @@ from slipway_operator.activities.kubeadm.trial import refuse_if_committed, why_c
 from slipway_operator.activities.kubeadm.way_back import switch_back
 from slipway_operator.core.errors import BadInput
 from slipway_operator.core.model import Json
-from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, is_control_plane, kubelet_version
+from slipway_operator.core.nodes import CONTROL_PLANE_LABEL, architecture_of, is_control_plane, kubelet_version
 from slipway_operator.core.objects import dig, name_of
 from slipway_operator.core.plan import Blueprint, Stage, Trial
 from slipway_operator.core.selectors import LabelSelector
@@ -394,7 +394,7 @@ class UpgradePlanner:
         if self._upgrade.local:
             files = [f"{name}, already on each node" for name in RELEASED]
         else:
-            kinds = {dig(node, "status", "nodeInfo", "architecture", default="amd64") for node in self._chosen}
+            kinds = {architecture_of(node) for node in self._chosen}
             folders = [f"{environment.release_url}/{version}/bin/linux/{kind}" for kind in sorted(kinds)]
             files = [f"{folder}/{name} and its .sha256" for folder in folders for name in RELEASED]
             if environment.uses_packages:

@@ -90,15 +90,14 @@ class CleanUp:
 
     async def left_cordoned(self) -> list[str]:
         """A sentence on the nodes that it has worked on, and that are cordoned after its end."""
+        cordoned = self._kube.each(NODE, fields="spec.unschedulable=true", metadata_only=True)
+        # One that another rollout has cordoned since is that one's to return.
+        if not (kept := [name_of(node) async for node in cordoned if nodes.CORDONED_BY not in labels_of(node)]):
+            return []
         worked_on = set()
         with suppress(ValidationError):
             records = progress_of_all(self._engine.kube, self._driver.record_kind, self._owner)
             worked_on = {progress.node async for _, progress in records if progress.before}
-        cordoned = self._kube.each(NODE, fields="spec.unschedulable=true", metadata_only=True)
-        # One that another rollout has cordoned since is that one's to return.
-        kept = (
-            [name_of(node) async for node in cordoned if nodes.CORDONED_BY not in labels_of(node)] if worked_on else []
-        )
         on_purpose = self._plan.left_cordoned() if self._plan else set()
         causes = {"as the plan asks": on_purpose & worked_on, "since someone else cordoned it": worked_on - on_purpose}
         return [

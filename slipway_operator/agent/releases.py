@@ -18,7 +18,7 @@ from slipway_operator.core.versions import Version
 
 A = TypeVar("A", bound=WithBinaries)
 _NOT_FOUND = 127
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 class KubeletPackage(NamedTuple):
@@ -84,7 +84,7 @@ async def fetch(work: Work, release_url: str, version: str, name: str, *, ca: st
     if work.host.path(kept).exists():
         return work.host.path(kept)
     machine = await work.probe("uname", "-m")
-    url = f"{release_url}/{version}/bin/linux/{_ARCHITECTURES.get(machine, machine)}/{name}"
+    url = f"{release_url}/{version}/bin/linux/{ARCHITECTURES.get(machine, machine)}/{name}"
     return await fetch_verified(work, url, kept, ca=ca)
 
 

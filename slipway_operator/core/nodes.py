@@ -54,6 +54,10 @@ def kubelet_version(node: Json) -> Version | None:
     return Version.find(dig(node, "status", "nodeInfo", "kubeletVersion", default=""))
 
 
+def architecture_of(node: Json) -> str:
+    return str(dig(node, "status", "nodeInfo", "architecture", default="amd64"))
+
+
 def cordon(node: Json, owner_uid: str) -> Json:
     """The cordon and whose it is go in one write, so a lost reply cannot make ours look like someone else's.
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from slipway_operator.core.model import Json
-from slipway_operator.core.objects import controller_of, labels_of, name_of
+from slipway_operator.core.objects import controller_of, labels_of
 from slipway_operator.core.text import some
 
 _BY_IMAGE = {
@@ -22,7 +22,7 @@ def upgrader_in(pod: Json) -> str:
     for container in pod["spec"].get("containers", []):
         image = container.get("image", "").partition("@")[0].rpartition("/")[2].partition(":")[0]
         if program := _BY_IMAGE.get(image):
-            workload = name_of({"metadata": controller_of(pod) or pod["metadata"]})
+            workload = (controller_of(pod) or pod["metadata"])["name"]
             workload = workload.removesuffix(f"-{labels_of(pod).get('pod-template-hash')}")
             return f"{program} ({pod['metadata']['namespace']}/{workload})"
     return ""
